@@ -1,0 +1,106 @@
+-- The control routes, apart from how a request arrives.
+local cjson = require("cjson.safe")
+local faults = require("cjson.endpointsync.faults")
+local files = require("cjson.endpointsync.files")
+local messages = require("cjson.endpointsync.messages")
+local pace = require("cjson.endpointsync.pace")
+local store = require("cjson.endpointsync.store")
+
+local PROTOCOL = 1
+local MAX_BODY_BYTES = 4 * 1024 * 1024
+
+local configuration, expected_digest
+
+local _M = { PREFIX = "/configuration/endpointsync/" }
+
+local function reply(status, fields)
+  fields.protocol = PROTOCOL
+  return status, cjson.encode(fields)
+end
+
+local function with_state(status, extra)
+  local state = store.describe()
+  state.catalog = state.instance .. "." .. store.counter("posts")
+  for key, value in pairs(extra) do
+    state[key] = value
+  end
+  return reply(status, state)
+end
+
+local function change(action, message, err, backend)
+  if not message then
+    return reply(400, { error = err, backend = backend })
+  end
+  local accepted, detail = files.locked(action, message)
+  if accepted == nil then
+    return reply(503, { error = "another worker holds the lock" })
+  elseif not accepted then
+    return with_state(409, { error = detail })
+  end
+  return with_state(200, { no_room = detail and detail[1] and detail })
+end
+
+local ROUTES = {
+  ["GET state"] = function()
+    return with_state(200, {})
+  end,
+  ["GET catalog"] = function()
+    return 200, configuration.get_backends_data() or ""
+  end,
+  ["GET entries"] = function()
+    local lines = {}
+    for i, name in ipairs(store.names()) do
+      local text = store.stamp() and store.entry(name) or "null"
+      lines[i] = "[" .. cjson.encode(name) .. "," .. text .. "]\n"
+      pace.breathe()
+    end
+    return 200, table.concat(lines)
+  end,
+  ["POST claim"] = function(body)
+    return change(store.claim, messages.claim(body))
+  end,
+  ["POST push"] = function(body)
+    return change(store.push, messages.push(body))
+  end,
+  ["POST release"] = function()
+    return change(store.release, true)
+  end,
+}
+
+local function handle(method, path, headers, read_body)
+  -- Comparing digests keeps the time taken from telling anything about the token.
+  if ngx.sha1_bin(tostring(headers["authorization"])) ~= expected_digest then
+    return reply(401, { error = "the token is missing or wrong" })
+  elseif headers["endpointsync-protocol"] ~= tostring(PROTOCOL) then
+    return reply(426, { error = "this module speaks protocol " .. PROTOCOL })
+  elseif _M.passive then
+    return reply(503, { error = "the module is passive: " .. _M.passive, passive = true })
+  end
+  local route = path:sub(1, #_M.PREFIX) == _M.PREFIX
+    and ROUTES[method .. " " .. path:sub(#_M.PREFIX + 1)]
+  if not route then
+    return reply(404, { error = "no such route" })
+  end
+  local length = tonumber(tostring(headers["content-length"]):match("^%d+$")) or 0
+  if length > MAX_BODY_BYTES then
+    return reply(413, { error = "a body may have at most " .. MAX_BODY_BYTES .. " bytes" })
+  end
+  return route(length > 0 and read_body(length) or "")
+end
+
+function _M.open(host_configuration)
+  configuration = host_configuration
+  expected_digest = ngx.sha1_bin("Bearer " .. files.token())
+end
+
+-- Returns a status and a body, and never raises.
+function _M.serve(...)
+  local ok, status, body = pcall(handle, ...)
+  if ok then
+    return status, body
+  end
+  faults.report("control", status)
+  return reply(500, { error = tostring(status) })
+end
+
+return _M

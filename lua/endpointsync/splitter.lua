@@ -1,0 +1,80 @@
+-- Decodes the controller's list one backend at a time. A backend whose text is the same as in the
+-- last list is not decoded again, and comes back as the very same table.
+local cjson = require("cjson.safe")
+local ffi = require("ffi")
+
+ffi.cdef([[int endpointsync_memcmp(const void *a, const void *b, size_t size) asm("memcmp");]])
+
+local QUOTE, BACKSLASH, OPEN, CLOSE, COMMA = ('"\\{},'):byte(1, 5)
+
+local last_text, last_pieces = "", {}
+
+local _M = {}
+
+-- The length of the JSON object that starts at `from`, or nil if it never ends.
+local function measure(text, from)
+  local depth, in_string, escaped = 0, false, false
+  for at = from, #text do
+    local byte = text:byte(at)
+    if escaped then
+      escaped = false
+    elseif in_string then
+      in_string, escaped = byte ~= QUOTE, byte == BACKSLASH
+    elseif byte == QUOTE then
+      in_string = true
+    elseif byte == OPEN then
+      depth = depth + 1
+    elseif byte == CLOSE then
+      depth = depth - 1
+      if depth == 0 then
+        return at - from + 1
+      end
+    end
+  end
+end
+
+local function is_unchanged(piece, text, from)
+  return piece and from + piece.size - 1 <= #text and ffi.C.endpointsync_memcmp(
+    ffi.cast("const char *", text) + (from - 1),
+    ffi.cast("const char *", last_text) + (piece.from - 1), piece.size) == 0
+end
+
+function _M.forget()
+  last_text, last_pieces = "", {}
+end
+
+-- Returns nil unless the text is a valid list laid out as the controller does it: no spaces, and
+-- each name first. `between` is called after each backend and may yield.
+function _M.decode(text, between)
+  local known = last_pieces
+  local definitions, pieces, from = {}, {}, 2
+  last_pieces = {} -- they are moved to the new text below, and are of no use if that stops halfway
+  if text:sub(1, 1) ~= "[" then
+    return nil
+  end
+  repeat
+    local name = text:match('^{"name":"([^"]*)"', from)
+    if not name then
+      return nil
+    end
+    local piece = known[name]
+    known[name] = nil
+    if not is_unchanged(piece, text, from) then
+      local size = measure(text, from)
+      piece = { size = size, definition = size and cjson.decode(text:sub(from, from + size - 1)) }
+      if not piece.definition then
+        return nil
+      end
+    end
+    piece.from, pieces[name], definitions[#definitions + 1] = from, piece, piece.definition
+    from = from + piece.size + 1
+    between()
+  until text:byte(from - 1) ~= COMMA
+  if not text:find("^%]%s*$", from - 1) then
+    return nil
+  end
+  last_text, last_pieces = text, pieces
+  return definitions
+end
+
+return _M

@@ -1,0 +1,168 @@
+-- Our shared dict: one control record, a few counters and an entry for each held backend.
+--
+-- Invariants:
+--  * The control record has a fixed size, so one write changes it whole, even in a full dict.
+--  * Entries are written before the generation moves. No write evicts another key.
+--  * An entry counts only while the lease is alive, and only if its epoch is at or above the floor.
+--  * A lapsed lease is final: no push revives it, and the next claim raises the floor.
+--  * claim, push and release run under the cross-worker lock.
+local monotonic_ms = require("resty.core.time").monotonic_msec
+
+local DICT_NAME = "endpointsync_" .. ngx.config.subsystem
+local RECORD = "%16s %16s %10.0f %10.0f %16.0f %16.0f"
+local NOBODY = ("0"):rep(16)
+local ENTRY = "backend:"
+
+local dict = ngx.shared[DICT_NAME]
+local cached_text, cached
+
+local _M = {}
+
+local function encode(state)
+  return RECORD:format(
+    state.instance, state.writer, state.epoch, state.floor, state.generation, state.deadline)
+end
+
+local function decode(text)
+  local instance, writer, epoch, floor, generation, deadline =
+    text:match("^(%x+) (%x+) +(%d+) +(%d+) +(%d+) +(%d+)$")
+  return {
+    instance = instance,
+    writer = writer,
+    epoch = tonumber(epoch),
+    floor = tonumber(floor),
+    generation = tonumber(generation),
+    deadline = tonumber(deadline),
+  }
+end
+
+local function read()
+  ngx.update_time()
+  return decode(dict:get("control")), monotonic_ms()
+end
+
+local function write(state)
+  assert(dict:safe_set("control", encode(state)))
+end
+
+local function random_id()
+  local source = assert(io.open("/dev/urandom", "rb"))
+  local bytes = source:read(16)
+  source:close()
+  return ngx.md5(bytes):sub(1, 16)
+end
+
+-- Creates the control keys unless an earlier configuration has: the dict outlives a reload.
+function _M.open()
+  assert(dict, "no shared dict " .. DICT_NAME .. ": the ConfigMap lacks the "
+    .. ngx.config.subsystem .. "-snippet")
+  dict:safe_add("control", encode({
+    instance = random_id(), writer = NOBODY, epoch = 0, floor = 0, generation = 0, deadline = 0,
+  }))
+  for _, counter in ipairs({ "posts", "errors", "rescued" }) do
+    dict:safe_add(counter, 0)
+  end
+  read()
+end
+
+-- A value that changes whenever an entry may have, or false without a lease. This is the hot path.
+function _M.stamp()
+  local text = dict:get("control")
+  if text ~= cached_text then
+    cached_text, cached = text, decode(text)
+  end
+  return monotonic_ms() < cached.deadline and text
+end
+
+-- The live entry of a backend, as of the last stamp().
+function _M.entry(name)
+  local text, epoch = dict:get(ENTRY .. name)
+  return text and epoch >= cached.floor and text or nil
+end
+
+-- Every backend that takes up room, dead entries included.
+function _M.names()
+  local names = {}
+  for _, key in ipairs(dict:get_keys(0)) do
+    if key:sub(1, #ENTRY) == ENTRY then
+      names[#names + 1] = key:sub(#ENTRY + 1)
+    end
+  end
+  return names
+end
+
+function _M.count(counter)
+  dict:incr(counter, 1)
+end
+
+function _M.counter(counter)
+  return dict:get(counter)
+end
+
+function _M.register_worker()
+  dict:safe_set("worker:" .. tostring(ngx.worker.id()), true)
+end
+
+function _M.describe()
+  local state, now = read()
+  state.lease_ms, state.deadline = math.max(0, state.deadline - now), nil
+  state.dict_bytes, state.dict_free_bytes = dict:capacity(), dict:free_space()
+  state.errors, state.rescued = dict:get("errors"), dict:get("rescued")
+  state.workers, state.attached_workers = ngx.worker.count(), 0
+  for id = 0, state.workers - 1 do
+    state.attached_workers = state.attached_workers + (dict:get("worker:" .. id) and 1 or 0)
+  end
+  return state
+end
+
+-- Fences every earlier writer. A live lease and its entries pass to the new one.
+function _M.claim(claim)
+  local state, now = read()
+  if claim.instance ~= state.instance or claim.epoch ~= state.epoch + 1 then
+    return false, "the claim is not for the next epoch of this instance"
+  end
+  state.epoch, state.writer = claim.epoch, claim.writer
+  if now >= state.deadline then
+    state.floor = state.epoch
+    state.deadline = now + claim.lease_ms
+  end
+  write(state)
+  return true
+end
+
+-- Applies a checked push. Returns true and the names that did not fit, or false and the reason.
+function _M.push(push)
+  local state, now = read()
+  if push.instance ~= state.instance then
+    return false, "another instance"
+  elseif push.epoch ~= state.epoch then
+    return false, "another epoch"
+  elseif push.base ~= state.generation then
+    return false, "another generation"
+  elseif now >= state.deadline then
+    return false, "the lease has lapsed"
+  end
+  local no_room = {}
+  for _, name in ipairs(push.removals) do
+    dict:delete(ENTRY .. name)
+  end
+  for name, text in pairs(push.texts) do
+    if not dict:safe_set(ENTRY .. name, text, 0, state.epoch) then
+      dict:delete(ENTRY .. name)
+      no_room[#no_room + 1] = name
+    end
+  end
+  state.generation, state.deadline = push.generation, now + push.lease_ms
+  write(state)
+  return true, no_room
+end
+
+-- Ends the lease now. The new epoch also fences a claim that is already on its way.
+function _M.release()
+  local state = read()
+  state.epoch, state.writer, state.deadline = state.epoch + 1, NOBODY, 0
+  write(state)
+  return true
+end
+
+return _M
