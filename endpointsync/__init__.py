@@ -1,0 +1,1 @@
+"""Keeps the pod addresses in ingress-nginx current."""

@@ -1,0 +1,5 @@
+import sys
+
+from endpointsync.cli import main
+
+sys.exit(main())

@@ -1,0 +1,83 @@
+"""The backends that nginx really has, read from the list that the controller last posted."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from endpointsync import peers
+from endpointsync.objects import NO_FIELDS, NO_ITEMS, field, identity
+from endpointsync.reasons import Reason
+
+_FIRST = re.compile(r"\s*\[\s*")
+_NAME = re.compile(r'\{"name":"([^"]*)"')
+_NEXT = re.compile(r"\s*(?:,\s*|(?=\]))")
+_decode = json.JSONDecoder().raw_decode
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    name: str
+    identity: str = ""
+    peers: str = ""  # the controller's list
+    reason: Reason | None = None  # set if the backend is never ours to change
+    sticky: bool = False
+    canary: bool = False
+    size: int = 0  # with the fingerprint, recognises the same text in the next post
+    fingerprint: int = 0
+
+
+def _reason(name: str, spec: Any, listed: list[str]) -> Reason | None:
+    if name == "upstream-default-backend" or name.startswith("custom-default-backend-"):
+        return Reason.DEFAULT_BACKEND
+    if not spec:
+        return Reason.NO_SERVICE
+    if spec.get("type") == "ExternalName":
+        return Reason.EXTERNAL_NAME
+    if len(listed) == 1 and peers.address_of(listed[0]) == spec.get("clusterIP"):
+        return Reason.SERVICE_UPSTREAM
+    return None
+
+
+def _define(name: str, raw: Any, text: str) -> Definition:
+    try:
+        spec = field(field(raw, "service", NO_FIELDS), "spec", NO_FIELDS)
+        listed = [
+            peers.join(field(endpoint, "address", ""), field(endpoint, "port", ""))
+            for endpoint in field(raw, "endpoints", NO_ITEMS)
+        ]
+        return Definition(
+            name,
+            identity=identity(spec) if spec else "",
+            peers=" ".join(listed),
+            reason=_reason(name, spec, listed),
+            sticky=field(raw, "sessionAffinityConfig", NO_FIELDS).get("name") == "cookie",
+            canary=field(raw, "noServer", False),
+            size=len(text),
+            fingerprint=hash(text),
+        )
+    except TypeError:
+        return Definition(name, reason=Reason.UNREADABLE)
+
+
+def read(text: str, known: Mapping[str, Definition]) -> Iterator[Definition]:
+    """Yields the list's backends one by one, or raises ValueError if it is not a list of them.
+
+    The controller posts megabytes to change one backend, so one whose text has not changed is
+    not decoded: the object in `known` is yielded again.
+    """
+    separator = _FIRST.match(text)
+    while separator and not text.startswith("]", start := separator.end()):
+        named = _NAME.match(text, start)
+        definition = known.get(named[1]) if named else None
+        end = start + definition.size if definition else start
+        if not definition or end == start or hash(text[start:end]) != definition.fingerprint:
+            raw, end = _decode(text, start)
+            if not (isinstance(raw, dict) and isinstance(raw.get("name"), str)):
+                raise ValueError(f"the backend at character {start} has no name")
+            definition = _define(raw["name"], raw, text[start:end])
+        yield definition
+        separator = _NEXT.match(text, end)
+    if not separator:
+        raise ValueError("it is not a JSON array")

@@ -1,0 +1,66 @@
+"""The command line. Exit status: 0 for success, 1 for failure, 2 for bad arguments or settings."""
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import sys
+
+from endpointsync import logs, settings
+from endpointsync.commands import CommandError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="endpointsync",
+        description="Keeps the pod addresses in ingress-nginx current.",
+        epilog="Settings come from environment variables that start with ENDPOINTSYNC_.",
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("endpointsync")
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, module: str, summary: str, json: bool = False) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(module=module)
+        if json:
+            command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        return command
+
+    backend = "a backend's name: <namespace>-<service>-<port>"
+    add("run", "run", "run the sidecar")
+    add("install", "install", "write the Lua module into the directory that the controller mounts")
+    add("status", "query", "show the sidecar's state; exits 1 unless it is healthy", json=True)
+    add("diff", "query", "show where the controller's lists differ from ours", json=True)
+    explain = add("explain", "query", "show how a backend came by its list", json=True)
+    explain.add_argument("backend", metavar="BACKEND", help=backend)
+    add("doctor", "doctor", "check the installation, and give the fix for each failure", json=True)
+    add("pause", "pause", "put nginx back on the controller's lists at once")
+    add("resume", "pause", "end a pause")
+    wait = add("wait", "query", "wait until an address is in or out of a backend on this replica")
+    wait.add_argument("backend", metavar="BACKEND", help=backend)
+    wait.add_argument("address", metavar="ADDRESS", help="a pod's IP address")
+    wait.add_argument("state", choices=("in", "out"), type=str.lower)
+    wait.add_argument("--timeout", type=float, default=30, help="in seconds (default: 30)")
+    return parser
+
+
+def main() -> int:
+    arguments = vars(_parser().parse_args())
+    command, module = arguments.pop("command"), arguments.pop("module")
+    logs.configure()
+    try:
+        loaded, warnings = settings.from_environment(os.environ)
+        logs.set_level(loaded.log_level)
+        for warning in warnings:
+            logs.warning(warning)
+        # Only the chosen command is imported: a pause should not wait for the rest.
+        run = getattr(importlib.import_module(f"endpointsync.commands.{module}"), command)
+        return int(run(loaded, **arguments))
+    except (settings.SettingsError, CommandError) as error:
+        for line in str(error).splitlines():
+            print(f"endpointsync: {line}", file=sys.stderr)
+        return 1 if isinstance(error, CommandError) else 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,5 @@
+"""One module for each command. cli.py parses the arguments and picks one."""
+
+
+class CommandError(Exception):
+    """A failure that is shown to the user as one line, with exit status 1."""

@@ -1,0 +1,141 @@
+"""`status`, `diff`, `explain` and `wait`: ask the running sidecar, and show its answer."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import aiohttp
+
+from endpointsync.commands import CommandError
+from endpointsync.settings import Settings
+
+_MOST_LISTED = 20
+
+
+async def ask(settings: Settings, route: str, seconds: float = 10, **query: str) -> Any:
+    host, port = settings.health_addr
+    host = "[::1]" if host == "::1" else host if host.startswith("127.") else "127.0.0.1"
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=seconds)) as session,
+            session.get(f"http://{host}:{port}/{route}", params=query) as response,
+        ):
+            answer = await response.json()
+    except (aiohttp.ClientError, OSError) as error:
+        detail = str(error) or "it did not answer in time"
+        raise CommandError(f"no sidecar answers at {host}:{port}: {detail}") from error
+    if response.status != 200:
+        raise CommandError(answer["error"])
+    return answer
+
+
+def show(document: Any, as_json: bool, render: Callable[[Any], Iterable[str]]) -> None:
+    if as_json:
+        print(json.dumps(document, indent=2))
+        return
+    for line in render(document):  # text from the cluster must not drive the terminal
+        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line).rstrip())
+
+
+def _row(label: str, value: object) -> str:
+    return f"{label:<18} {value}"
+
+
+def _ago(seconds: float | None) -> str:
+    return "never" if seconds is None else f"{seconds:.1f} s ago"
+
+
+def _peers(listed: list[str] | None, absent: str) -> str:
+    return absent if listed is None else " ".join(listed) or "empty"
+
+
+def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
+    if reasons:
+        yield title
+        yield from (f"    {name}: {why}" for name, why in sorted(reasons.items())[:_MOST_LISTED])
+    if len(reasons) > _MOST_LISTED:
+        yield f"    and {len(reasons) - _MOST_LISTED} more; --json lists all"
+
+
+def _status_lines(status: Any) -> Iterator[str]:
+    yield _row("endpointsync", f"{status['version']}, mode {status['mode']}")
+    yield _row("health", status["problem"] or "ok")
+    yield from (_row("ignored setting", problem) for problem in status["setting_problems"])
+    for kind, watch in status["watches"].items():
+        yield _row(kind, f"{watch['objects']}, proven current {_ago(watch['age_seconds'])}")
+    yield from _named("bad objects", status["bad_objects"])
+    for name, plane in status["planes"].items():
+        counts = plane["backends"]
+        ours = f"{counts['held']} held" if plane["holding"] else f"{counts['observed']} observed"
+        yield ""
+        yield _row(f"{name} backends", f"{ours}, {counts['controller']} left to the controller")
+        behind = f"behind on {plane['differing']}, by up to {plane['controller_behind_seconds']} s"
+        yield _row("  controller", behind if plane["differing"] else "agrees with us")
+        renewed = f"renewed {_ago(plane['lease_age_seconds'])}"
+        yield _row("  lease", renewed if plane["holding"] else "not held")
+        yield _row("  pushes", f"{plane['pushes']}, with {plane['entries_pushed']} entries")
+        if nginx := plane["nginx"]:
+            used = 1 - nginx["dict_free_bytes"] / nginx["dict_bytes"]
+            yield _row("  nginx", f"dict {used:.0%} full, {nginx['errors']} Lua errors")
+        yield from _named("  left to the controller", plane["left_to_controller"])
+        yield from _named("  last list kept", plane["last_list_kept"])
+
+
+def _diff_lines(diff: Any) -> Iterator[str]:
+    if diff["problem"]:
+        yield f"Not healthy, so this may be incomplete: {diff['problem']}"
+    for row in diff["differences"]:
+        behind = f", the controller is {row['behind_seconds']:.1f} s behind" * bool(
+            row["behind_seconds"]
+        )
+        yield f"{row['backend']} ({row['service']}){behind}"
+        yield from (f"  + {peer}  missing from the controller's list" for peer in row["only_ours"])
+        yield from (
+            f"  - {peer}  still in the controller's list" for peer in row["only_controller"]
+        )
+    if not diff["differences"]:
+        yield "No list differs from the controller's."
+
+
+def _explain_lines(story: Any) -> Iterator[str]:
+    yield _row("backend", f"{story['backend']} ({story['plane']})")
+    why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
+    yield _row("state", story["state"] + why + ", only for draining workers" * story["departed"])
+    yield _row("service", story["service"] or "none confirmed")
+    yield _row("in use", _peers(story["in_use"], "changing"))
+    yield _row("our list", _peers(story["our_list"], "none"))
+    if story["draining"]:
+        yield _row("draining", " ".join(story["draining"]))
+    yield _row("controller's list", _peers(story["controller_list"], ""))
+    for each in story["slices"]:
+        yield _row("slice", f"{each['name']}  {each['problem']}")
+        yield from (f"  + {address}" for address in each["used"])
+        yield from (f"  - {address}  {why}" for address, why in each["left_out"].items())
+    for past in story["generations"][:10]:
+        yield _row(f"generation {past['generation']}", "") + (
+            f"{past['peers']} in the list, {_ago(past['age_seconds'])}"
+        )
+
+
+def status(settings: Settings, as_json: bool) -> int:
+    document = asyncio.run(ask(settings, "status"))
+    show(document, as_json, _status_lines)
+    return 0 if document["healthy"] else 1
+
+
+def diff(settings: Settings, as_json: bool) -> int:
+    show(asyncio.run(ask(settings, "diff")), as_json, _diff_lines)
+    return 0
+
+
+def explain(settings: Settings, backend: str, as_json: bool) -> int:
+    show(asyncio.run(ask(settings, "explain", backend=backend)), as_json, _explain_lines)
+    return 0
+
+
+def wait(settings: Settings, backend: str, address: str, state: str, timeout: float) -> int:
+    query = {"backend": backend, "address": address, "state": state, "timeout": str(timeout)}
+    asyncio.run(ask(settings, "wait", max(0, timeout) + 5, **query))
+    print(f"{address} is {'in' if state == 'in' else 'out of'} {backend}")
+    return 0

@@ -1,0 +1,120 @@
+"""Wires the data flow together: watch, store, snapshot, push. All its state dies with it."""
+
+import asyncio
+import contextlib
+import gc
+import time
+
+from endpointsync import nginx
+from endpointsync.api import Api
+from endpointsync.audit import Audit
+from endpointsync.controller import Controller
+from endpointsync.nginx import Channel, NginxError
+from endpointsync.objects import Kind
+from endpointsync.overrides import pause_file
+from endpointsync.plane import Plane
+from endpointsync.push import Stance
+from endpointsync.resolve import Rules
+from endpointsync.settings import Settings
+from endpointsync.snapshot import Snapshot
+from endpointsync.store import Store
+from endpointsync.timing import Alarm, paced
+from endpointsync.watch import Watcher
+
+_TICK_SECONDS = 1.0
+_LEAST_PROOF_SECONDS = 3  # a watch lasts at least a second, and one may be lost
+
+
+class Engine:
+    def __init__(self, api: Api, controller: Controller, settings: Settings) -> None:
+        self.controller, self.store = controller, Store()
+        self._api, self._alarm = api, Alarm()
+        self._settings, self._pause_file = settings, pause_file(settings)
+        self.watchers = {
+            kind: Watcher(api, kind, controller.namespace, self.store, self._touch) for kind in Kind
+        }
+        self.planes = [
+            Plane(
+                name,
+                Snapshot(self.store, self._rules(), stream=name == "stream"),
+                Channel(url, settings.lua_dir),
+                self._stance,
+            )
+            for name, url in (nginx.urls(settings) | {"http": controller.nginx_url}).items()
+        ]
+        self.configure(settings)
+
+    @property
+    def proven_at(self) -> float:
+        return min(watcher.proven_at for watcher in self.watchers.values())
+
+    @property
+    def stale(self) -> bool:
+        allowed = max(self._settings.lease_seconds, _LEAST_PROOF_SECONDS)
+        return time.monotonic() - self.proven_at > allowed
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        for watcher in self.watchers.values():
+            watcher.seconds = max(1, int(settings.lease_seconds * 0.4))  # two fit in a lease
+        for plane in self.planes:
+            plane.pusher.lease_seconds = settings.lease_seconds
+            plane.pusher.alarm.set()
+        self._alarm.set()
+
+    async def run(self) -> None:
+        audit = Audit(self._api, self.store, self.watchers, self.planes)
+        async with asyncio.TaskGroup() as tasks:
+            for watcher in self.watchers.values():
+                tasks.create_task(watcher.run())
+            for plane in self.planes:
+                tasks.create_task(plane.pusher.run())
+            # Nothing is computed from half a cluster. The objects hold no cycles, and searching
+            # them for some would slow the start and, later, pause the live path.
+            for watcher in self.watchers.values():
+                await watcher.listed.wait()
+            gc.freeze()
+            for plane in self.planes:
+                tasks.create_task(plane.follow_catalog())
+            tasks.create_task(audit.run(lambda: self._settings.audit_seconds))
+            tasks.create_task(audit.follow_news())
+            await self._keep_time()
+
+    async def close(self, hand_back: bool) -> None:
+        for plane in self.planes:
+            if hand_back:
+                with contextlib.suppress(NginxError):  # then the lease runs out by itself
+                    await plane.pusher.release()
+            await plane.channel.close()
+        gc.unfreeze()
+
+    def _touch(self, kind: Kind, service: str, trigger_time: str) -> None:
+        now = time.monotonic()
+        for plane in self.planes:
+            plane.snapshot.touch(kind, service, now, trigger_time)
+
+    def _rules(self) -> Rules:
+        shared = Rules.__dataclass_fields__.keys() - {"zone", "version"}
+        options = {name: getattr(self._settings, name) for name in shared}
+        return Rules(self.controller.zone, self.controller.version, **options)
+
+    def _stance(self) -> Stance:
+        if self._settings.mode != "enforce" or self._pause_file.exists():
+            return Stance.WATCH
+        if not self.stale:
+            return Stance.HOLD
+        expired = time.monotonic() - self.proven_at > self._settings.max_stale_seconds
+        return Stance.WATCH if expired else Stance.KEEP
+
+    async def _keep_time(self) -> None:
+        """Applies what changes with the clock or the settings rather than with an event."""
+        while True:
+            for plane in self.planes:
+                snapshot, now = plane.snapshot, time.monotonic()
+                snapshot.set_stale(self.proven_at if self.stale else None, now)
+                snapshot.expire(now - self._settings.drain_seconds)
+                if snapshot.rules != (rules := self._rules()):
+                    snapshot.rules = rules
+                    async for name in paced(list(snapshot.backends)):
+                        snapshot.refresh(name, time.monotonic())
+            await self._alarm.sleep(_TICK_SECONDS)

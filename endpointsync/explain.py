@@ -1,0 +1,63 @@
+"""The document behind /explain: how one backend came by its list."""
+
+from endpointsync import peers, report, resolve
+from endpointsync.objects import Endpoint, Slice, State
+from endpointsync.plane import Plane
+from endpointsync.reasons import MEANING, Reason
+from endpointsync.report import Document
+from endpointsync.resolve import Rules, Target
+
+
+def _why_left_out(endpoint: Endpoint, each: Slice, target: Target | Reason, rules: Rules) -> str:
+    if not resolve.counts(each, rules):
+        return "the slice's name does not start with the Service's"
+    if endpoint.state is not State.READY:
+        return str(endpoint.state.value)
+    if isinstance(target, Reason):
+        return MEANING[target]
+    if not resolve.slice_ports(target, each):
+        return "the slice has no usable port for this backend"
+    zone = resolve.slice_zone(target.service, each, rules)
+    if zone and zone not in endpoint.zones:
+        return f"hinted for {', '.join(endpoint.zones)}, not {zone}"
+    return ""
+
+
+def explain(plane: Plane, name: str) -> Document:
+    snapshot = plane.snapshot
+    backend = snapshot.backends[name]
+    state, reason = report.state_of(plane, name, plane.pusher.holding)
+    ours = backend.entry.peers.split() if backend.entry else None
+    used = set(map(peers.address_of, ours or ()))
+    target = backend.target(snapshot.store)
+    slices = []
+    for each in snapshot.store.slices(backend.binding.service) if backend.binding else ():
+        reasons = {
+            e.address: _why_left_out(e, each, target, snapshot.rules) for e in each.endpoints
+        }
+        slices.append(
+            {
+                "name": each.key.partition("/")[2],
+                "problem": each.problem,
+                "used": [address for address in reasons if address in used],
+                "left_out": {a: why for a, why in reasons.items() if why and a not in used},
+            }
+        )
+    return {
+        "backend": name,
+        "plane": plane.name,
+        "state": state,
+        "reason": reason,
+        "meaning": reason and MEANING[reason],
+        "departed": name in snapshot.departed,
+        "service": backend.binding and backend.binding.service,
+        "slices": slices,
+        "our_list": ours,
+        "draining": backend.entry.draining.split() if backend.entry else [],
+        "controller_list": backend.definition.peers.split(),
+        "in_use": report.in_use(plane, name),
+        "generations": [
+            {"generation": past.generation, "age_seconds": report.age(past.at), "peers": past.size}
+            for past in reversed(backend.history)
+        ],
+    }

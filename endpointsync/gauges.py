@@ -1,0 +1,68 @@
+"""The metrics that are read from the sidecar's state at each scrape."""
+
+import collections
+import math
+import time
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from endpointsync import health, report
+from endpointsync.sidecar import Sidecar
+
+# name: (meaning, labels). A name that ends in _total is a counter that nginx keeps.
+_FAMILIES = {
+    "info": ("The version and the mode, or paused.", ["version", "mode"]),
+    "healthy": ("Whether nothing keeps nginx from following the cluster.", []),
+    "setting_problems": ("Live settings that are being ignored.", []),
+    "watch_age_seconds": ("Time since the view was last proven current.", ["kind"]),
+    "backends": ("Backends by whose list they have, and why.", ["plane", "state", "reason"]),
+    "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
+    "lease_age_seconds": ("Time since the lease was last renewed.", ["plane"]),
+    "dict_capacity_bytes": ("The size of our shared dict.", ["plane"]),
+    "dict_used_bytes": ("The pages in use in our shared dict.", ["plane"]),
+    "lua_errors_total": ("Errors in our Lua module.", ["plane"]),
+    "rescued_requests_total": (
+        "Requests served while the controller's list still held a pod that ours had dropped.",
+        ["plane"],
+    ),
+}
+
+
+class Gauges(Collector):
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+
+    def collect(self) -> list[Metric]:
+        families = {
+            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                f"endpointsync_{name}", meaning, labels=labels
+            )
+            for name, (meaning, labels) in _FAMILIES.items()
+        }
+        for name, labels, value in self._samples():
+            if math.isfinite(value):
+                families[name].add_metric(labels, value)
+        return list(families.values())
+
+    def _samples(self) -> Iterator[tuple[str, list[str], float]]:
+        sidecar, now = self._sidecar, time.monotonic()
+        yield "info", [report.VERSION, "paused" if sidecar.paused else sidecar.settings.mode], 1
+        yield "healthy", [], not health.problem(sidecar)
+        yield "setting_problems", [], len(sidecar.setting_problems)
+        if sidecar.engine is None:
+            return
+        for kind, watcher in sidecar.engine.watchers.items():
+            yield "watch_age_seconds", [kind.plural], now - watcher.proven_at
+        for plane in sidecar.engine.planes:
+            states = collections.Counter(state for _, state in report.states(plane))
+            for (state, reason), count in states.items():
+                yield "backends", [plane.name, state, reason or ""], count
+            yield "backends_differing", [plane.name], len(report.differing(plane))
+            yield "lease_age_seconds", [plane.name], now - plane.pusher.renewed_at
+            if reply := plane.pusher.reply:
+                yield "dict_capacity_bytes", [plane.name], reply.dict_bytes
+                yield "dict_used_bytes", [plane.name], reply.dict_bytes - reply.dict_free_bytes
+                yield "lua_errors_total", [plane.name], reply.errors
+                yield "rescued_requests_total", [plane.name], reply.rescued

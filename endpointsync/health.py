@@ -1,0 +1,73 @@
+"""Whether nginx holds the current snapshot from a proven view, and if not, why."""
+
+import asyncio
+import time
+
+from endpointsync.engine import Engine
+from endpointsync.plane import Plane
+from endpointsync.reasons import MEANING
+from endpointsync.sidecar import Sidecar
+
+_SETTLE_SECONDS = 1.0
+
+
+def _view_problem(engine: Engine) -> str:
+    for kind, watcher in engine.watchers.items():
+        if watcher.error:
+            return watcher.error
+        if not watcher.listed.is_set():
+            return f"listing {kind.plural}"
+    if engine.stale:
+        return (
+            f"stale: the API server was last heard {time.monotonic() - engine.proven_at:.0f} s ago"
+        )
+    return ""
+
+
+def _plane_problem(plane: Plane, enforcing: bool) -> str:
+    pusher = plane.pusher
+    if error := pusher.error or plane.error:
+        return error
+    if not plane.version:
+        return "reading the controller's backends"
+    if not enforcing:
+        return ""
+    if not pusher.holding:
+        taken = pusher.reply and pusher.reply.lease_ms and not pusher.leased
+        return "another writer holds the lease" if taken else "taking the lease"
+    for name, reason in pusher.refused.items():
+        return f"{name}: {MEANING[reason]}"
+    return ""
+
+
+def problem(sidecar: Sidecar) -> str:
+    """Empty if all is well, apart from changes that are on their way."""
+    if sidecar.paused:
+        return "paused"
+    if sidecar.engine is None:
+        return sidecar.idle_because
+    if found := _view_problem(sidecar.engine):
+        return found
+    for plane in sidecar.engine.planes:
+        if found := _plane_problem(plane, sidecar.settings.mode == "enforce"):
+            return f"{plane.name}: {found}"
+    return ""
+
+
+async def settled_problem(sidecar: Sidecar) -> str:
+    """Like problem(), but also waits for nginx to acknowledge every change made before the call."""
+    planes = sidecar.engine.planes if sidecar.engine and sidecar.settings.mode == "enforce" else []
+    goals = {plane: plane.snapshot.generation for plane in planes}
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while not (found := problem(sidecar)):
+        behind = sum(
+            change.generation <= goal
+            for plane, goal in goals.items()
+            for change in plane.snapshot.pending.values()
+        )
+        if not behind:
+            return ""
+        if time.monotonic() > deadline:
+            return f"nginx has yet to acknowledge {behind} backends"
+        await asyncio.sleep(0.005)
+    return found

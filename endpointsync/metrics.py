@@ -1,0 +1,62 @@
+"""Counters and histograms. No metric has a label for each backend. gauges.py has the rest."""
+
+import contextlib
+import time
+from datetime import datetime
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from endpointsync.objects import Kind
+from endpointsync.snapshot import Change
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"endpointsync_{name}", meaning, labels, registry=REGISTRY)
+
+
+def _histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(f"endpointsync_{name}", meaning, buckets=_BUCKETS, registry=REGISTRY)
+
+
+EVENT_TO_ACK = _histogram("event_to_ack_seconds", "From a watch event to nginx's acknowledgement.")
+TRIGGER_TO_ACK = _histogram(
+    "trigger_to_ack_seconds", "From a slice's last-change-trigger-time to the acknowledgement."
+)
+LEAD = _histogram("controller_lag_seconds", "How long after us the controller reached a list.")
+PUSHES = _counter("pushes", "Pushes to nginx.", "plane", "result")
+LISTS = _counter("lists", "Finished lists, the first included.", "kind")
+API_ERRORS = _counter("api_errors", "Failed lists and watches.", "kind")
+BAD_OBJECTS = _counter("bad_objects", "Objects found to be partly or wholly unusable.", "kind")
+AUDITS = _counter("audits", "Finished audits.")
+AUDIT_DIFFERENCES = _counter("audit_differences", "Differences that a check found.", "source")
+TASK_FAILURES = _counter("task_failures", "Internal errors that restarted a task.")
+
+# A series that first appears with its first event would hide that event from increase().
+for _kind in Kind:
+    for _metric in (LISTS, API_ERRORS, BAD_OBJECTS):
+        _metric.labels(_kind.plural)
+for _source in ("api", "nginx"):
+    AUDIT_DIFFERENCES.labels(_source)
+for _result in ("applied", "heartbeat", "conflict", "error"):
+    for _plane in ("http", "stream"):
+        PUSHES.labels(_plane, _result)
+
+
+def observe_change(change: Change, acknowledged_at: float) -> None:
+    if change.seen_at is not None:
+        EVENT_TO_ACK.observe(acknowledged_at - change.seen_at)
+    if change.trigger_time:
+        with contextlib.suppress(ValueError, OverflowError):
+            began = datetime.fromisoformat(change.trigger_time).timestamp()
+            TRIGGER_TO_ACK.observe(max(0, time.time() - began))

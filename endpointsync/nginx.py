@@ -1,0 +1,139 @@
+"""The control channel to our Lua module. It never goes through a proxy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import orjson
+
+from endpointsync.backend import Entry
+from endpointsync.settings import Settings
+from endpointsync.timing import paced
+
+PROTOCOL = 1  # control.lua must agree
+_ROUTES = "/configuration/endpointsync/"
+# A worker can be busy with a large post from the controller for well over a second.
+_SHORT, _LONG = aiohttp.ClientTimeout(total=3), aiohttp.ClientTimeout(total=30)
+
+
+class NginxError(Exception):
+    """`cause` is one of unreachable, token, absent, protocol, passive, rejected and failed."""
+
+    def __init__(self, cause: str, message: str, backend: str | None = None) -> None:
+        super().__init__(message)
+        self.cause, self.backend = cause, backend
+
+
+@dataclass(frozen=True)
+class Reply:
+    """nginx's state after a request. `accepted` is False for a 409."""
+
+    accepted: bool
+    instance: str
+    writer: str
+    epoch: int
+    generation: int
+    lease_ms: int
+    catalog: str
+    dict_bytes: int
+    dict_free_bytes: int
+    errors: int
+    rescued: int
+    workers: int
+    attached_workers: int
+    no_room: list[str]
+
+
+def urls(settings: Settings) -> dict[str, str]:
+    """Where the control routes of each of nginx's subsystems are."""
+    stream = {"stream": f"http://127.0.0.1:{settings.stream_port}"} if settings.stream_port else {}
+    return {"http": settings.nginx_url, **stream}
+
+
+def _refusal(url: str, status: int, body: bytes) -> NginxError:
+    try:
+        answer = orjson.loads(body)
+        protocol, detail = answer["protocol"], answer.get("error")
+    except (ValueError, KeyError, TypeError):
+        return NginxError("absent", f"the Lua module is not loaded at {url} (HTTP {status})")
+    if protocol != PROTOCOL:
+        message = f"the Lua module speaks protocol {protocol}, the sidecar {PROTOCOL}"
+        return NginxError("protocol", message)
+    cause = {400: "rejected", 401: "token"}.get(status, "failed")
+    message = f"nginx answered {status}: {detail}"
+    return NginxError("passive" if answer.get("passive") else cause, message, answer.get("backend"))
+
+
+class Channel:
+    def __init__(self, url: str, lua_dir: Path) -> None:
+        self.url, self._token_file = url, lua_dir / "token"
+        self._headers: dict[str, str] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(force_close=True),  # the status port keeps none alive
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _request(
+        self, route: str, message: object = None, timeout: aiohttp.ClientTimeout = _SHORT
+    ) -> tuple[int, bytes]:
+        if not self._headers:
+            try:
+                token = self._token_file.read_text("ascii").strip()
+            except (OSError, ValueError) as error:
+                raise NginxError("token", f"no token; has `install` run? {error}") from error
+            self._headers = {
+                "Authorization": f"Bearer {token}",
+                "Endpointsync-Protocol": str(PROTOCOL),
+            }
+        try:
+            async with self._session.request(
+                "GET" if message is None else "POST",
+                self.url + _ROUTES + route,
+                data=None if message is None else orjson.dumps(message),
+                headers=self._headers,
+                timeout=timeout,
+                allow_redirects=False,
+            ) as response:
+                status, body = response.status, await response.content.read()
+        except (aiohttp.ClientError, OSError) as error:
+            detail = str(error) or "no answer in time"
+            raise NginxError("unreachable", f"cannot reach nginx: {detail}") from error
+        if status not in (200, 409):
+            self._headers = {}
+            raise _refusal(self.url, status, body)
+        return status, body
+
+    async def call(self, route: str, message: object = None) -> Reply:
+        """For the routes that answer with the state: state, claim, push and release."""
+        status, body = await self._request(route, message)
+        try:
+            answer: dict[str, Any] = orjson.loads(body)
+            if answer["protocol"] == PROTOCOL:
+                answer = {"accepted": status == 200, "no_room": [], **answer}
+                return Reply(**{name: answer[name] for name in Reply.__dataclass_fields__})
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise _refusal(self.url, status, body)
+
+    async def catalog(self) -> str:
+        """The controller's last post, or "" before its first."""
+        _, body = await self._request("catalog", timeout=_LONG)
+        return body.decode(errors="replace")
+
+    async def entries(self) -> dict[str, Entry | None]:
+        """All that our dict holds. None stands for an entry that is dead but takes up room."""
+        _, body = await self._request("entries", timeout=_LONG)
+        found: dict[str, Entry | None] = {}
+        try:
+            async for line in paced(body.splitlines()):
+                name, raw = orjson.loads(line.decode(errors="replace"))
+                found[name] = raw and Entry(
+                    raw["service"], tuple(raw["identities"]), raw["peers"], raw["draining"]
+                )
+        except (ValueError, KeyError, TypeError) as error:
+            raise NginxError("failed", f"cannot read nginx's entries: {error!r}") from error
+        return found

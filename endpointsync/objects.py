@@ -1,0 +1,195 @@
+"""Services and EndpointSlices, cut down to what decides a list. No input makes parsing raise."""
+
+import enum
+import hashlib
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from endpointsync import peers
+
+T = TypeVar("T")
+SERVICE_LABEL = "kubernetes.io/service-name"
+_TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
+_LEADING_ZERO = re.compile(r"(?:^|\.)0\d+(?:\.|$)")
+
+
+class Kind(enum.Enum):
+    SERVICE = "/api/v1", "services"
+    SLICE = "/apis/discovery.k8s.io/v1", "endpointslices"
+
+    def __init__(self, group: str, plural: str) -> None:
+        self.group, self.plural = group, plural
+
+
+class State(enum.Enum):
+    READY = "ready"
+    DRAINING = "terminating, but still serving"
+    UNREADY = "not ready"
+    INVALID = "not a pod address"
+
+
+class Port(NamedTuple):
+    name: str
+    number: int
+    protocol: str
+    target: int | str = 0  # only a Service's ports have one
+
+
+class Endpoint(NamedTuple):
+    address: str
+    state: State
+    zones: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    key: str  # namespace/name
+    version: str
+    service: str  # the key of the Service that it is or belongs to, if any
+    problem: str = ""
+    readable: bool = True  # if not, we know no more about it than the fields above
+
+
+@dataclass(frozen=True, slots=True)
+class Service(Object):
+    identity: str = ""  # empty for ExternalName
+    has_selector: bool = False
+    ports: tuple[Port, ...] = ()
+    topology_mode: bool = False
+    topology_aware_hints: bool = False
+    prefer_close: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Slice(Object):
+    ports: tuple[Port, ...] = ()
+    endpoints: tuple[Endpoint, ...] = ()
+    trigger_time: str = ""
+
+
+def field(parent: Any, name: str, default: T) -> T:
+    """A field of the default's type. Null counts as absent; any other type raises TypeError."""
+    if type(parent) is not dict:
+        raise TypeError(f"what should hold {name} is not an object")
+    value = parent.get(name)
+    if value is None:
+        return default
+    if type(value) is not type(default):
+        raise TypeError(f"{name} is of the wrong type")
+    return value
+
+
+NO_ITEMS: list[Any] = []
+NO_FIELDS: dict[str, Any] = {}
+
+
+def _port(raw: Any) -> Port:
+    name, protocol = field(raw, "name", ""), field(raw, "protocol", "TCP")
+    target = raw.get("targetPort")
+    return Port(
+        sys.intern(name),
+        field(raw, "port", 0),
+        sys.intern(protocol),
+        target if type(target) is str else field(raw, "targetPort", 0),
+    )
+
+
+def identity(spec: Any) -> str:
+    """What tells Services apart in the controller's list, which has their specs but no names:
+    the cluster IP or, without one, the selector and ports. identity.lua must agree."""
+    if field(spec, "type", "") == "ExternalName":
+        return ""
+    if (cluster_ip := field(spec, "clusterIP", "None")) != "None":
+        return cluster_ip
+    parts = [f"{key}={value}" for key, value in field(spec, "selector", NO_FIELDS).items()]
+    for port in map(_port, field(spec, "ports", NO_ITEMS)):
+        parts.append(f"{port.name}:{port.number}:{port.target}:{port.protocol}")
+    text = ",".join(sorted(parts)).encode(errors="replace")
+    return "headless-" + hashlib.md5(text, usedforsecurity=False).hexdigest()
+
+
+def _service(raw: Any, key: str, version: str) -> Service:
+    spec, notes = field(raw, "spec", NO_FIELDS), field(raw["metadata"], "annotations", NO_FIELDS)
+
+    def is_auto(name: str) -> bool:
+        return field(notes, f"service.kubernetes.io/{name}", "").lower() == "auto"
+
+    return Service(
+        key,
+        version,
+        service=key,
+        identity=identity(spec),
+        has_selector=bool(field(spec, "selector", NO_FIELDS)),
+        ports=tuple(map(_port, field(spec, "ports", NO_ITEMS))),
+        topology_mode=is_auto("topology-mode"),
+        topology_aware_hints=is_auto("topology-aware-hints"),
+        prefer_close=field(spec, "trafficDistribution", "") == "PreferClose",
+    )
+
+
+def _state(conditions: Any) -> State:
+    if field(conditions, "ready", True):
+        return State.READY
+    draining = field(conditions, "serving", True) and field(conditions, "terminating", False)
+    return State.DRAINING if draining else State.UNREADY
+
+
+def _slice(raw: Any, key: str, version: str, service: str) -> Slice:
+    ports = tuple(map(_port, field(raw, "ports", NO_ITEMS)))
+    problems = [f"port {p.number} is not usable" for p in ports if not 0 < p.number < 65536]
+    is_fqdn = field(raw, "addressType", "") == "FQDN"
+    if is_fqdn:
+        problems.append("address type FQDN is not supported")
+    endpoints = []
+    for endpoint in field(raw, "endpoints", NO_ITEMS):
+        state = _state(field(endpoint, "conditions", NO_FIELDS))
+        hinted = field(field(endpoint, "hints", NO_FIELDS), "forZones", NO_ITEMS)
+        zones = tuple([sys.intern(field(zone, "name", "")) for zone in hinted])
+        for address in field(endpoint, "addresses", NO_ITEMS):
+            if type(address) is not str:
+                raise TypeError("an address is of the wrong type")
+            usable = not is_fqdn and peers.is_pod_address(address)
+            if not usable:
+                problems.append(f"{address[:64]!r} is not a pod address")
+            elif ".0" in f".{address}" and _LEADING_ZERO.search(address):
+                problems.append(f"{address!r} has leading zeros, which are read as decimal")
+            endpoints.append(Endpoint(address, state if usable else State.INVALID, zones))
+    return Slice(
+        key,
+        version,
+        service,
+        problem=problems[0] if problems else "",
+        ports=ports,
+        endpoints=tuple(endpoints),
+        trigger_time=field(field(raw["metadata"], "annotations", NO_FIELDS), _TRIGGER_TIME, ""),
+    )
+
+
+def locate(raw: Any) -> tuple[str, str] | None:
+    """An object's key and resource version, or None if it has none."""
+    try:
+        metadata = field(raw, "metadata", NO_FIELDS)
+        space, name, version = (
+            field(metadata, part, "") for part in ("namespace", "name", "resourceVersion")
+        )
+    except TypeError:
+        return None
+    return (f"{space}/{name}", version) if space and name and version else None
+
+
+def parse(kind: Kind, raw: Any, key: str, version: str, refusal: str = "") -> Object:
+    """Parses a located object. With a `refusal`, only finds the Service that it belongs to."""
+    service = key if kind is Kind.SERVICE else ""
+    try:
+        if kind is Kind.SLICE:
+            name = field(field(raw["metadata"], "labels", NO_FIELDS), SERVICE_LABEL, "")
+            service = f"{key.partition('/')[0]}/{name}" if name else ""
+        if not refusal and kind is Kind.SLICE:
+            return _slice(raw, key, version, service)
+        if not refusal:
+            return _service(raw, key, version)
+    except TypeError as error:
+        refusal = str(error)
+    return (Slice if kind is Kind.SLICE else Service)(key, version, service, refusal, False)

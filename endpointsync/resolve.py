@@ -1,0 +1,136 @@
+"""The list of one Service port. With the default rules it is the controller's, quirks included."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from endpointsync import peers
+from endpointsync.objects import Endpoint, Port, Service, Slice, State
+from endpointsync.reasons import Reason
+
+MAX_PEERS = 20_000  # messages.lua must agree
+_NAME_PREFIX = 57  # how much of a Service's name the controller looks for in a slice's name
+
+
+@dataclass(frozen=True)
+class Rules:
+    zone: str | None = ""  # whose hints the controller follows: "" for none, None if unknown
+    version: tuple[int, int, int] | None = None  # the controller's, if known
+    allow_namespaces: frozenset[str] = frozenset()
+    deny_namespaces: frozenset[str] = frozenset()
+    use_terminating: bool = False
+    drain_sticky: bool = False
+    slices_by_label: bool = False
+    zone_fallback: bool = False
+
+    def covers(self, service: str) -> bool:
+        namespace = service.partition("/")[0]
+        allowed = not self.allow_namespaces or namespace in self.allow_namespaces
+        return allowed and namespace not in self.deny_namespaces
+
+
+class Lists(NamedTuple):
+    peers: str
+    draining: str
+
+
+class Target(NamedTuple):
+    """A Service port as a backend uses it."""
+
+    service: Service
+    port: Port
+    protocol: str
+
+
+def find_port(service: Service, wanted: str, protocol: str | None) -> Target | None:
+    """`wanted` is the end of the backend's name. `protocol` is None for an HTTP backend."""
+    for port in service.ports:
+        if protocol is None:
+            if wanted in (str(port.number), str(port.target), port.name):
+                return Target(service, port, "TCP")
+        elif port.protocol == protocol and (
+            port.number == int(wanted)
+            if re.fullmatch(r"\+?[0-9]+", wanted)
+            else port.name == wanted
+        ):
+            return Target(service, port, protocol)
+    return None
+
+
+def counts(each: Slice, rules: Rules) -> bool:
+    """The controller wants a slice to have the Service's label and to start with its name."""
+    namespace, _, name = each.service.partition("/")
+    return rules.slices_by_label or each.key.startswith(f"{namespace}/{name[:_NAME_PREFIX]}")
+
+
+def slice_ports(target: Target, each: Slice) -> list[int]:
+    wanted = target.port
+    fallback = wanted.target if isinstance(wanted.target, int) else 0
+    numbers = [
+        (port.number if wanted.name in ("", port.name) else 0) or fallback
+        for port in each.ports
+        if port.protocol == target.protocol
+    ]
+    return [number for number in (numbers if each.ports else [fallback]) if 0 < number < 65536]
+
+
+def slice_zone(service: Service, each: Slice, rules: Rules) -> str | None:
+    """The zone to which hints confine this slice: "" for none, None if we cannot tell."""
+    if rules.zone == "" or not all(endpoint.zones for endpoint in each.endpoints):
+        return ""
+    version = rules.version or (1, 15, 1)
+    annotated = service.topology_mode if version > (1, 9, 0) else service.topology_aware_hints
+    close = service.prefer_close and version >= (1, 13, 0)
+    if not (each.endpoints and (annotated or close)):
+        return ""
+    if rules.zone is None or (close and rules.version is None):
+        return None
+    if close and not any(rules.zone in endpoint.zones for endpoint in each.endpoints):
+        return ""
+    return rules.zone
+
+
+def _select(usable: list[tuple[Slice, list[int], str]], state: State, zoned: bool) -> list[str]:
+    def eligible(each: Slice, zone: str) -> Iterator[Endpoint]:
+        for endpoint in each.endpoints:
+            if endpoint.state is state and not (zoned and zone and zone not in endpoint.zones):
+                yield endpoint
+
+    return list(
+        {
+            peers.join(endpoint.address, port): None
+            for each, ports, zone in usable
+            for endpoint in eligible(each, zone)
+            for port in ports
+        }
+    )
+
+
+def resolve(target: Target, slices: list[Slice], rules: Rules, sticky: bool) -> Lists | Reason:
+    """`slices` are those that count."""
+    if not slices and target.service.has_selector:
+        return Reason.NO_SLICES  # Kubernetes keeps an empty slice for a selector without pods
+    usable, product, unmatched = [], 0, False
+    for each in slices:
+        ports = list(dict.fromkeys(slice_ports(target, each)))
+        zone = slice_zone(target.service, each, rules)
+        if zone is None:
+            return Reason.TOPOLOGY_UNKNOWN
+        product += len(ports) * len(each.endpoints)
+        unmatched |= not ports and any(e.state is State.READY for e in each.endpoints)
+        usable.append((each, ports, zone))
+    if product > MAX_PEERS:
+        return Reason.TOO_LARGE
+    ready = _select(usable, State.READY, zoned=True)
+    if not ready and rules.zone_fallback:
+        ready = _select(usable, State.READY, zoned=False)
+    if not ready and unmatched:
+        return Reason.PORT_MISMATCH
+    draining = []
+    if (not ready and rules.use_terminating) or (sticky and rules.drain_sticky):
+        taken = set(ready)
+        draining = [p for p in _select(usable, State.DRAINING, zoned=False) if p not in taken]
+    if not ready and rules.use_terminating:
+        ready, draining = draining, []
+    return Lists(" ".join(ready), " ".join(draining))

@@ -1,0 +1,184 @@
+"""Every setting, with its default and what it allows. Each field is one environment variable."""
+
+import difflib
+import ipaddress
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+PREFIX = "ENDPOINTSYNC_"
+MIB = 1024 * 1024
+_LABEL = r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"
+
+
+class SettingsError(Exception):
+    """Invalid settings, one a line."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: Annotated[int, Field(ge=1, le=65535)]
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _match(pattern: str, text: str) -> re.Match[str]:
+    if found := re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII):
+        return found
+    raise ValueError(text)
+
+
+def _seconds(text: str) -> float:
+    number, unit = _match(r"(\d+\.?\d*) *([smh]?)", text).groups()
+    return float(number) * {"": 1, "s": 1, "m": 60, "h": 3600}[unit.lower()]
+
+
+def _size(text: str) -> int:
+    number, unit = _match(r"(\d+) *(?:([kmg])i?b?)?", text).groups("")
+    return int(number) << {"": 0, "k": 10, "m": 20, "g": 30}[unit.lower()]
+
+
+def _address(text: str) -> Address:
+    bracketed, plain, port = _match(r"(?:\[(.+)\]|([^:]*)):(\d+)", text).groups("")
+    host = (bracketed or plain or "0.0.0.0").lower().replace("localhost", "127.0.0.1")
+    return Address(str(ipaddress.ip_address(host)), int(port))
+
+
+def _url(text: str) -> str:
+    host, port = _match(r"(?:http://)?([\w.-]+|\[[\da-f:]+\]):(\d+)/?", text).groups()
+    if not 0 < int(port) < 65536:
+        raise ValueError(text)
+    return f"http://{host.lower()}:{port}"
+
+
+def parse_version(text: str) -> tuple[int, int, int]:
+    major, minor, patch = _match(r"v?(\d+)\.(\d+)(?:\.(\d+))?([-+].*)?", text).groups("0")[:3]
+    return int(major), int(minor), int(patch)
+
+
+def _names(text: str) -> list[str]:
+    return re.findall(r"""[^\s,;"'\[\]]+""", text.lower())
+
+
+def _level(text: str) -> str:
+    return "warning" if text.lower() == "warn" else text.lower()
+
+
+_lower = BeforeValidator(str.lower)
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+Size = Annotated[int, BeforeValidator(_size)]
+Namespace = Annotated[str, Field(pattern=_LABEL)]
+Namespaces = Annotated[frozenset[Namespace], BeforeValidator(_names)]
+_SWITCH = "true or false"
+_NAMES = "namespace names, separated by commas or spaces"
+
+
+class Settings(BaseModel):
+    """A field's description completes the sentence "It must be ..."."""
+
+    model_config = ConfigDict(frozen=True)
+
+    mode: Annotated[Literal["enforce", "shadow", "off"], _lower] = Field(
+        "enforce", description="enforce, shadow or off"
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)] = (
+        Field("info", description="debug, info, warning or error")
+    )
+    allow_namespaces: Namespaces = Field(frozenset(), description=_NAMES)
+    deny_namespaces: Namespaces = Field(frozenset(), description=_NAMES)
+
+    # Long enough for a container restart, short enough that a dead sidecar does little harm.
+    lease_seconds: Seconds = Field(10, ge=2, le=300, description="2 to 300 seconds")
+    # Outlasts an API server restart.
+    max_stale_seconds: Seconds = Field(60, ge=3, le=86400, description="3 to 86400 seconds")
+    # The controller's default worker-shutdown-timeout.
+    drain_seconds: Seconds = Field(240, le=86400, description="0 to 86400 seconds")
+    # Just under the chart's grace period of 300 s, so that we exit before we are killed.
+    shutdown_seconds: Seconds = Field(290, le=86400, description="0 to 86400 seconds")
+    # The audit is a safety net, and costs a full list.
+    audit_seconds: Seconds = Field(600, ge=1, le=86400, description="1 to 86400 seconds")
+
+    use_terminating: bool = Field(False, description=_SWITCH)
+    drain_sticky: bool = Field(False, description=_SWITCH)
+    slices_by_label: bool = Field(False, description=_SWITCH)
+    zone_fallback: bool = Field(False, description=_SWITCH)
+
+    lua_dir: Path = Field(Path("/etc/nginx/lua/cjson"), description="a path")
+    config_dir: Path | None = Field(None, description="a path")
+    nginx_url: Annotated[str, BeforeValidator(_url)] = Field(
+        "http://127.0.0.1:10246", description="a URL such as http://127.0.0.1:10246"
+    )
+    stream_port: int | None = Field(None, ge=1, le=65535, description="a port from 1 to 65535")
+    health_addr: Annotated[Address, BeforeValidator(_address)] = Field(
+        Address("127.0.0.1", 10271), description="an IP address and port such as 127.0.0.1:10271"
+    )
+    dict_size: Size = Field(
+        32 * MIB, ge=64 * 1024, le=2048 * MIB, description="a size from 64k to 2g, such as 32m"
+    )
+    memory_limit: Size | None = Field(
+        None, ge=64 * MIB, description="a size of at least 64m, such as 256m"
+    )
+
+    # These four are learnt from our own pod unless they are set.
+    watch_namespace: Annotated[Namespace | Literal["*"], _lower] | None = Field(
+        None, description="a namespace name, or * for all"
+    )
+    topology_routing: bool | None = Field(None, description=_SWITCH)
+    zone: str | None = Field(None, description="a zone name")
+    controller_version: Annotated[tuple[int, int, int], BeforeValidator(parse_version)] | None = (
+        Field(None, description="a version such as 1.15.1")
+    )
+
+
+LIVE = frozenset(
+    {"mode", "log_level", "allow_namespaces", "deny_namespaces"}
+    | {"lease_seconds", "max_stale_seconds", "drain_seconds", "shutdown_seconds", "audit_seconds"}
+    | {"use_terminating", "drain_sticky", "slices_by_label", "zone_fallback"}
+)
+VARIABLES = {PREFIX + field.upper(): field for field in Settings.model_fields}
+
+
+def _unquote(text: str) -> str:
+    text = text.removeprefix("\ufeff").strip()
+    while len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        text = text[1:-1].strip()
+    return text
+
+
+def parse(variable: str, text: str) -> dict[str, Any]:
+    """The field that a known variable sets, with its value. A blank value sets nothing."""
+    field = VARIABLES[variable]
+    if not _unquote(text):
+        return {}
+    try:
+        return {field: getattr(Settings.model_validate({field: _unquote(text)}), field)}
+    except ValidationError:
+        allowed = Settings.model_fields[field].description
+        raise SettingsError(f"{variable} is {text[:200]!r}, but must be {allowed}") from None
+
+
+def unknown(name: str) -> str:
+    stems = [variable.removeprefix(PREFIX) for variable in VARIABLES]
+    nearest = difflib.get_close_matches(name.upper().removeprefix(PREFIX), stems, 1, 0)[0]
+    return f"{name} is not a setting and is ignored; the nearest one is {PREFIX}{nearest}"
+
+
+def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Returns the settings and any warnings. Raises SettingsError naming every invalid variable."""
+    values: dict[str, Any] = {}
+    warnings, errors = [], []
+    for name, text in sorted(environ.items()):
+        if name in VARIABLES:
+            try:
+                values |= parse(name, text)
+            except SettingsError as error:
+                errors.append(str(error))
+        elif name.upper().startswith(PREFIX):
+            warnings.append(unknown(name))
+    if errors:
+        raise SettingsError("\n".join(errors))
+    return Settings.model_construct().model_copy(update=values), warnings

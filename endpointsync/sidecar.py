@@ -1,0 +1,138 @@
+"""The running process. It starts and stops the engine, and nothing but a signal ends it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import watchfiles
+
+from endpointsync import controller, logs, memory, metrics, overrides
+from endpointsync.api import Api, ApiError
+from endpointsync.engine import Engine
+from endpointsync.settings import MIB, Settings
+from endpointsync.timing import Alarm, Backoff
+
+# The margin must hold all that we can allocate between two looks.
+_MEMORY_SHARE, _MEMORY_SECONDS = 0.85, 0.25
+_REREAD_FILES_SECONDS = 10  # in case the kernel's notifications fail
+
+
+async def supervise(name: str, job: Callable[[], Awaitable[None]]) -> None:
+    backoff = Backoff(0.5, 30)
+    while True:
+        started = time.monotonic()
+        try:
+            await job()
+        except Exception:
+            logs.exception("a task has failed and will restart", task=name)
+            metrics.TASK_FAILURES.inc()
+            if time.monotonic() - started > 60:
+                backoff.reset()
+            await asyncio.sleep(backoff.delay())
+
+
+class Sidecar:
+    def __init__(self, base: Settings) -> None:
+        self.settings = self._base = base
+        self.setting_problems: list[str] = []
+        self.engine: Engine | None = None
+        self.idle_because = "starting"  # why there is no engine
+        self.nginx_url = base.nginx_url
+        self.api = Api()
+        self._memory_limit = base.memory_limit or memory.container_limit()
+        self._memory_backoff = Backoff(5, 300)
+        self._reconfigured = Alarm()
+        self._reread()
+
+    @property
+    def paused(self) -> bool:
+        return overrides.pause_file(self.settings).exists()
+
+    def _reread(self) -> None:
+        settings, problems = overrides.read(self._base, self.settings)
+        logs.set_level(settings.log_level)
+        for problem in problems:
+            if problem not in self.setting_problems:
+                logs.warning("ignored a live setting", problem=problem)
+        if changed := {name: new for name, new in settings if new != getattr(self.settings, name)}:
+            logs.info("settings have changed", **changed)
+        self.settings, self.setting_problems = settings, problems
+        if self.engine:
+            self.engine.configure(settings)
+        self._reconfigured.set()
+
+    async def follow_files(self) -> None:
+        """Follows the live settings, the pause and the credentials, until those move elsewhere."""
+        while True:
+            self._reread()
+            self.api.directories_changed.clear()
+            wanted = {self._base.lua_dir, self._base.config_dir, *self.api.directories}
+            if directories := [each for each in wanted if each and each.is_dir()]:
+                with contextlib.suppress(OSError):
+                    await self._watch_directories(directories)
+            await self.api.directories_changed.sleep(_REREAD_FILES_SECONDS)
+
+    async def _watch_directories(self, directories: list[Path]) -> None:
+        async for changes in watchfiles.awatch(
+            *directories,
+            watch_filter=None,
+            recursive=False,  # the kubelet swaps a link in the directory itself
+            stop_event=self.api.directories_changed,
+            debounce=200,
+            step=100,
+            rust_timeout=_REREAD_FILES_SECONDS * 1000,
+            yield_on_timeout=True,
+        ):
+            if any(Path(path).parent in self.api.directories for _, path in changes):
+                self.api.forget_credentials()
+            self._reread()
+
+    async def run_engine(self) -> None:
+        """Runs one engine, for as long as the mode and our memory allow."""
+        while self.settings.mode == "off":
+            self.idle_because = "the mode is off"
+            await self._reconfigured.sleep(None)
+        found = await self._discover()
+        self.nginx_url = found.nginx_url
+        self.engine = Engine(self.api, found, self.settings)
+        self.idle_because, must_stop = "restarting after an error", False
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                running = tasks.create_task(self.engine.run())
+                short_of_memory = await self._until_engine_must_stop()
+                must_stop = True
+                running.cancel()
+        finally:
+            # Otherwise the lease stays, so that a successor can take over unseen.
+            await self.engine.close(hand_back=must_stop)
+            self.engine = None
+        del running, tasks
+        memory.give_back()
+        if short_of_memory:
+            await asyncio.sleep(self._memory_backoff.delay())
+
+    async def _discover(self) -> controller.Controller:
+        backoff = Backoff(0.2, 5)
+        while True:
+            try:
+                found = await controller.discover(self.api, self.settings)
+                logs.info("found the controller", **vars(found))
+                return found
+            except ApiError as error:
+                if str(error) != self.idle_because:
+                    logs.warning("cannot read our own pod", error=str(error))
+                self.idle_because = str(error)
+                await asyncio.sleep(error.retry_after + backoff.delay())
+
+    async def _until_engine_must_stop(self) -> bool:
+        """Returns whether memory is the reason."""
+        limit = self._memory_limit
+        while self.settings.mode != "off":
+            if limit and (used := memory.resident()) > limit * _MEMORY_SHARE:
+                self.idle_because = f"near the memory limit: {used // MIB} of {limit // MIB} MiB"
+                logs.warning("handing everything back", reason=self.idle_because)
+                return True
+            await self._reconfigured.sleep(_MEMORY_SECONDS if limit else None)
+        return False

@@ -1,0 +1,48 @@
+"""Small helpers for waiting: back-off, an alarm, and giving way in long loops."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+_SLICE_SECONDS = 0.002
+
+
+def jitter(seconds: float) -> float:
+    """All replicas see the same events, and must not all act on them at the same moment."""
+    return seconds * random.uniform(0.75, 1.25)
+
+
+class Backoff:
+    def __init__(self, first: float, longest: float) -> None:
+        self._first, self._longest, self._next = first, longest, first
+
+    def reset(self) -> None:
+        self._next = self._first
+
+    def delay(self) -> float:
+        delay, self._next = self._next, min(self._next * 2, self._longest)
+        return jitter(delay)
+
+
+class Alarm(asyncio.Event):
+    async def sleep(self, seconds: float | None) -> None:
+        """Sleeps until the time is up or the alarm has been set, and clears it."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.wait()
+        self.clear()
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Iterates, letting the live path run every two milliseconds."""
+    resumed = time.monotonic()
+    for item in items:
+        yield item
+        if time.monotonic() - resumed > _SLICE_SECONDS:
+            # An event takes several turns of the loop to reach nginx; sleep(0) would allow one.
+            await asyncio.sleep(0.0005)
+            resumed = time.monotonic()
