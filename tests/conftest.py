@@ -1,0 +1,66 @@
+import pytest
+
+from tests import lab as lab_package
+from tests.lab.session import Lab
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    capture = config.pluginmanager.getplugin("capturemanager")
+    capture.suspend_global_capture(in_=True)
+    if not config.getoption("tx", None):  # otherwise each worker is started in a lab of its own
+        lab_package.enter()
+    capture.resume_global_capture()
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"real: kube-apiserver and nginx; {lab_package.describe()}")
+
+
+@pytest.fixture(scope="session")
+def session_lab():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(session_lab):
+    yield session_lab
+    session_lab.cluster.stop_slice_controller()
+    session_lab.cluster.clear()
+    session_lab.pods.reset()
+
+
+@pytest.fixture
+def pod(lab):
+    """Neither part is running yet. A test fails if either reports an error it did not expect."""
+    with lab.pod() as (ingress, sidecar):
+        ingress.expect_complaints = False
+        sidecar.install()
+        yield ingress, sidecar
+        print(*sidecar.logs()[-40:], sep="\n")
+        assert not [line for line in sidecar.logs() if line["level"] == "error"]
+        if ingress.process:
+            print(ingress.log()[-3000:])
+            assert ingress.expect_complaints or not ingress.complaints()
+
+
+@pytest.fixture
+def ingress(pod):
+    return pod[0]
+
+
+@pytest.fixture
+def sidecar(pod):
+    return pod[1]
+
+
+@pytest.fixture
+def start(ingress, sidecar):
+    """Lets the controller post what exists now, and starts the sidecar."""
+
+    def start(**settings):
+        ingress.sync()
+        sidecar.start(**settings)
+
+    return start

@@ -1,0 +1,153 @@
+"""An ingress pod's nginx, as clients and the controller see it. Subclasses supply the controller,
+which is as slow as a test likes: it acts only in sync()."""
+
+import contextlib
+import json
+import signal
+import socket
+import time
+
+from tests.lab import web
+from tests.lab.process import children, send, title, until
+
+WORKERS = 2
+# The probe runs a test's Lua inside a worker.
+_LAB_SNIPPET = """
+add_header X-Worker $pid always;
+server {
+    listen 127.0.0.1:%d reuseport;
+    location / { content_by_lua_block {
+        ngx.req.read_body()
+        ngx.print(require("cjson").encode({ assert(loadstring(ngx.req.get_body_data()))() }))
+    } }
+}
+"""
+
+
+class Ingress:
+    def __init__(self, directory, cluster, slot=0):
+        """Ingresses in different slots use different ports, and can run side by side."""
+        self.directory, self.cluster, self.slot = directory, cluster, slot
+        self.port, self.probe_port = 8000 + 100 * slot, 8001 + 100 * slot
+        self.status_port, self.stream_port = 10246 + 100 * slot, 10247 + 100 * slot
+        self.mount = directory / "etc/nginx/lua/cjson"
+        self.mount.mkdir(parents=True)
+        self.snippets = True
+        self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
+        self.process = None
+        self._posted_in = 0
+
+    def snippet(self, plane, mount):
+        include = f"include {mount}/{plane}*.conf;" if self.snippets else ""
+        return include + (_LAB_SNIPPET % self.probe_port if plane == "http" else "")
+
+    def stop(self):
+        if self.process:
+            self.process.stop()
+        self.process = None
+
+    def restart(self):
+        self.stop()
+        self.sync()
+
+    def workers(self, state=""):
+        wanted = f"nginx: worker process {state}".strip()
+        return {pid for pid in children(self.master()) if title(pid) == wanted}
+
+    def reload(self):
+        old = self.workers()
+        send(self.master(), signal.SIGHUP)
+        until(lambda: len(now := self.workers()) == WORKERS and not now & old, 60)
+
+    @contextlib.contextmanager
+    def workers_frozen(self, workers=None):
+        workers = workers or self.workers()
+        for pid in workers:
+            send(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for pid in workers:
+                send(pid, signal.SIGCONT)
+
+    def get(self, host, path="/", **headers):
+        return web.request(self.port, path, headers={"Host": host, **headers}, seconds=90)
+
+    def on_each_worker(self, port, *request, times=1):
+        """Makes a request `times` times on each worker, and returns the responses by worker."""
+        responses = {}
+        for _ in range(500):
+            with contextlib.closing(web.connect(port)) as connection:
+                try:
+                    first = web.exchange(connection, *request)
+                    if (worker := int(first.headers["X-Worker"])) not in responses:
+                        more = [web.exchange(connection, *request) for _ in range(times - 1)]
+                        responses[worker] = [first, *more]
+                except ConnectionError:
+                    if len(self.workers()) == WORKERS and not self.workers("is shutting down"):
+                        raise
+            if len(responses) >= WORKERS and responses.keys() >= self.workers():
+                return responses
+        raise AssertionError(f"only workers {list(responses)} have answered")
+
+    def responses(self, host, times=8, **headers):
+        headers = {"Host": host, **{k.replace("_", "-"): v for k, v in headers.items()}}
+        by_worker = self.on_each_worker(self.port, "/", None, headers, times=times)
+        return [response for each in by_worker.values() for response in each]
+
+    def served(self, host, times=8, **headers):
+        """The pods, and the statuses of failures, in the next requests on every worker."""
+        return {response.outcome for response in self.responses(host, times, **headers)}
+
+    def lua(self, code):
+        """What a piece of Lua returns in each worker."""
+        by_worker = self.on_each_worker(self.probe_port, "/", code)
+        assert all(each[0].status == 200 for each in by_worker.values()), self.log()[-2000:]
+        return [next(iter(each[0].json), None) for _, each in sorted(by_worker.items())]
+
+    def tcp(self, port):
+        try:
+            return web.request(port, "/", seconds=5).outcome
+        except ConnectionError as error:
+            return "timeout" if isinstance(error.__cause__, TimeoutError) else "refused"
+
+    def udp(self, port, seconds=2):
+        with socket.socket(type=socket.SOCK_DGRAM) as client:
+            client.settimeout(seconds)
+            client.sendto(b"?", ("127.0.0.1", port))
+            with contextlib.suppress(TimeoutError):
+                return client.recv(100).decode()
+        return "refused"
+
+    def backends(self):
+        return json.loads(web.request(self.status_port, "/configuration/backends").body or "[]")
+
+    def await_next_second(self):
+        """Stock nginx misses the second of two posts in one second."""
+        until(lambda: int(time.time()) != self._posted_in)
+
+    def post(self, backends, wait=True):
+        """Posts a list as the controller does, and waits until every worker has polled."""
+        if wait:
+            self.await_next_second()
+        assert web.request(self.status_port, "/configuration/backends", backends).status == 201
+        self._posted_in = int(time.time())
+        if wait:
+            self.await_poll()
+
+    def post_streams(self, backends):
+        with socket.create_connection(("127.0.0.1", self.stream_port)) as connection:
+            connection.sendall(json.dumps(backends, separators=(",", ":")).encode() + b"\r\n")
+            connection.recv(1)
+
+    def await_poll(self):
+        self.lua("ngx.timer.at(1.05, function() package.loaded.polled = true end)")
+        until(lambda: all(self.lua("return package.loaded.polled")), step=0.05)
+        self.lua("package.loaded.polled = nil")
+
+    def complaints(self):
+        """Lines in nginx's log that are about Lua or about us."""
+        words = ("endpointsync", "lua entry thread", "failed to run", "signal 11", "[alert]")
+        lines = [line for line in self.log().splitlines() if any(word in line for word in words)]
+        levels = ("[error]", "[crit]", "[alert]", "[emerg]")
+        return [line for line in lines if any(level in line for level in levels)]

@@ -1,0 +1,139 @@
+"""One nginx answers as every pod, and says in X-Pod which address was asked."""
+
+import contextlib
+import selectors
+import socket
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.lab import nginx, web
+from tests.lab.process import until
+
+CONTROL = 7999
+UDP_PORT = 5353
+_CONF = """
+error_log stderr;
+http {
+    %(temp)s
+    access_log off;
+    keepalive_requests 1000000;
+    lua_shared_dict pods 16m;
+    server {
+        %(listen)s
+        add_header X-Pod $server_addr;
+        add_header X-Port $server_port;
+        location / { content_by_lua_block {
+            local pods, hold = ngx.shared.pods, ngx.var.arg_hold
+            if hold and pods:add("held " .. hold, true) then
+                for _ = 1, 12000 do
+                    if pods:get("drop " .. hold) then break end
+                    ngx.sleep(0.005)
+                end
+                return ngx.exit(444)
+            elseif pods:get("dead " .. ngx.var.server_addr) then
+                return ngx.exit(444)
+            end
+            ngx.header.content_length = 2
+            ngx.print("ok")
+        } }
+    }
+    server {
+        listen 127.0.0.1:%(control)d;
+        location / { content_by_lua_block {
+            ngx.req.read_body()
+            local pods, key = ngx.shared.pods, ngx.req.get_body_data()
+            if ngx.var.uri == "/set" then pods:set(key, true) end
+            if ngx.var.uri == "/clear" then pods:flush_all() end
+            ngx.print(key and pods:get(key) and "set" or "")
+        } }
+    }
+}
+"""
+
+
+def has_ipv6():
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+    return False
+
+
+def dns_name(address):
+    """A name that the lab's name server resolves to this address."""
+    return address.replace(".", "-") + ".lab.test"
+
+
+def _answer_dns(query):
+    end = query.index(0, 12) + 5
+    label, wants_ipv4 = query[13 : 13 + query[12]].decode(), query[end - 3] == 1
+    record = b""
+    if wants_ipv4 and label.startswith("198-18-"):
+        record = bytes.fromhex("c00c 0001 0001 00000001 0004")
+        record += socket.inet_aton(label.replace("-", "."))
+    return (
+        query[:2] + bytes([0x81, 0x80, 0, 1, 0, bool(record), 0, 0, 0, 0]) + query[12:end] + record
+    )
+
+
+class Pods:
+    def __init__(self, directory):
+        self.directory = directory
+        self._sockets, self._stopped = selectors.DefaultSelector(), threading.Event()
+        self._udp_pods = set()
+
+    def __enter__(self):
+        hosts = ["0.0.0.0", *(["[::]"] if has_ipv6() else [])]
+        listen = "".join(f"listen {h}:{p} backlog=4096;" for h in hosts for p in (80, 8080, 9090))
+        values = {"temp": nginx.TEMP_PATHS, "listen": listen, "control": CONTROL}
+        nginx.write_conf(self.directory, _CONF % values)
+        self._process = nginx.start(self.directory)
+        self._process.wait_until(lambda: web.request(CONTROL, "/"))
+        self._listen_udp("127.0.0.1", 53, _answer_dns)
+        self._thread = threading.Thread(target=self._serve_udp, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopped.set()
+        self._thread.join()
+        for key in self._sockets.get_map().values():
+            key.fileobj.close()
+        self._process.stop()
+
+    def _listen_udp(self, address, port, answer):
+        listener = socket.socket(type=socket.SOCK_DGRAM)
+        listener.bind((address, port))
+        self._sockets.register(listener, selectors.EVENT_READ, answer)
+
+    def _serve_udp(self):
+        while not self._stopped.is_set():
+            for key, _ in self._sockets.select(0.2):
+                data, sender = key.fileobj.recvfrom(2048)
+                key.fileobj.sendto(key.data(data), sender)
+
+    def serve_udp(self, *addresses):
+        """Each of these pods answers a datagram with its address."""
+        for address in set(addresses) - self._udp_pods:
+            self._listen_udp(address, UDP_PORT, lambda _, own=address: own.encode())
+        self._udp_pods.update(addresses)
+
+    def stop(self, address):
+        """From now on this pod drops every request."""
+        web.request(CONTROL, "/set", f"dead {address}")
+
+    def reset(self):
+        web.request(CONTROL, "/clear")
+
+    def hold(self, send):
+        """Has a pod sit on the request that `send(path)` makes. Returns a function that makes
+        the pod drop it, so that nginx tries again, and gives the final response."""
+        name, pool = uuid.uuid4().hex, ThreadPoolExecutor(1)
+        response = pool.submit(send, f"/?hold={name}")
+        pool.shutdown(wait=False)
+        until(lambda: web.request(CONTROL, "/", f"held {name}").body)
+
+        def drop():
+            web.request(CONTROL, "/set", f"drop {name}")
+            return response.result(30)
+
+        return drop

@@ -1,0 +1,109 @@
+"""Starting, watching and ending the lab's processes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+
+def until(condition, seconds=30, step=0.02):
+    """Returns the first true value of `condition`. A refused connection counts as not yet."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if last := condition():
+                return last
+        except OSError as error:
+            last = error
+        if time.monotonic() > deadline:
+            code = condition.__code__ if hasattr(condition, "__code__") else condition
+            raise TimeoutError(f"after {seconds} s, {code} still gives {last!r}")
+        time.sleep(step)
+
+
+def stat(pid):
+    """The fields of /proc/PID/stat from the state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def children(pid):
+    found = []
+    for entry in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            state, parent = stat(entry)[:2]
+            if int(parent) == pid and state != "Z":
+                found.append(int(entry))
+    return found
+
+
+def descendants(pid):
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
+def title(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
+    return ""
+
+
+def cpu_seconds(pid):
+    return (
+        sum(
+            int(task.read_text().split()[0])
+            for task in Path(f"/proc/{pid}/task").glob("*/schedstat")
+        )
+        / 1e9
+    )
+
+
+def memory_mib(pid, field="VmRSS"):
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def send(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def _has_ended(pid):
+    with contextlib.suppress(OSError):
+        return stat(pid)[0] == "Z"
+    return True
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log, env=None, **options):
+        self.log = log
+        with log.open("ab") as output:
+            super().__init__(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | (env or {}),
+                **options,
+            )
+
+    def wait_until(self, condition, seconds=60):
+        until(lambda: self.poll() is not None or condition(), seconds)
+        assert self.poll() is None, f"{self.args[0]} has exited:\n{self.log.read_text()[-3000:]}"
+
+    def stop(self):
+        """Kills it with all that it has started."""
+        if self.poll() is None:
+            self.send_signal(signal.SIGSTOP)  # or nginx would replace a killed worker
+            family = descendants(self.pid)
+            for pid in (self.pid, *family):
+                send(pid, signal.SIGKILL)
+            self.wait()
+            until(lambda: all(map(_has_ended, family)), step=0.002)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.send_signal(signal.SIGCONT)

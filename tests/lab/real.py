@@ -1,0 +1,136 @@
+"""The real controller from the prepared directory, in a sandbox that gives it its usual paths."""
+
+import os
+import shutil
+import signal
+import time
+
+from tests.lab import UPSTREAM, nginx
+from tests.lab.apps import App, address
+from tests.lab.cluster import path, write_kubeconfig
+from tests.lab.ingress import WORKERS, Ingress
+from tests.lab.process import Process, children, descendants, send, title, until
+
+NAMESPACE = "controllers"
+_MOUNT = "/etc/nginx/lua/cjson"
+
+
+class RealIngress(Ingress):
+    """Between calls of sync() the controller is frozen, unless it has been set `free`."""
+
+    def __init__(self, directory, cluster, slot=0):
+        super().__init__(directory, cluster, slot)
+        self.flags = ["--sync-rate-limit=100"]
+        self.free = False
+        self.patience = 60
+        self.name = f"controller-{slot}"
+        self._round = 0
+        self._marker = App(cluster, f"marker-{slot}", cluster.namespace(NAMESPACE))
+        shutil.copytree(UPSTREAM / "etc/nginx", directory / "etc/nginx", dirs_exist_ok=True)
+        for name in ("etc/ingress-controller", "tmp/nginx", "log/nginx"):
+            (directory / name).mkdir(parents=True)
+
+    def master(self):
+        family = descendants(self.process.pid)
+        return next((pid for pid in family if title(pid).startswith("nginx: master")), 0)
+
+    def log(self):
+        files = (self.directory / "controller.log", self.directory / "log/nginx/error.log")
+        return "".join(file.read_text(errors="replace") for file in files if file.exists())
+
+    def _put(self, kind, name, **fields):
+        self.cluster.send(path(kind, NAMESPACE, name) + "?gracePeriodSeconds=0", method="DELETE")
+        self.cluster.create(
+            {"kind": kind, "metadata": {"namespace": NAMESPACE, "name": name}, **fields}
+        )
+
+    def _configure(self):
+        maps = {
+            self.name: {
+                "worker-processes": str(WORKERS),
+                "disable-access-log": "true",
+                "keep-alive-requests": "1000000",
+                "error-log-level": "warn",
+                "lua-shared-dicts": "configuration_data: 128",
+                "http-snippet": self.snippet("http", _MOUNT),
+                "stream-snippet": self.snippet("stream", _MOUNT),
+            },
+            **{f"{self.name}-{protocol}": table for protocol, table in self.streams.items()},
+        }
+        for name, data in maps.items():
+            body = {"metadata": {"namespace": NAMESPACE, "name": name}, "data": data}
+            if self.cluster.send(path("ConfigMap", NAMESPACE, name), body, "PUT").status == 404:
+                self.cluster.create({"kind": "ConfigMap", **body})
+
+    def _start(self):
+        here, offset = self.directory, 100 * self.slot
+        self._put(
+            "Pod", self.name, spec={"nodeName": "node", "containers": [{"name": "c", "image": "c"}]}
+        )
+        if self.cluster.send(path("Service", NAMESPACE, self._marker.name)).status == 404:
+            self._marker.create()
+        shutil.copy(self.cluster.ca, here / "etc/ca.crt")
+        shutil.copyfile("/etc/resolv.conf", here / "etc/resolv.conf")
+        write_kubeconfig(
+            here / "etc/kubeconfig", self.cluster.url, "/etc/ca.crt", token=self.cluster.token
+        )
+        self.process = Process(
+            [
+                *("bwrap", "--dev-bind", "/", "/", "--bind", here / "etc", "/etc"),
+                *("--bind", here / "log", "/var/log", "--bind", here / "tmp", "/tmp"),
+                *("--ro-bind", UPSTREAM, UPSTREAM, UPSTREAM / "nginx-ingress-controller"),
+                *("--kubeconfig=/etc/kubeconfig", f"--configmap={NAMESPACE}/{self.name}"),
+                *(f"--{p}-services-configmap={NAMESPACE}/{self.name}-{p}" for p in self.streams),
+                *(f"--http-port={self.port}", f"--https-port={8443 + offset}"),
+                *(f"--status-port={self.status_port}", f"--stream-port={self.stream_port}"),
+                *(f"--default-server-port={8082 + offset}", f"--healthz-port={10254 + offset}"),
+                *("--healthz-host=127.0.0.1", "--profiling=false", "--update-status=false"),
+                *("--watch-ingress-without-class", "--disable-leader-election"),
+                *("--disable-sync-events", *self.flags),
+            ],
+            here / "controller.log",
+            nginx.upstream_environment()
+            | {
+                "POD_NAME": self.name,
+                "POD_NAMESPACE": NAMESPACE,
+                "NGINX_BINARY": str(UPSTREAM / "usr/bin/nginx"),
+                "PATH": f"{UPSTREAM}/usr/bin:{os.environ['PATH']}",
+            },
+        )
+
+    def _signal(self, number):
+        for pid in children(self.process.pid):
+            send(pid, number)
+
+    def _await_marker(self):
+        """Moves a pod of our own, and waits for the controller to post that."""
+        self._round += 1
+        marker = address(60000 + self._round % 1000)
+        self._marker.set([marker])
+
+        def posted():
+            (ours,) = [b for b in self.backends() if b["name"] == self._marker.backend] or [{}]
+            return [each["address"] for each in ours.get("endpoints", ())] == [
+                marker
+            ] or time.sleep(0.1)
+
+        self.process.wait_until(posted, self.patience)
+        self._posted_in = int(time.time())
+        return marker
+
+    def sync(self):
+        self._configure()
+        if self.process:
+            self._signal(signal.SIGCONT)
+        else:
+            self._start()
+        self._await_marker()
+        self.await_next_second()  # by then, its other watches have caught up too
+        marker = self._await_marker()
+        if not self.free:
+            self._signal(signal.SIGSTOP)
+        self.process.wait_until(
+            lambda: self.served(self._marker.host, 1) == {marker}, self.patience
+        )
+        if any(self.streams.values()):
+            self.await_poll()

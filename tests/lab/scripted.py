@@ -1,0 +1,260 @@
+"""A stand-in for the controller. It reads real objects, and handles only what the tests use."""
+
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from tests.lab import UPSTREAM, UPSTREAM_LUA, nginx, web
+from tests.lab.apps import PREFIX
+from tests.lab.ingress import WORKERS, Ingress
+from tests.lab.process import until
+
+_CONF = """
+worker_processes %(workers)d;
+worker_shutdown_timeout 240s;
+error_log stderr;
+http {
+    %(temp)s
+    access_log off;
+    keepalive_requests 1000000;
+    map_hash_max_size 262144;
+    map_hash_bucket_size 256;
+    lua_package_path "%(path)s";
+    lua_shared_dict configuration_data 128m;
+    lua_shared_dict balancer_ewma 4m;
+    lua_shared_dict balancer_ewma_last_touched_at 4m;
+    lua_shared_dict balancer_ewma_locks 1m;
+    init_by_lua_block { require("configuration") require("balancer") }
+    init_worker_by_lua_block {
+        math.randomseed(ngx.worker.pid())
+        require("balancer").init_worker()
+    }
+    %(snippet)s
+    map $host $backend { default "-"; %(routes)s }
+    map $host $error_backend { default "-"; %(error_routes)s }
+    upstream pods {
+        server 0.0.0.1;
+        balancer_by_lua_block { require("balancer").balance() }
+        keepalive 320;
+    }
+    server {
+        listen 127.0.0.1:%(port)d reuseport backlog=4096;
+        proxy_http_version 1.1;
+        proxy_set_header Connection "";
+        proxy_next_upstream_tries 3;
+        location / {
+            set $proxy_upstream_name $backend;
+            set $proxy_alternative_upstream_name "";
+            set $balancer_ewma_score -1;
+            set $location_path /;
+            rewrite_by_lua_block { require("balancer").rewrite() }
+            log_by_lua_block { require("balancer").log() }
+            %(error_page)s
+            proxy_pass http://pods;
+        }
+        location @error {
+            set $proxy_upstream_name $error_backend;
+            proxy_pass http://pods;
+        }
+    }
+    server {
+        listen 127.0.0.1:%(status_port)d;
+        keepalive_timeout 0;
+        client_max_body_size 128m;
+        client_body_buffer_size 128m;
+        location /configuration { content_by_lua_block { require("configuration").call() } }
+    }
+}
+"""
+_STREAM_CONF = """
+stream {
+    lua_package_path "%(path)s";
+    lua_shared_dict tcp_udp_configuration_data 5m;
+    lua_add_variable $proxy_upstream_name;
+    init_by_lua_block { require("tcp_udp_configuration") require("tcp_udp_balancer") }
+    init_worker_by_lua_block { require("tcp_udp_balancer").init_worker() }
+    upstream pods {
+        server 0.0.0.1:1;
+        balancer_by_lua_block { require("tcp_udp_balancer").balance() }
+    }
+    server {
+        listen 127.0.0.1:%(port)d;
+        content_by_lua_block { require("tcp_udp_configuration").call() }
+    }
+    proxy_responses 1;
+    proxy_next_upstream_tries 3;
+    %(servers)s
+    %(snippet)s
+}
+"""
+_STREAM_SERVER = """
+server {
+    listen 127.0.0.1:%d %s reuseport;
+    preread_by_lua_block { ngx.var.proxy_upstream_name = "%s" }
+    proxy_pass pods;
+}
+"""
+
+
+class View:
+    """The cluster at one moment."""
+
+    def __init__(self, cluster):
+        self.ingresses = sorted(
+            cluster.items("Ingress"), key=lambda each: int(each["metadata"]["resourceVersion"])
+        )
+        self.specs, self.slices = {}, defaultdict(list)
+        for each in cluster.items("Service"):
+            self.specs[each["metadata"]["namespace"], each["metadata"]["name"]] = each["spec"]
+        for each in cluster.items("EndpointSlice"):
+            owner = each["metadata"].get("labels", {}).get("kubernetes.io/service-name", "")
+            if each["metadata"]["name"].startswith(owner[:57]):
+                self.slices[each["metadata"]["namespace"], owner].append(each)
+
+    def endpoints(self, key, wanted):
+        spec = self.specs.get(key, {})
+        for port in spec.get("ports", ()):
+            if str(wanted) in (str(port["port"]), str(port["targetPort"]), port.get("name")):
+                if spec["type"] == "ExternalName":
+                    return [{"address": spec["externalName"], "port": str(port["targetPort"])}]
+                return [
+                    {"address": endpoint["addresses"][0], "port": str(offered["port"])}
+                    for each in self.slices[key]
+                    for offered in each.get("ports") or ()
+                    if offered["name"] == port.get("name", "") and "port" in offered
+                    for endpoint in each.get("endpoints") or ()
+                    if endpoint.get("conditions", {}).get("ready", True)
+                ]
+        return []
+
+    def backend(self, name, key, port, notes):
+        spec, endpoints = self.specs.get(key), self.endpoints(key, port)
+        if notes.get("service-upstream") == "true":
+            endpoints = [{"address": spec["clusterIP"], "port": str(port)}]
+        hashing = (
+            {"upstream-hash-by": notes["upstream-hash-by"]} if "upstream-hash-by" in notes else {}
+        )
+        if "upstream-hash-by-subset" in notes:
+            size = int(notes.get("upstream-hash-by-subset-size", 3))
+            hashing |= {"upstream-hash-by-subset": True, "upstream-hash-by-subset-size": size}
+        return {
+            "name": name,
+            **({"service": {"metadata": {}, "spec": spec}} if spec else {}),
+            "port": port,
+            "sslPassthrough": False,
+            **({"endpoints": endpoints} if endpoints else {}),
+            "sessionAffinityConfig": {
+                "name": notes.get("affinity", ""),
+                "mode": notes.get("affinity-mode", ""),
+                "cookieSessionAffinity": {"name": "INGRESSCOOKIE", "locations": {}},
+            },
+            "upstreamHashByConfig": hashing,
+            **({"load-balance": notes["load-balance"]} if "load-balance" in notes else {}),
+            "noServer": notes.get("canary") == "true",
+            "trafficShapingPolicy": {
+                "weight": int(notes.get("canary-weight", 0)),
+                "weightTotal": 100,
+                "header": notes.get("canary-by-header", ""),
+                "headerValue": notes.get("canary-by-header-value", ""),
+                "headerPattern": "",
+                "cookie": "",
+            },
+        }
+
+    def http(self):
+        """The backends, and for each host its backend and its backend for errors."""
+        backends, routes, error_routes = {}, {}, {}
+        for each in self.ingresses:
+            namespace, rule = each["metadata"]["namespace"], each["spec"]["rules"][0]
+            notes = each["metadata"].get("annotations", {})
+            notes = {key.removeprefix(PREFIX): value for key, value in notes.items()}
+            service, host = rule["http"]["paths"][0]["backend"]["service"], rule["host"]
+            (port,) = service["port"].values()
+            name, key = f"{namespace}-{service['name']}-{port}", (namespace, service["name"])
+            backend = backends.setdefault(name, self.backend(name, key, port, notes))
+            backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"][host] = ["/"]
+            if not backend["noServer"]:
+                routes[host] = name
+            if fallback := notes.get("default-backend"):
+                error_routes[host] = f"custom-default-backend-{namespace}-{fallback}"
+                pods = self.endpoints((namespace, fallback), 80)
+                backends[error_routes[host]] = backend | {
+                    "name": error_routes[host],
+                    "endpoints": pods,
+                }
+        for name, backend in backends.items():
+            if backend["noServer"]:
+                (host,) = backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"]
+                backends[routes[host]]["alternativeBackends"] = [name]
+        return [backends[name] for name in sorted(backends)], routes, error_routes
+
+    def streams(self, wanted):
+        for protocol, services in wanted.items():
+            for listen, text in services.items():
+                service, port = text.split(":")
+                key = tuple(service.split("/"))
+                backend = self.backend(f"{protocol}-{'-'.join(key)}-{port}", key, port, {})
+                if "endpoints" in backend:
+                    yield backend | {"port": listen}
+
+
+class ScriptedIngress(Ingress):
+    """Runs the stand-in host, or upstream's Lua if the lab has it."""
+
+    host_lua = UPSTREAM_LUA or Path(__file__).with_name("standin")
+    _conf = None
+
+    def master(self):
+        return self.process.pid
+
+    def log(self):
+        return (self.directory / "nginx.log").read_text(errors="replace")
+
+    def sync(self):
+        view = View(self.cluster)
+        backends, routes, error_routes = view.http()
+        streams = list(view.streams(self.streams))
+        conf, running = self._render(routes, error_routes, streams), bool(self.process)
+        reload, self._conf = conf != self._conf or not running, conf
+        nginx.write_conf(self.directory, conf, bool(UPSTREAM))
+        if running:
+            self.await_next_second()
+        else:
+            self.process = nginx.start(self.directory, bool(UPSTREAM))
+            self.process.wait_until(lambda: web.request(self.status_port, "/configuration"))
+            until(lambda: len(self.workers()) == WORKERS)
+        if UPSTREAM:
+            self.post_streams(streams)
+        self.post(backends, wait=False)
+        self._posted_in = int(time.time())
+        if reload:
+            self.reload()  # new workers read the list as they start
+        else:
+            self.await_poll()
+
+    def _render(self, routes, error_routes, streams):
+        shared = {"path": f"{self.mount.parent}/?.lua;{self.host_lua}/?.lua;;"}
+        conf = _CONF % {
+            **shared,
+            "workers": WORKERS,
+            "temp": nginx.TEMP_PATHS,
+            "snippet": self.snippet("http", self.mount),
+            "routes": "\n".join(f"{host} {name};" for host, name in sorted(routes.items())),
+            "error_routes": "\n".join(f"{host} {name};" for host, name in error_routes.items()),
+            "error_page": "error_page 503 = @error;" if error_routes else "",
+            "port": self.port,
+            "status_port": self.status_port,
+        }
+        if not UPSTREAM:
+            return conf
+        servers = "".join(
+            _STREAM_SERVER % (each["port"], "udp" * each["name"].startswith("udp"), each["name"])
+            for each in streams
+        )
+        snippet = self.snippet("stream", self.mount)
+        return conf + _STREAM_CONF % {
+            **shared,
+            "port": self.stream_port,
+            "servers": servers,
+            "snippet": snippet,
+        }

@@ -1,0 +1,48 @@
+"""The parts of a lab that last for a whole run, and a factory for ingress pods."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from tests.lab import REAL_CONTROLLER
+from tests.lab.apps import App
+from tests.lab.cluster import Cluster
+from tests.lab.pods import Pods
+from tests.lab.real import RealIngress
+from tests.lab.scripted import ScriptedIngress
+from tests.lab.sidecar import CLUSTER_RULES, OWN_RULES, Sidecar, account
+
+
+class Lab(contextlib.ExitStack):
+    def __enter__(self):
+        assert os.environ.get("LAB_INSIDE"), "the lab must run inside tests/lab/enter"
+        super().__enter__()
+        try:
+            self._root = self.enter_context(tempfile.TemporaryDirectory(prefix="lab-"))
+            self.cluster = self.enter_context(Cluster(self.directory()))
+            self.pods = self.enter_context(Pods(self.directory()))
+            self.cluster.namespace("shop")
+            self.token = account(self.cluster, "sidecar", CLUSTER_RULES, OWN_RULES)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def directory(self):
+        return Path(tempfile.mkdtemp(dir=self._root))
+
+    def app(self, name, pods=(), annotations=None, spec=None, notes=None, exposed=True, **where):
+        self.cluster.namespace(where.get("namespace", "shop"))
+        return App(self.cluster, name, **where).create(pods, annotations, spec, notes, exposed)
+
+    @contextlib.contextmanager
+    def pod(self, slot=0, real=REAL_CONTROLLER):
+        """An ingress pod's nginx and sidecar, neither of them started nor installed yet."""
+        ingress = (RealIngress if real else ScriptedIngress)(self.directory(), self.cluster, slot)
+        sidecar = Sidecar(self.directory(), ingress, self.token)
+        try:
+            yield ingress, sidecar
+        finally:
+            sidecar.stop()
+            ingress.stop()

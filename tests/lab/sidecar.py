@@ -1,0 +1,146 @@
+"""The product, run as its users run it."""
+
+import json
+import os
+import subprocess
+import sys
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.lab import ROOT, web
+from tests.lab.cluster import write_kubeconfig
+from tests.lab.process import Process, until
+
+NAMESPACE = "ingress"
+_READ = ["get", "list", "watch"]
+CLUSTER_RULES = [
+    {"apiGroups": [""], "resources": ["services"], "verbs": _READ},
+    {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": _READ},
+    {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
+]
+OWN_RULES = [{"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["get"]}]
+
+
+def account(cluster, name, cluster_rules, own_rules):
+    """Makes a ServiceAccount with these permissions, and returns a real token of it."""
+    here = {"namespace": cluster.namespace(NAMESPACE), "name": name}
+    cluster.create({"kind": "ServiceAccount", "metadata": here})
+    for kind, metadata, rules in (
+        ("ClusterRole", {"name": name}, cluster_rules),
+        ("Role", here, own_rules),
+    ):
+        cluster.create({"kind": kind, "metadata": metadata, "rules": rules})
+        binding = {"subjects": [{"kind": "ServiceAccount", **here}]}
+        binding["roleRef"] = {"kind": kind, "name": name}
+        cluster.create({"kind": f"{kind}Binding", "metadata": metadata, **binding})
+    return cluster.account_token(NAMESPACE, name)
+
+
+class Sidecar:
+    program = (sys.executable, "-m", "endpointsync")
+
+    def __init__(self, directory, ingress, token):
+        self.directory, self.ingress, self.token = directory, ingress, token
+        self.port, self.process = 10271 + 100 * ingress.slot, None
+        self.env = {"PYTHONPATH": str(ROOT), "POD_NAME": "", "POD_NAMESPACE": ""}
+        self.set(lua_dir=ingress.mount, health_addr=f"127.0.0.1:{self.port}")
+        if ingress.slot:
+            self.set(nginx_url=f"127.0.0.1:{ingress.status_port}")
+        self.use(ingress.cluster.url, ingress.cluster.ca)
+
+    def use(self, server, ca, **user):
+        file = self.directory / "kubeconfig"
+        self.env["KUBECONFIG"] = str(
+            write_kubeconfig(file, server, ca, **user or {"token": self.token})
+        )
+
+    def set(self, **settings):
+        self.env |= {f"ENDPOINTSYNC_{name.upper()}": str(value) for name, value in settings.items()}
+        return self
+
+    def command(self, *arguments):
+        return subprocess.run(
+            [*self.program, *arguments],
+            env=os.environ | self.env,
+            cwd=self.directory,
+            capture_output=True,
+            text=True,
+            timeout=90,
+        )
+
+    def install(self):
+        result = self.command("install")
+        assert result.returncode == 0, result.stderr
+        return result
+
+    def start(self, healthy=True, **settings):
+        self.set(**settings)
+        log = self.directory / "sidecar.log"
+        self.process = Process([*self.program, "run"], log, self.env, cwd=self.directory)
+        self.process.wait_until(lambda: self.get("/healthz" if healthy else "/livez").status == 200)
+        return self
+
+    def stop(self):
+        if self.process:
+            self.process.stop()
+
+    def get(self, path, **options):
+        return web.request(self.port, path, **options)
+
+    def status(self):
+        return self.get("/status").json
+
+    def plane(self, name="http"):
+        return self.status()["planes"][name]
+
+    def health(self):
+        return self.get("/healthz").text.strip()
+
+    def explain(self, backend):
+        response = self.get(f"/explain?backend={backend}")
+        return response.json if response.status == 200 else {}
+
+    def holds(self, backend, *peers):
+        """Whether nginx has acknowledged this list. A peer without a port is on 8080."""
+        story = self.explain(backend)
+        wanted = {f"[{p}]:8080" if "::" in p else p if ":" in p else f"{p}:8080" for p in peers}
+        in_use = story.get("in_use")
+        return story.get("state") == "held" and in_use is not None and set(in_use) == wanted
+
+    def acknowledged(self, backend, *peers):
+        try:
+            until(lambda: self.holds(backend, *peers), step=0.005)
+        except TimeoutError:
+            raise AssertionError(
+                f"{peers} never came: {self.explain(backend)}, {self.health()}"
+            ) from None
+
+    def caught_up(self):
+        """Waits until it has read the controller's last post and pushed what follows from it."""
+        version = self.control("state").json["catalog"]
+        until(lambda: self.plane()["catalog"] == version)
+        until(lambda: self.health() == "ok")
+
+    def reason(self, backend, reason):
+        until(lambda: self.explain(backend).get("reason") == reason)
+        until(lambda: not any(plane["pending"] for plane in self.status()["planes"].values()))
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == f"endpointsync_{name}" and sample.labels.items() >= labels.items()
+        )
+
+    def control(self, route, body=None, port=None, **headers):
+        """A request to the Lua module, as a sidecar would make it."""
+        token = (self.ingress.mount / "token").read_text().strip()
+        headers = {"Authorization": f"Bearer {token}", "Endpointsync-Protocol": "1"} | headers
+        headers = {name: value for name, value in headers.items() if value is not None}
+        target = f"/configuration/endpointsync/{route}"
+        return web.request(port or self.ingress.status_port, target, body, headers)
+
+    def logs(self):
+        log = self.directory / "sidecar.log"
+        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
