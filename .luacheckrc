@@ -1,3 +1,2 @@
 std = "ngx_lua"
 max_line_length = 100
-include_files = { "lua", "tests" }

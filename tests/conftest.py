@@ -1,7 +1,9 @@
 import pytest
 
 from tests import lab as lab_package
+from tests.lab.relay import Relay
 from tests.lab.session import Lab
+from tests.lab.tamper import Tamper, make_certificate
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -64,3 +66,19 @@ def start(ingress, sidecar):
         sidecar.start(**settings)
 
     return start
+
+
+@pytest.fixture
+def relay(lab, sidecar):
+    with Relay() as relay:
+        sidecar.use(relay.url, lab.cluster.ca)
+        yield relay
+
+
+@pytest.fixture
+def tamper(lab, sidecar, tmp_path):
+    ca, certificate = make_certificate(tmp_path, "tamper")
+    with Tamper(lab.cluster, certificate) as tamper:
+        tamper.ca = ca
+        sidecar.use(tamper.url, ca)
+        yield tamper

@@ -182,16 +182,20 @@ def test_bystanders_are_neither_rebuilt_nor_failed(lab, ingress, sidecar, start)
     bystanders = [lab.app(f"web{n}", [A, B], notes) for n, notes in enumerate(BALANCERS.values())]
     restless = lab.app("restless", [A])
     start()
-    ingress.sync()  # the first post under a lease is the one that workers compare later ones with
-    for app in bystanders:
-        ingress.served(app.host, 1)
-    ingress.lua(COUNT_BUILDS)
     with Load(ingress.port, [app.host for app in bystanders]) as load:
         restless.delete("Service", "EndpointSlice")
         ingress.sync()
+        without = ingress.backends()
         assert ingress.served(restless.host) == {503}
         restless.create([C], exposed=False)
         ingress.sync()
+        restored = ingress.backends()
+
+        # The real controller also reloads for this, so the rebuilds are counted on its posts alone.
+        ingress.post(restored)
+        ingress.lua(COUNT_BUILDS)
+        ingress.post(without)
+        ingress.post(restored)
         restless.set([B])
         sidecar.acknowledged(restless.backend, B)
         assert ingress.served(restless.host) == {B}

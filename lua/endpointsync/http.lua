@@ -43,16 +43,12 @@ local function refresh_route()
   return record
 end
 
--- A request keeps the balancer that it began with, which may have been replaced since.
--- Returns false if the request is left with no peer to try.
+-- Returns whether the host has a peer for this try, or would have none without us either.
 local function refresh_try()
-  local ctx = ngx.ctx
-  local record = refresh_route()
-  local owner = ctx.balancer and merge.owner(ctx.balancer)
-  if owner then
-    local current = record and record.name == owner and record or merge.refresh(owner)
-    ctx.balancer = current and current.balancer
-  elseif ctx.balancer or not (record and record.held) then
+  local ctx, record = ngx.ctx, refresh_route()
+  if ctx.balancer then
+    ctx.balancer = merge.successor(ctx.balancer) -- if nil, the host chooses afresh
+  elseif not (record and record.held) then
     return true
   end
   return ctx.balancer or record and record.balancer

@@ -17,7 +17,6 @@ local store = require("cjson.endpointsync.store")
 
 local NONE = {}
 local records = {}
-local owners = setmetatable({}, { __mode = "k" }) -- balancer -> name of a touched backend
 
 local _M = {}
 
@@ -25,7 +24,7 @@ local function build(record, endpoints, draining)
   local balancer = host.build(record.definition, endpoints)
   if balancer and record.touched then
     sticky.avoid(balancer, draining)
-    owners[balancer] = record.name
+    balancer.endpointsync_record = record
   end
   record.balancer = balancer
 end
@@ -50,7 +49,7 @@ local function override(record, entry)
   local draining = sticky.applies(definition) and entry.draining or ""
   local endpoints = peers.endpoints(entry.peers .. " " .. draining)
   if record.balancer then
-    owners[record.balancer] = record.name
+    record.balancer.endpointsync_record = record -- a request under way may still have it
   end
   record.held, record.touched = true, true
   record.ahead = peers.has_extra(definition.endpoints or NONE, endpoints)
@@ -105,9 +104,20 @@ function _M.refresh(name)
   return record
 end
 
--- The backend that a balancer was built for, if that backend has ever had our addresses.
-function _M.owner(balancer)
-  return owners[balancer]
+-- A request keeps the balancer that it began with. Returns the one that its next try must use, or
+-- nil if that backend is now empty.
+function _M.successor(balancer)
+  local record = balancer.endpointsync_record
+  if not record then
+    return balancer
+  end
+  local listed = _M.refresh(record.name)
+  if listed then
+    return listed.balancer
+  end
+  refresh(record) -- the controller has removed the backend: rebuild it for this request alone
+  host.drop(record.name)
+  return record.balancer
 end
 
 -- Takes the controller's list and forgets the backends that it lacks.

@@ -77,7 +77,7 @@ end
 -- The live entry of a backend, as of the last stamp().
 function _M.entry(name)
   local text, epoch = dict:get(ENTRY .. name)
-  return text and epoch >= cached.floor and text or nil
+  return text and (epoch or 0) >= cached.floor and text or nil
 end
 
 -- Every backend that takes up room, dead entries included.

@@ -1,6 +1,7 @@
 """What users deploy: a Service, its slices or Pods, and an Ingress."""
 
 import ipaddress
+import time
 
 from tests.lab.cluster import path
 
@@ -15,6 +16,10 @@ DRAINING = {"ready": False, "serving": True, "terminating": True}
 def address(number):
     """The addresses of 65,000 pods."""
     return str(ipaddress.ip_address("198.18.1.0") + number % 65000)
+
+
+def address_number(pod):
+    return int(ipaddress.ip_address(pod)) - int(ipaddress.ip_address(address(0)))
 
 
 def endpoint(address, conditions=READY, zone=None):
@@ -62,7 +67,10 @@ class App:
     def create(self, pods=(), annotations=None, spec=None, notes=None, exposed=True):
         self.create_service(spec, notes)
         if pods is not None:
-            self.set(pods)
+            name = f"{self.name}-1"
+            body = slice_body(self.namespace, self.name, name, pods, self.slice_ports)
+            if self.cluster.send(path("EndpointSlice", self.namespace), body).status != 201:
+                self.set(pods)
         if exposed:
             self.expose(annotations)
         return self
@@ -100,7 +108,10 @@ class App:
             self.cluster.delete(kind, self.namespace, name)
 
     def start_pod(self, address, port_name="http"):
-        """A ready Pod labelled app=NAME, for the EndpointSlice controller to find."""
+        """A ready Pod labelled app=NAME, for the EndpointSlice controller to find.
+
+        Returns when the write that made it ready began.
+        """
         container = {
             "name": "c",
             "image": "c",
@@ -110,7 +121,9 @@ class App:
         metadata["labels"] = {"app": self.name}
         spec = {"nodeName": "node", "containers": [container]}
         self.cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})
+        began = time.monotonic()
         self.set_ready(address, True)
+        return began
 
     def set_ready(self, address, ready):
         conditions = [{"type": "Ready", "status": str(ready)}]

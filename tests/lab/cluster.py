@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import secrets
 import ssl
 import subprocess
@@ -88,11 +89,17 @@ class Cluster:
                 *(f"--token-auth-file={here}/tokens", "--authorization-mode=RBAC"),
                 *(f"--service-account-key-file={here}/accounts.key", "--profiling=false"),
                 *(f"--service-account-signing-key-file={here}/accounts.key",),
+                "--delete-collection-workers=8",
                 *("--service-account-issuer=lab", "--disable-admission-plugins=ServiceAccount"),
             ],
             here / "apiserver.log",
         )
         self.apiserver.wait_until(lambda: self.send("/readyz").status == 200, 120)
+
+    def restart_apiserver(self):
+        """Its watch cache starts empty, so every watch that resumes gets 410."""
+        self.apiserver.stop()
+        self.start_apiserver()
 
     def start_slice_controller(self):
         """Makes slices for Services with a selector, as in any cluster."""
@@ -116,8 +123,8 @@ class Cluster:
         return http.client.HTTPSConnection("127.0.0.1", PORT, timeout=300, context=context)
 
     def send(self, target, body=None, method=None):
-        if getattr(self._local, "server", None) is not self.apiserver:
-            self._local.connection, self._local.server = self.connect(), self.apiserver
+        if getattr(self._local, "owner", None) != (owner := (os.getpid(), self.apiserver.pid)):
+            self._local.connection, self._local.owner = self.connect(), owner
         form = "merge-patch+json" if method == "PATCH" else "json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": f"application/{form}"}
         try:

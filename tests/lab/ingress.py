@@ -33,11 +33,14 @@ class Ingress:
         self.mount = directory / "etc/nginx/lua/cjson"
         self.mount.mkdir(parents=True)
         self.snippets = True
+        self.env = {}  # for nginx and its workers
         self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
         self.process = None
         self._posted_in = 0
 
     def snippet(self, plane, mount):
+        if plane == "main":
+            return "".join(f"env {name};" for name in self.env)
         include = f"include {mount}/{plane}*.conf;" if self.snippets else ""
         return include + (_LAB_SNIPPET % self.probe_port if plane == "http" else "")
 
@@ -57,7 +60,7 @@ class Ingress:
     def reload(self):
         old = self.workers()
         send(self.master(), signal.SIGHUP)
-        until(lambda: len(now := self.workers()) == WORKERS and not now & old, 60)
+        until(lambda: len(now := self.workers()) == WORKERS and not now & old, 300)
 
     @contextlib.contextmanager
     def workers_frozen(self, workers=None):
@@ -76,7 +79,8 @@ class Ingress:
     def on_each_worker(self, port, *request, times=1):
         """Makes a request `times` times on each worker, and returns the responses by worker."""
         responses = {}
-        for _ in range(500):
+        for attempt in range(1000):
+            time.sleep(0.05 if attempt > 50 else 0)  # a worker may still be starting
             with contextlib.closing(web.connect(port)) as connection:
                 try:
                     first = web.exchange(connection, *request)
@@ -105,6 +109,26 @@ class Ingress:
         assert all(each[0].status == 200 for each in by_worker.values()), self.log()[-2000:]
         return [next(iter(each[0].json), None) for _, each in sorted(by_worker.items())]
 
+    def fill_dict(self):
+        """Takes all the room that is left in our HTTP dict."""
+        code = """
+        local dict, count = ngx.shared.endpointsync_http, 0
+        for power = 20, 0, -1 do
+          while dict:safe_set("filler" .. count, ("x"):rep(2 ^ power)) do count = count + 1 end
+        end
+        return dict:free_space()
+        """
+        assert web.request(self.probe_port, "/", code).json == [0]
+
+    def empty_dict(self):
+        code = """
+        local dict = ngx.shared.endpointsync_http
+        for _, key in ipairs(dict:get_keys(0)) do
+          if key:find("^filler") then dict:delete(key) end
+        end
+        """
+        assert web.request(self.probe_port, "/", code).status == 200
+
     def tcp(self, port):
         try:
             return web.request(port, "/", seconds=5).outcome
@@ -120,7 +144,8 @@ class Ingress:
         return "refused"
 
     def backends(self):
-        return json.loads(web.request(self.status_port, "/configuration/backends").body or "[]")
+        body = web.request(self.status_port, "/configuration/backends").body
+        return json.loads(body) if body.startswith(b"[") else []  # upstream prints nil at first
 
     def await_next_second(self):
         """Stock nginx misses the second of two posts in one second."""

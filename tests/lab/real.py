@@ -1,5 +1,6 @@
 """The real controller from the prepared directory, in a sandbox that gives it its usual paths."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -27,7 +28,7 @@ class RealIngress(Ingress):
         self._round = 0
         self._marker = App(cluster, f"marker-{slot}", cluster.namespace(NAMESPACE))
         shutil.copytree(UPSTREAM / "etc/nginx", directory / "etc/nginx", dirs_exist_ok=True)
-        for name in ("etc/ingress-controller", "tmp/nginx", "log/nginx"):
+        for name in ("etc/ingress-controller/telemetry", "tmp/nginx", "log/nginx"):
             (directory / name).mkdir(parents=True)
 
     def master(self):
@@ -47,6 +48,7 @@ class RealIngress(Ingress):
     def _configure(self):
         maps = {
             self.name: {
+                "main-snippet": self.snippet("main", _MOUNT),
                 "worker-processes": str(WORKERS),
                 "disable-access-log": "true",
                 "keep-alive-requests": "1000000",
@@ -90,6 +92,7 @@ class RealIngress(Ingress):
             ],
             here / "controller.log",
             nginx.upstream_environment()
+            | self.env
             | {
                 "POD_NAME": self.name,
                 "POD_NAMESPACE": NAMESPACE,
@@ -117,6 +120,15 @@ class RealIngress(Ingress):
         self.process.wait_until(posted, self.patience)
         self._posted_in = int(time.time())
         return marker
+
+    @contextlib.contextmanager
+    def broken_config(self):
+        """Lets the controller run, with a config that nginx refuses."""
+        self.cluster.patch("ConfigMap", NAMESPACE, self.name, {"data": {"http-snippet": "broken;"}})
+        self._signal(signal.SIGCONT)
+        until(lambda: "Unexpected failure reloading" in self.log())
+        yield
+        self._signal(signal.SIGSTOP)
 
     def sync(self):
         self._configure()

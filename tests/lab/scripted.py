@@ -1,5 +1,6 @@
 """A stand-in for the controller. It reads real objects, and handles only what the tests use."""
 
+import contextlib
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -10,6 +11,7 @@ from tests.lab.ingress import WORKERS, Ingress
 from tests.lab.process import until
 
 _CONF = """
+%(main)s
 worker_processes %(workers)d;
 worker_shutdown_timeout 240s;
 error_log stderr;
@@ -30,7 +32,7 @@ http {
         require("balancer").init_worker()
     }
     %(snippet)s
-    map $host $backend { default "-"; %(routes)s }
+    map $host $backend { default $host; %(routes)s }
     map $host $error_backend { default "-"; %(error_routes)s }
     upstream pods {
         server 0.0.0.1;
@@ -199,7 +201,10 @@ class View:
 
 
 class ScriptedIngress(Ingress):
-    """Runs the stand-in host, or upstream's Lua if the lab has it."""
+    """Runs the stand-in host, or upstream's Lua if the lab has it.
+
+    A backend's name also works as a host name, so one that is only posted can take traffic.
+    """
 
     host_lua = UPSTREAM_LUA or Path(__file__).with_name("standin")
     _conf = None
@@ -220,7 +225,7 @@ class ScriptedIngress(Ingress):
         if running:
             self.await_next_second()
         else:
-            self.process = nginx.start(self.directory, bool(UPSTREAM))
+            self.process = nginx.start(self.directory, bool(UPSTREAM), self.env)
             self.process.wait_until(lambda: web.request(self.status_port, "/configuration"))
             until(lambda: len(self.workers()) == WORKERS)
         if UPSTREAM:
@@ -232,10 +237,15 @@ class ScriptedIngress(Ingress):
         else:
             self.await_poll()
 
+    @contextlib.contextmanager
+    def broken_config(self):
+        yield  # a controller whose config does not load posts nothing, which is our usual state
+
     def _render(self, routes, error_routes, streams):
         shared = {"path": f"{self.mount.parent}/?.lua;{self.host_lua}/?.lua;;"}
         conf = _CONF % {
             **shared,
+            "main": self.snippet("main", self.mount),
             "workers": WORKERS,
             "temp": nginx.TEMP_PATHS,
             "snippet": self.snippet("http", self.mount),

@@ -15,6 +15,8 @@ from tests.lab.sidecar import CLUSTER_RULES, OWN_RULES, Sidecar, account
 
 
 class Lab(contextlib.ExitStack):
+    shared = Path("/run")  # private to the lab, and the same for all that runs in it
+
     def __enter__(self):
         assert os.environ.get("LAB_INSIDE"), "the lab must run inside tests/lab/enter"
         super().__enter__()

@@ -73,10 +73,12 @@ class Sidecar:
         assert result.returncode == 0, result.stderr
         return result
 
-    def start(self, healthy=True, **settings):
-        self.set(**settings)
+    def launch(self):
         log = self.directory / "sidecar.log"
         self.process = Process([*self.program, "run"], log, self.env, cwd=self.directory)
+
+    def start(self, healthy=True, **settings):
+        self.set(**settings).launch()
         self.process.wait_until(lambda: self.get("/healthz" if healthy else "/livez").status == 200)
         return self
 

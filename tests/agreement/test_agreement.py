@@ -1,0 +1,130 @@
+"""Our lists against the real controller's, live and from a recording of it."""
+
+import collections
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from endpointsync import catalog, objects, peers
+from endpointsync.objects import Kind
+from endpointsync.resolve import Rules
+from endpointsync.snapshot import Snapshot
+from endpointsync.store import Store
+from tests.agreement.generate import NAMESPACES, Generator
+from tests.lab import REAL_CONTROLLER
+
+SAMPLE = Path(__file__).with_name("sample.jsonl")
+NEEDS_CONTROLLER = pytest.mark.skipif(not REAL_CONTROLLER, reason="set LAB_CONTROLLER=real")
+# In these states the controller's own list is empty, and we have no earlier one to keep.
+EMPTY = {"no-service", "port-gone", "no-slices", "port-mismatch"}
+NEVER_OURS = {"default-backend", "external-name", "service-upstream", "ambiguous"}
+
+
+def listed(backend):
+    return {peers.join(each["address"], each["port"]) for each in backend.get("endpoints", ())}
+
+
+def compare(backends, ours):
+    """`ours` gives a backend's list, or None, and the reason. Returns a tally of the outcomes."""
+    tally = collections.Counter()
+    for backend in {each["name"]: each for each in backends}.values():  # in nginx, the last wins
+        our_list, reason = ours(backend["name"])
+        if our_list is None:
+            assert reason in NEVER_OURS or (reason in EMPTY and not listed(backend)), (
+                reason,
+                backend,
+            )
+        else:
+            assert set(our_list) == listed(backend), backend["name"]
+        tally[reason or ("equal" if our_list else "equal and empty")] += 1
+    return tally
+
+
+def run_controller(lab, ingress, sidecar, seed, count, topology):
+    made = Generator(seed).generate(count)
+    for namespace in NAMESPACES:
+        lab.cluster.namespace(namespace)
+    lab.cluster.each(lab.cluster.create, made.objects)
+    ingress.streams, ingress.patience = made.streams, 400
+    ingress.flags += ["--enable-topology-aware-routing"] * topology
+    sidecar.set(stream_port=10272).install()
+    ingress.sync()
+    return ingress.backends(), sidecar.control("catalog", port=10272).json
+
+
+@NEEDS_CONTROLLER
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("seed", "topology"), [(1, True), (2, False)])
+def test_no_list_differs_from_the_controllers(lab, ingress, sidecar, seed, topology):
+    http, stream = run_controller(lab, ingress, sidecar, seed, 2000, topology)
+    sidecar.start(topology_routing=topology, zone="zone-a", controller_version="1.15.1")
+    left = {
+        n: r
+        for each in sidecar.status()["planes"].values()
+        for n, r in each["left_to_controller"].items()
+    }
+
+    def ours(name):
+        story = sidecar.explain(name)
+        return (
+            (None, left[name]) if story["state"] != "held" else (story["in_use"], story["reason"])
+        )
+
+    tallies = compare(http, ours), compare(stream, ours)
+    print("HTTP and stream backends:", *tallies)
+    assert tallies[0]["equal"] > 1200 and tallies[1]["equal"] > 50
+    assert tallies[0].keys() >= NEVER_OURS | EMPTY
+    # Lua must have come to the same identities, or it would ignore our entries.
+    held = [each["name"] for each in http if each["name"] not in left]
+    code = f"""
+        local merge, ignored = require("cjson.endpointsync.merge"), {{}}
+        for name in ("{" ".join(held)}"):gmatch("%S+") do
+          ignored[#ignored + 1] = not merge.refresh(name).held and name or nil
+        end
+        return table.concat(ignored, " ")
+    """
+    assert ingress.lua(code) == ["", ""]
+
+
+@pytest.mark.skipif(
+    not (REAL_CONTROLLER and os.environ.get("LAB_RECORD")),
+    reason="LAB_RECORD=1 rewrites the sample",
+)
+def test_record_the_sample(lab, ingress, sidecar):
+    http, stream = run_controller(lab, ingress, sidecar, 3, 120, topology=True)
+    rows = [
+        [kind, each] for kind in ("Service", "EndpointSlice") for each in lab.cluster.items(kind)
+    ]
+    for _, each in rows:
+        for noise in ("managedFields", "uid", "creationTimestamp", "generation"):
+            each["metadata"].pop(noise, None)
+    for plane, backends in (("http", http), ("stream", stream)):
+        kept = ("name", "service", "endpoints")
+        rows += [[plane, {key: each[key] for key in kept if key in each}] for each in backends]
+    SAMPLE.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
+    test_no_list_differs_from_the_recorded_ones()
+
+
+def test_no_list_differs_from_the_recorded_ones():
+    rows, store = collections.defaultdict(list), Store()
+    for kind, each in map(json.loads, SAMPLE.read_text().splitlines()):
+        rows[kind].append(each)
+    for kind, name in ((Kind.SERVICE, "Service"), (Kind.SLICE, "EndpointSlice")):
+        for raw in rows[name]:
+            key, version = objects.locate(raw)
+            store.put(kind, key, objects.parse(kind, raw, key, version))
+
+    def tally(plane):
+        snapshot = Snapshot(store, Rules("zone-a", (1, 15, 1)), stream=plane == "stream")
+        for definition in catalog.read(json.dumps(rows[plane]), {}):
+            snapshot.define(definition, 0)
+
+        def ours(name):
+            backend = snapshot.backends[name]
+            return backend.entry and backend.entry.peers.split(), backend.reason
+
+        return compare(rows[plane], ours)
+
+    assert tally("http")["equal"] > 60 and tally("stream")["equal"] > 3

@@ -1,0 +1,274 @@
+"""Runs traffic and endpoint churn through a seeded series of faults, and judges the responses.
+
+    python -m tests.lab.chaos --faults 200 --seed 1
+
+Each change gives a Service a higher address, so a response shows how new its list is. Only a fault
+that ends the lease suspends the promises, from its start until traffic has converged, and even then
+no list may be older than the controller's.
+"""
+
+import argparse
+import bisect
+import collections
+import contextlib
+import math
+import random
+import signal
+import sys
+import threading
+import time
+
+from tests import lab as lab_package
+from tests.lab.apps import A, B, address, address_number
+from tests.lab.load import Load
+from tests.lab.process import send, until
+from tests.lab.session import Lab
+
+LEASE = 8
+_BALANCERS = ({}, {"load-balance": "ewma"}, {"upstream-hash-by": "$host"}, {"affinity": "cookie"})
+_CONVERGE_SECONDS = 60
+
+
+class Timeline:
+    """For one Service, a list number that only grows, and since when it has been known."""
+
+    def __init__(self):
+        self.times, self.numbers = [-math.inf], [0]
+
+    def add(self, number, at):
+        self.numbers.append(max(number, self.numbers[-1]))
+        self.times.append(at)
+
+    def at(self, moment):
+        return self.numbers[bisect.bisect(self.times, moment) - 1]
+
+
+class Chaos:
+    def __init__(self, lab, ingress, sidecar, seed):
+        self.lab, self.ingress, self.sidecar = lab, ingress, sidecar
+        self.random, self.stopped = random.Random(seed), threading.Event()
+        self.apps = [lab.app(f"moving{n}", [address(0)], each) for n, each in enumerate(_BALANCERS)]
+        self.bystanders = [lab.app(f"still{n}", [A, B], _BALANCERS[n]) for n in range(2)]
+        self.large = lab.app("large", [A])
+        self.written = dict.fromkeys(self.apps, 0)
+        self.acknowledged = {app: Timeline() for app in self.apps}
+        self.posted = {app: Timeline() for app in self.apps}
+        self.controller = threading.Lock()  # held while the controller is to post nothing
+        self.suspended, self.unreachable, self.convergence = [], [], collections.defaultdict(list)
+        self.faults = {
+            self.kill_sidecar: 3,
+            self.freeze_sidecar: 3,
+            self.kill_sidecar_past_lease: 1,
+            self.freeze_sidecar_past_lease: 1,
+            self.kill_apiserver_and_force_410: 1,
+            self.freeze_apiserver: 2,
+            self.kill_worker: 3,
+            self.freeze_worker: 3,
+            self.reload_nginx: 3,
+            self.restart_nginx: 2,
+            self.fill_dict: 2,
+        }
+
+    def churn(self):
+        while not self.stopped.wait(0.03):
+            app = random.choice(self.apps)
+            with contextlib.suppress(OSError, AssertionError):  # one end or the other is down
+                number = self.written[app] + 1
+                app.set([address(number)])
+                self.written[app] = number
+                query = f"backend={app.backend}&address={address(number)}&state=in&timeout=0.2"
+                if self.sidecar.get(f"/wait?{query}", seconds=0.3).status == 200:
+                    self.acknowledged[app].add(number, time.monotonic())
+
+    def post_late(self):
+        """The controller posts lists that are a few changes old."""
+        while not self.stopped.wait(1.1):
+            with self.controller:
+                backends = {each["name"]: each for each in self.ingress.backends()}
+                late = {
+                    app: max(self.acknowledged[app].numbers[-3:][0], self.posted[app].numbers[-1])
+                    for app in self.apps
+                }
+                for app, number in late.items():
+                    backends[app.backend]["endpoints"][0]["address"] = address(number)
+                self.ingress.post(list(backends.values()), wait=False)
+            for app, number in late.items():
+                self.posted[app].add(number, time.monotonic())
+
+    def kill_sidecar(self):
+        self.sidecar.stop()
+        self.sidecar.start()
+
+    def freeze_sidecar(self):
+        with self.sidecar.process.frozen():
+            time.sleep(self.random.uniform(0.2, 2))
+
+    def _await_lapse(self):
+        until(lambda: not self.sidecar.control("state").json["lease_ms"])
+        time.sleep(0.3)
+
+    def kill_sidecar_past_lease(self):
+        self.sidecar.stop()
+        self._await_lapse()
+        self.sidecar.start()
+
+    def freeze_sidecar_past_lease(self):
+        with self.sidecar.process.frozen():
+            self._await_lapse()
+
+    @contextlib.contextmanager
+    def _without_apiserver(self):
+        """The controller needs the API server too, so it has no news meanwhile."""
+        with self.controller:
+            self.sidecar.caught_up()
+            since = time.monotonic()
+            ages = lambda: [w["age_seconds"] for w in self.sidecar.status()["watches"].values()]  # noqa: E731
+            until(lambda: max(ages()) < time.monotonic() - since - 0.1, step=0.1)
+            yield
+            until(lambda: self.sidecar.health() == "ok", _CONVERGE_SECONDS)
+
+    def kill_apiserver_and_force_410(self):
+        lists = self.sidecar.metric("lists_total")
+        with self._without_apiserver():
+            self.lab.cluster.restart_apiserver()
+            self.ended = time.monotonic()
+            until(lambda: self.sidecar.metric("lists_total") > lists, _CONVERGE_SECONDS, 0.1)
+
+    def freeze_apiserver(self):
+        with self._without_apiserver():
+            with self.lab.cluster.apiserver.frozen():
+                time.sleep(self.random.choice((1, 2, LEASE + 2)))
+            self.ended = time.monotonic()
+
+    def kill_worker(self):
+        with self.controller:
+            victim = self.random.choice(sorted(self.ingress.workers()))
+            send(victim, signal.SIGKILL)
+            until(lambda: len(self.ingress.workers() - {victim}) == 2)
+
+    def freeze_worker(self):
+        with self.ingress.workers_frozen([self.random.choice(sorted(self.ingress.workers()))]):
+            time.sleep(self.random.uniform(0.2, 2))
+
+    def reload_nginx(self):
+        with self.controller:
+            self.ingress.reload()
+
+    def restart_nginx(self):
+        with self.controller:
+            began = time.monotonic()
+            self.ingress.restart()
+            self.unreachable.append((began, time.monotonic()))
+
+    def fill_dict(self):
+        self.ingress.fill_dict()
+        self.large.set([address(n) for n in range(900)])
+        until(lambda: self.sidecar.explain(self.large.backend)["reason"] == "dict-full")
+        time.sleep(1)
+        self.ingress.empty_dict()
+        self.large.set([A])
+
+    def inject(self, fault):
+        began, self.ended = time.monotonic(), None
+        fault()
+        ended, goals = self.ended or time.monotonic(), dict(self.written)
+
+        def converged():
+            served = {app: self.ingress.served(app.host, 1) for app in self.apps}
+            return self.sidecar.health() == "ok" and all(
+                isinstance(pod, str) and address_number(pod) > goals[app]
+                for app, pods in served.items()
+                for pod in pods
+            )
+
+        try:
+            until(converged, _CONVERGE_SECONDS, 0.05)
+            self.convergence[fault.__name__].append(time.monotonic() - ended)
+        except TimeoutError:
+            self.convergence[fault.__name__].append(math.inf)
+        if fault.__name__.endswith("past_lease") or fault == self.restart_nginx:
+            self.suspended.append((began, time.monotonic()))
+
+    def run(self, count, seconds):
+        """Every kind of fault comes once, and then they are drawn by weight."""
+        series = self.random.sample(list(self.faults), len(self.faults))
+        series += self.random.choices(list(self.faults), list(self.faults.values()), k=count)
+        self.sidecar.set(dict_size="1m").install()
+        self.ingress.sync()
+        self.sidecar.start(lease_seconds=LEASE)
+        threads = [
+            threading.Thread(target=job, daemon=True) for job in (self.churn, self.post_late)
+        ]
+        hosts, deadline = (
+            [app.host for app in self.apps + self.bystanders],
+            time.monotonic() + seconds,
+        )
+        with Load(self.ingress.port, hosts, seconds=seconds + 120) as load:
+            for thread in threads:
+                thread.start()
+            try:
+                for number, fault in enumerate(series[:count], 1):
+                    if time.monotonic() < deadline:
+                        self.inject(fault)
+                        print(f"{number}/{count} {fault.__name__}", file=sys.stderr, flush=True)
+                assert all(thread.is_alive() for thread in threads)
+            finally:
+                self.stopped.set()
+                for thread in threads:
+                    thread.join()
+        return self.judge(load.samples)
+
+    def judge(self, samples):
+        apps, tally = {app.host: app for app in self.apps}, collections.Counter()
+
+        def during(windows, sample):
+            return any(start <= sample.ended and sample.began <= end for start, end in windows)
+
+        for sample in samples:
+            app = apps.get(sample.host)
+            if during(self.unreachable, sample):
+                verdict = "while nginx restarted"
+            elif isinstance(sample.outcome, int):
+                verdict = "failed, moving backend" if app else "failed, untouched backend"
+            elif not app or address_number(sample.outcome) >= self.acknowledged[app].at(
+                sample.began
+            ):
+                verdict = "good"
+            elif not during(self.suspended, sample):
+                verdict = "sent to a removed address"
+            elif address_number(sample.outcome) >= self.posted[app].at(sample.began - 2.5):
+                verdict = "on the controller's list, without a lease"
+            else:
+                verdict = "older than the controller's list"
+            tally[verdict] += 1
+        return tally
+
+    def passed(self, tally):
+        fine = {"good", "while nginx restarted", "on the controller's list, without a lease"}
+        times = [each for times in self.convergence.values() for each in times]
+        return tally["good"] > 0 and tally.keys() <= fine and all(map(math.isfinite, times))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default=30, help="no fault starts after this")
+    options = parser.parse_args()
+    lab_package.enter()
+    with Lab() as lab, lab.pod() as (ingress, sidecar):
+        chaos = Chaos(lab, ingress, sidecar, options.seed)
+        tally = chaos.run(options.faults, options.minutes * 60)
+    print(f"\n{lab_package.describe()}\n\n{'fault':<32}{'times':>6}{'longest to converge':>22}")
+    for name, times in sorted(chaos.convergence.items()):
+        print(f"{name.replace('_', ' '):<32}{len(times):>6}{max(times):>20.2f} s")
+    print(f"\n{sum(chaos.written.values())} changes. Requests:")
+    for verdict in dict.fromkeys(
+        [*tally, "sent to a removed address", "failed, untouched backend"]
+    ):
+        print(f"{tally[verdict]:>10}  {verdict}")
+    return 0 if chaos.passed(tally) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

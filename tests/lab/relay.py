@@ -1,0 +1,56 @@
+"""A TCP relay in front of the real API server, which can go silent or refuse."""
+
+import contextlib
+import select
+import socket
+import socketserver
+import threading
+
+from tests.lab.cluster import PORT
+
+
+class _Handler(socketserver.BaseRequestHandler):
+    def handle(self):
+        relay, client = self.server, self.request
+        era = relay.era
+        if relay.refusing:
+            return
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", PORT)) as server:
+            if relay.as_proxy:
+                relay.proxied.append(client.recv(4096).split(b" HTTP/")[0].decode())
+                client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {client: server, server: client}
+            while not relay.refusing:
+                for source in select.select(list(other), [], [], 0.05)[0]:
+                    if not (data := source.recv(65536)):
+                        return
+                    if era == relay.era and not relay.silent:
+                        other[source].sendall(data)
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, as_proxy=False):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.port, self.as_proxy, self.proxied = self.server_address[1], as_proxy, []
+        self.url = f"https://127.0.0.1:{self.port}"
+        self.era, self.silent, self.refusing = 0, False, False
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.refusing = True
+        self.shutdown()
+        self.server_close()
+
+    def silence_open_connections(self):
+        """They stay open and carry nothing more. New ones work."""
+        self.era += 1
+
+    @contextlib.contextmanager
+    def outage(self):
+        self.refusing = True
+        try:
+            yield
+        finally:
+            self.refusing = False

@@ -1,0 +1,76 @@
+"""Creates and deletes Services under traffic, and shows whether memory stays flat.
+
+    python -m tests.lab.soak --minutes 30
+
+nginx is never reloaded, since new workers would hide a leak in the old ones.
+"""
+
+import argparse
+import collections
+import itertools
+import statistics
+import sys
+import time
+
+from tests import lab as lab_package
+from tests.lab.apps import address
+from tests.lab.process import memory_mib
+from tests.lab.scripted import View
+from tests.lab.session import Lab
+
+_ALIVE, _NEW_EACH_ROUND = 200, 10
+_GROWTH, _SLACK_MIB = 1.03, 0.5
+
+
+def soak(lab, ingress, sidecar, seconds):
+    sidecar.install()
+    ingress.sync()
+    sidecar.start(drain_seconds=seconds / 30, audit_seconds=max(1, seconds / 10))
+    workers, numbers, alive = sorted(ingress.workers()), itertools.count(), collections.deque()
+    samples, began, wrong = collections.defaultdict(list), time.monotonic(), 0
+    while (elapsed := time.monotonic() - began) < seconds:
+        for number in itertools.islice(numbers, _NEW_EACH_ROUND):
+            notes = {"affinity": "cookie"} if number % 3 == 0 else None
+            alive.append(lab.app(f"soak{number}", [address(number)], notes))
+        while len(alive) > _ALIVE:
+            alive.popleft().delete()
+        ingress.post(View(lab.cluster).http()[0])
+        for app in itertools.islice(reversed(alive), _NEW_EACH_ROUND):
+            pods = [address(number + n) for n in range(3)]
+            app.set(pods)
+            sidecar.acknowledged(app.backend, *pods)
+            wrong += not ingress.served(app.backend) <= set(pods)
+        state = sidecar.control("state").json
+        reading = {"sidecar": memory_mib(sidecar.process.pid)}
+        reading |= {f"worker {n}": memory_mib(pid) for n, pid in enumerate(workers)}
+        reading["dict"] = (state["dict_bytes"] - state["dict_free_bytes"]) / 2**20
+        for part, mib in reading.items():
+            samples[part, int(elapsed / seconds * 6)].append(mib)
+        print(f"\r{elapsed:.0f} of {seconds:.0f} s", end="", file=sys.stderr, flush=True)
+    sixths = {part: [statistics.median(samples[part, n]) for n in range(6)] for part in reading}
+    return sixths, next(numbers), wrong
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--minutes", type=float, default=30)
+    seconds = max(60, parser.parse_args().minutes * 60)
+    lab_package.enter()
+    with Lab() as lab, lab.pod(real=False) as (ingress, sidecar):
+        sixths, services, wrong = soak(lab, ingress, sidecar, seconds)
+    print(f"\n{lab_package.describe()}\n{services} Services, {wrong} served wrongly")
+    print("Median MiB in each sixth of the run. The first is the warm-up.")
+    flat = True
+    for part, medians in sixths.items():
+        allowed = medians[1] * _GROWTH + (0.05 if part == "dict" else _SLACK_MIB)
+        flat &= medians[-1] <= allowed
+        print(
+            f"{part:<10}",
+            *(f"{m:7.2f}" for m in medians),
+            "" if medians[-1] <= allowed else "grows",
+        )
+    return 0 if flat and not wrong else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

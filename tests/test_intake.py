@@ -1,0 +1,65 @@
+"""How workers take in the controller's posts: in slices under a lease, else as stock does."""
+
+import json
+
+import pytest
+
+from tests.lab.apps import A, B
+from tests.lab.process import until
+from tests.test_promises import COUNT_BUILDS
+
+SPLIT = """
+local cjson, splitter = require("cjson.safe"), require("cjson.endpointsync.splitter")
+local results = {}
+for i, text in ipairs(cjson.decode([==[%s]==])) do
+  results[i] = splitter.decode(text, function() end) or false
+end
+splitter.forget()
+return cjson.encode(results)
+"""
+
+
+def test_the_splitter_decodes_a_list_exactly_or_declines(ingress):
+    ingress.sync()
+    tricky = [
+        {"name": "a", "x": ['}"', "\\", '\\"{', '},{"name":"b"}]']},
+        {"name": 'q"€', "y": {"z": 1}},
+    ]
+    lists = [tricky, tricky[::-1], [tricky[0], tricky[0] | {"x": 1}, tricky[0]], tricky[:1]]
+    texts = [json.dumps(each, separators=(",", ":")) for each in lists]
+    declined = [
+        texts[0][:-1],
+        texts[0][:20],
+        texts[0] + "x",
+        json.dumps(tricky),
+        "[]",
+        '[{"name":"a",}]',
+    ]
+    for result in ingress.lua(SPLIT % json.dumps([*texts, *declined, texts[0]])):
+        assert json.loads(result) == [*lists, *[False] * len(declined), tricky]
+
+
+@pytest.mark.parametrize("state", ["leased", "shadow", "paused", "dead"])
+def test_every_post_arrives_and_only_a_lease_skips_rebuilds(lab, ingress, sidecar, start, state):
+    app = lab.app("web", [A])
+    start(mode="shadow" if state == "shadow" else "enforce", lease_seconds=3)
+    if state == "paused":
+        sidecar.command("pause")
+    elif state == "dead":
+        sidecar.stop()
+        until(lambda: not sidecar.control("state").json["lease_ms"])
+    # Without a Service these are the controller's alone, so only its posts can move them.
+    (ours,) = [each for each in ingress.backends() if each["name"] == app.backend]
+    ours.pop("service")
+    filler = [ours | {"name": f"filler-{number}"} for number in range(2000)]
+    ingress.post([*filler, ours])
+    ingress.lua(COUNT_BUILDS)
+    ingress.post([*filler, ours | {"endpoints": [{"address": B, "port": "8080"}]}])
+    until(lambda: ingress.served(app.host) == {B})
+    assert [len(each) for each in ingress.lua(COUNT_BUILDS)] == [
+        1 if state == "leased" else 2001
+    ] * 2
+    ingress.post(filler)
+    until(lambda: ingress.served(app.host) == {503})
+    ingress.post([*filler, ours])
+    until(lambda: ingress.served(app.host) == {A})

@@ -1,0 +1,147 @@
+"""The logic between the store and the pusher, which HTTP, TCP and UDP share."""
+
+import ast
+import json
+
+import pytest
+
+from endpointsync import backend, catalog, objects
+from endpointsync.objects import Kind
+from endpointsync.resolve import Rules
+from endpointsync.snapshot import Snapshot
+from endpointsync.store import Store
+from tests.lab import ROOT
+from tests.lab.apps import UNREADY, A, B, C, endpoint, slice_body
+
+PORTS = [
+    {"name": "tcp", "port": 53, "targetPort": 1053, "protocol": "TCP"},
+    {"name": "udp", "port": 53, "targetPort": 2053, "protocol": "UDP"},
+]
+SLICE_PORTS = [port | {"port": port["targetPort"]} for port in PORTS]
+SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
+
+
+class World:
+    def __init__(self, stream=False):
+        self.snapshot = Snapshot(Store(), Rules(), stream)
+
+    def put(self, kind, key, raw):
+        parsed = raw and objects.parse(kind, raw, key, "1")
+        for service in self.snapshot.store.put(kind, key, parsed):
+            self.snapshot.touch(kind, service, 0)
+
+    def service(self, key, spec):
+        self.put(Kind.SERVICE, key, spec and {"metadata": {}, "spec": spec})
+
+    def pods(self, key, pods):
+        self.put(Kind.SLICE, f"{key}-1", slice_body(*key.split("/"), "", pods, SLICE_PORTS))
+
+    def post(self, name, spec, *pods):
+        listed = [{"address": pod, "port": "1053"} for pod in pods]
+        text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed}])
+        self.snapshot.define(next(catalog.read(text, {})), 0)
+
+    def outcome(self, name):
+        found = self.snapshot.backends[name]
+        return found.entry.peers if found.entry else found.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome"),
+    [
+        ("tcp-a-dns-53", f"{B}:1053"),
+        ("udp-a-dns-53", f"{B}:2053"),
+        ("udp-a-dns-udp", f"{B}:2053"),
+        ("udp-a-dns-tcp", "port-gone"),
+        ("tcp-a-dns-1053", "port-gone"),  # unlike HTTP, a target port does not count
+    ],
+)
+def test_a_stream_backend_goes_by_port_and_protocol(name, outcome):
+    world = World(stream=True)
+    world.post(name, SPEC, A)
+    world.pods("a/dns", [B])
+    world.service("a/dns", SPEC)
+    assert world.outcome(name) == outcome
+
+
+def test_an_event_costs_only_the_backends_that_it_touches(monkeypatch):
+    world = World()
+    for number in range(100):
+        spec = SPEC | {"clusterIP": f"198.19.0.{number}"}
+        world.service(f"a/s{number}", spec)
+        world.post(f"a-s{number}-53", spec)
+    updated, update = [], backend.Backend.update
+    spy = lambda self, *rest: updated.append(self.definition.name) or update(self, *rest)  # noqa: E731
+    monkeypatch.setattr(backend.Backend, "update", spy)
+    generation = world.snapshot.generation
+    world.pods("a/s1", [A])
+    world.service("a/s2", None)
+    assert updated == ["a-s1-53", "a-s2-53"]
+    assert world.snapshot.generation == generation + 1
+
+
+def test_a_reused_cluster_ip_does_not_move_a_backend_to_another_tenant():
+    world = World()
+    world.service("a/b-c", SPEC)
+    world.pods("a/b-c", [A])
+    world.post("a-b-c-53", SPEC, A)
+    world.service("a/b-c", None)
+    world.pods("a-b/c", [C])
+    world.service("a-b/c", SPEC)
+    assert world.outcome("a-b-c-53") == "ambiguous"
+    world.post("a-b-c-53", SPEC, B)
+    assert world.outcome("a-b-c-53") == "ambiguous"
+    world.post("a-b-c-53", SPEC, C)
+    assert world.outcome("a-b-c-53") == f"{C}:1053"
+
+
+def test_a_kept_list_sheds_pods_that_turn_unready():
+    world = World()
+    world.service("a/web", SPEC)
+    world.pods("a/web", [A, B])
+    world.post("a-web-53", SPEC, A, B)
+    world.service("a/web", SPEC | {"ports": []})
+    world.pods("a/web", [endpoint(A, UNREADY), B, C])
+    assert world.outcome("a-web-53") == f"{B}:1053"
+
+
+def test_a_list_is_not_kept_if_the_controller_has_moved_on_first():
+    world = World()
+    world.service("a/web", SPEC)
+    world.pods("a/web", [A])
+    world.post("a-web-53", SPEC, A)
+    world.post("a-web-53", SPEC)
+    world.service("a/web", SPEC | {"ports": []})
+    assert world.outcome("a-web-53") == "port-gone"
+
+
+def test_an_expired_backend_leaves_nothing_behind():
+    world = World()
+    empty = {
+        name: len(value)
+        for name, value in vars(world.snapshot).items()
+        if name[0] == "_" and hasattr(value, "__len__")
+    }
+    world.service("a/web", SPEC)
+    world.post("a-web-53", SPEC)
+    world.snapshot.depart("a-web-53", 10)
+    world.snapshot.expire(9)
+    assert world.outcome("a-web-53") == ""
+    world.snapshot.expire(10)
+    assert not world.snapshot.backends and not world.snapshot.departed
+    assert empty and all(len(getattr(world.snapshot, name)) == 0 for name in empty)
+
+
+def test_the_logic_imports_no_socket_clock_or_event_loop():
+    logic = {"events", "objects", "peers", "store", "catalog", "binding", "resolve", "reasons"}
+    logic |= {"backend", "snapshot"}
+    allowed = {"bisect", "collections", "dataclasses", "enum", "hashlib", "ipaddress", "json"}
+    allowed |= {"math", "orjson", "re", "sys", "typing"}
+    for module in logic:
+        for node in ast.walk(ast.parse((ROOT / f"endpointsync/{module}.py").read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                parent = getattr(node, "module", None)
+                for each in node.names:
+                    path = f"{parent}.{each.name}" if parent else each.name
+                    first, second = [*path.split("."), ""][:2]
+                    assert second in logic if first == "endpointsync" else first in allowed, path
