@@ -1,0 +1,115 @@
+"""The readers of watch streams, objects and the controller's list, on odd and random input."""
+
+import contextlib
+import copy
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from endpointsync import catalog, events, objects
+from endpointsync.events import BrokenStream, Event, EventReader
+from endpointsync.objects import Kind
+from endpointsync.store import Store
+from endpointsync.watch import ApiError, Watcher
+from tests.lab.apps import A, endpoint, slice_body
+from tests.test_lock import JSON
+
+FUZZ = settings(max_examples=500, deadline=None, derandomize=True, database=None)
+SLICE = slice_body("shop", "web", "web-1", [endpoint(A, zone="a")], [{"name": "x", "port": 80}])
+SLICE["metadata"] |= {"resourceVersion": "7", "annotations": {"note": "€ \n }{"}}
+SERVICE = {
+    "metadata": SLICE["metadata"],
+    "spec": {"clusterIP": "None", "selector": {"a": "b"}, "ports": [{"port": 1, "targetPort": 2}]},
+}
+LINE = json.dumps({"type": "ADDED", "object": SLICE}, ensure_ascii=False).encode() + b"\n"
+
+
+def read(chunks):
+    reader = EventReader()
+    return [event for chunk in chunks for event in reader.feed(chunk)], reader.mid_event
+
+
+def damage(data, document):
+    """Replaces one value, anywhere in a copy of the document."""
+    document = parent = copy.deepcopy(document)
+    while True:
+        key = data.draw(
+            st.sampled_from(list(parent if type(parent) is dict else range(len(parent))))
+        )
+        if not (parent[key] and type(parent[key]) in (dict, list) and data.draw(st.integers(0, 3))):
+            parent[key] = data.draw(JSON)
+            return document
+        parent = parent[key]
+
+
+def test_a_stream_reads_the_same_whole_and_a_byte_at_a_time():
+    stream = LINE * 2 + LINE[:50]
+    assert read([stream]) == ([Event("ADDED", SLICE)] * 2, True)
+    assert read([bytes([byte]) for byte in stream]) == read([stream])
+
+
+def test_an_oversized_event_is_named_and_the_next_one_is_read(monkeypatch):
+    monkeypatch.setattr(events, "MAX_EVENT_BYTES", len(LINE))
+    large = LINE.replace(b'"addressType"', b'"pad":"%b","addressType"' % (b"x" * 5000))
+    stream = large + LINE
+    expected = [Event("ADDED", {"metadata": SLICE["metadata"]}, True), Event("ADDED", SLICE)]
+    assert read([stream]) == read([bytes([byte]) for byte in stream]) == (expected, False)
+    with pytest.raises(BrokenStream, match="over the limit"):
+        read([b"x" * 5000])
+
+
+@FUZZ
+@given(st.integers(0, len(LINE) * 2), st.integers(0, 9), st.binary(max_size=9), st.integers(1, 99))
+def test_damaged_bytes_read_the_same_in_any_chunks(at, removed, inserted, size):
+    stream = (LINE * 2)[:at] + inserted + (LINE * 2)[at + removed :]
+    outcomes = []
+    for chunks in ([stream], [stream[n : n + size] for n in range(0, len(stream), size)]):
+        try:
+            outcomes.append(read(chunks))
+        except BrokenStream as error:
+            outcomes.append(str(error))
+    assert outcomes[0] == outcomes[1]
+
+
+@FUZZ
+@given(st.data(), st.sampled_from([(Kind.SLICE, SLICE), (Kind.SERVICE, SERVICE)]))
+def test_a_damaged_event_leaves_other_objects_alone(data, sample):
+    kind, raw = sample
+    store = Store()
+    bystander = objects.parse(kind, raw, "other/one", "1")
+    store.put(kind, "other/one", bystander)
+    kinds = st.sampled_from(["ADDED", "DELETED", "BOOKMARK", "ERROR"])
+    event = damage(data, {"type": data.draw(kinds), "object": raw})
+    with contextlib.suppress(BrokenStream, ApiError):
+        for each in EventReader().feed(json.dumps(event).encode() + b"\n"):
+            Watcher(None, kind, None, store, lambda *_: None)._apply(each)
+    assert store.objects[kind]["other/one"] is bystander
+    assert all(each.readable or each.problem for each in store.objects[kind].values())
+
+
+BACKEND = {"name": "one", "service": SERVICE, "endpoints": [{"address": A, "port": "80"}]}
+
+
+@FUZZ
+@given(st.data())
+def test_a_damaged_backend_leaves_the_others_alone(data):
+    backends = [damage(data, BACKEND) | {"name": "damaged"}, BACKEND]
+    _, good = catalog.read(json.dumps(backends), {})
+    assert (good.peers, good.reason) == (f"{A}:80", None)
+
+
+def test_only_changed_backends_are_decoded_again():
+    def post(*backends):
+        return json.dumps(backends, separators=(",", ":"))
+
+    other = BACKEND | {"name": "two"}
+    known = {each.name: each for each in catalog.read(post(BACKEND, other), {})}
+    moved = other | {"endpoints": [{"address": A, "port": "81"}]}
+    changed, same = catalog.read(post(moved, BACKEND), known)
+    assert same is known["one"] and changed.peers == f"{A}:81"
+    assert list(catalog.read("[]", known)) == []
+    for text in ("nil", "{}", "[1]", post(BACKEND)[:-1], post(BACKEND, other).replace("},{", "}{")):
+        with pytest.raises(ValueError):
+            list(catalog.read(text, known))
