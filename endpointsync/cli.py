@@ -43,12 +43,27 @@ def _parser() -> argparse.ArgumentParser:
     wait.add_argument("address", metavar="ADDRESS", help="a pod's IP address")
     wait.add_argument("state", choices=("in", "out"), type=str.lower)
     wait.add_argument("--timeout", type=float, default=30, help="in seconds (default: 30)")
+    helm = add(
+        "helm-values", "helm", "print your Helm values for ingress-nginx with ours merged in"
+    )
+    helm.add_argument("files", metavar="FILE", nargs="*", help="your values; - is standard input")
+    helm.add_argument("--image", help="the endpointsync image; needed the first time")
+    helm.add_argument(
+        "--sidecar",
+        dest="kind",
+        choices=("native", "plain"),
+        help="native (the default) needs Kubernetes 1.29",
+    )
+    helm.add_argument(
+        "--stream", action="store_true", help="cover TCP and UDP; implied by tcp or udp values"
+    )
+    helm.add_argument("--metrics", action="store_true", help="open /metrics on the pod's address")
     return parser
 
 
 def main() -> int:
     arguments = vars(_parser().parse_args())
-    command, module = arguments.pop("command"), arguments.pop("module")
+    command, module = arguments.pop("command").replace("-", "_"), arguments.pop("module")
     logs.configure()
     try:
         loaded, warnings = settings.from_environment(os.environ)

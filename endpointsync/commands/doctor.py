@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from endpointsync import controller, nginx
 from endpointsync.api import Api, ApiError, collection
 from endpointsync.commands import CommandError
-from endpointsync.commands.install import lua_files
+from endpointsync.commands.install import has_include, include_line, lua_files
 from endpointsync.commands.query import ask, show
 from endpointsync.controller import Controller
 from endpointsync.nginx import Channel, NginxError
@@ -17,7 +17,6 @@ from endpointsync.settings import Settings
 
 _OLDEST, _NEWEST = (1, 9), (1, 15)
 _INIT = "run `endpointsync install` in an init container, from this image and on this volume"
-_SNIPPET = "include /etc/nginx/lua/cjson/{}*.conf;"
 _NGINX_FIXES = {
     "unreachable": "check that nginx runs, and ENDPOINTSYNC_NGINX_URL against its --status-port",
     "absent": "mount the volume in the controller at /etc/nginx/lua/cjson (under /chroot in the"
@@ -88,9 +87,8 @@ async def _snippets(api: Api, found: Controller, settings: Settings) -> AsyncIte
         yield Check("snippets", "skipped", str(error))
         return
     for plane in nginx.urls(settings):
-        key, line = f"{plane}-snippet", _SNIPPET.format(plane)
-        live = " ".join(each.partition("#")[0] for each in data.get(key, "").splitlines())
-        problem = "" if line in " ".join(live.split()) else f"{key} lacks our include"
+        key, line = f"{plane}-snippet", include_line(plane)
+        problem = "" if has_include(data.get(key, ""), plane) else f"{key} lacks our include"
         fix = f"add `{line}` to {key} in the ConfigMap {found.configmap}"
         yield _check("snippets", problem, f"{key} includes ours", fix)
 

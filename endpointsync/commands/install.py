@@ -23,6 +23,16 @@ server {{
 _CONTROLLER_PORTS = frozenset({80, 442, 443, 8181, 8443, 10245, 10246, 10247, 10254})
 
 
+def include_line(plane: str) -> str:
+    """The line for the controller's ConfigMap. Without the mount, its glob matches nothing."""
+    return f"include /etc/nginx/lua/cjson/{plane}*.conf;"
+
+
+def has_include(snippet: str, plane: str) -> bool:
+    code = " ".join(line.partition("#")[0] for line in snippet.splitlines())
+    return include_line(plane) in " ".join(code.replace('"', "").split())
+
+
 def lua_files() -> dict[str, bytes]:
     """Our Lua, by path. A wheel has it inside the package, a checkout beside it."""
     source = _PACKAGE / "lua" if (_PACKAGE / "lua").is_dir() else _PACKAGE.parent / "lua"

@@ -1,0 +1,21 @@
+# Any base with Python 3.11 to 3.13 and its venv module will do.
+ARG BASE_IMAGE=python:3.13-slim
+
+FROM ${BASE_IMAGE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /source
+RUN python3 -m venv /tools && python3 -m venv --without-pip /opt/endpointsync
+COPY requirements.lock .
+RUN /tools/bin/pip --python /opt/endpointsync/bin/python install --require-hashes -r requirements.lock
+COPY pyproject.toml README.md LICENSE ./
+COPY lua lua
+COPY endpointsync endpointsync
+RUN /tools/bin/pip --python /opt/endpointsync/bin/python install --no-deps .
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/endpointsync /opt/endpointsync
+ENV PATH=/opt/endpointsync/bin:$PATH PYTHONDONTWRITEBYTECODE=1
+# The controller's user and group.
+USER 101:82
+ENTRYPOINT ["endpointsync"]
+CMD ["run"]

@@ -1,0 +1,84 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: ingress-nginx-controller
+spec:
+  template:
+    spec:
+      initContainers:
+      - name: endpointsync-install
+        image: endpointsync:0.1.0
+        args:
+        - install
+        securityContext:
+          runAsNonRoot: true
+          runAsUser: 101
+          runAsGroup: 82
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop:
+            - ALL
+          seccompProfile:
+            type: RuntimeDefault
+        resources:
+          requests:
+            cpu: 25m
+            memory: 48Mi
+          limits:
+            memory: 128Mi
+        volumeMounts:
+        - name: endpointsync
+          mountPath: /etc/nginx/lua/cjson
+      - name: endpointsync
+        image: endpointsync:0.1.0
+        args:
+        - run
+        securityContext:
+          runAsNonRoot: true
+          runAsUser: 101
+          runAsGroup: 82
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop:
+            - ALL
+          seccompProfile:
+            type: RuntimeDefault
+        resources:
+          requests:
+            cpu: 25m
+            memory: 96Mi
+          limits:
+            memory: 256Mi
+        volumeMounts:
+        - name: endpointsync
+          mountPath: /etc/nginx/lua/cjson
+        - name: endpointsync-config
+          mountPath: /etc/endpointsync
+          readOnly: true
+        restartPolicy: Always
+        env:
+        - name: POD_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
+        - name: POD_NAMESPACE
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.namespace
+        - name: ENDPOINTSYNC_CONFIG_DIR
+          value: /etc/endpointsync
+      containers:
+      - name: controller
+        volumeMounts:
+        - name: endpointsync
+          mountPath: /etc/nginx/lua/cjson
+          readOnly: true
+      volumes:
+      - name: endpointsync
+        emptyDir: {}
+      - name: endpointsync-config
+        configMap:
+          name: endpointsync
+          optional: true

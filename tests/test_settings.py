@@ -1,0 +1,111 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from endpointsync import overrides, settings
+from endpointsync.settings import Address, Settings, SettingsError
+from tests.lab import ROOT
+
+
+def load(**values):
+    return settings.from_environment({f"ENDPOINTSYNC_{k}": v for k, v in values.items()})[0]
+
+
+def run(command, **environ):
+    program = [sys.executable, "-m", "endpointsync", command]
+    return subprocess.run(program, env=os.environ | environ, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("MODE", ' "SHADOW"\r\n', "shadow"),
+        ("MODE", "", "enforce"),
+        ("LEASE_SECONDS", "'15'", 15),
+        ("MAX_STALE_SECONDS", "2m", 120),
+        ("DICT_SIZE", "64 MiB", 64 << 20),
+        ("STREAM_PORT", "\ufeff10272\n", 10272),
+        ("HEALTH_ADDR", ":9000", Address("0.0.0.0", 9000)),
+        ("HEALTH_ADDR", "[::]:9000", Address("::", 9000)),
+        ("NGINX_URL", "HTTP://LocalHost:1/", "http://localhost:1"),
+        ("DENY_NAMESPACES", '["Shop", kube-system]\nbank,', {"shop", "kube-system", "bank"}),
+        ("USE_TERMINATING", "On", True),
+        ("LOG_LEVEL", "WARN", "warning"),
+    ],
+)
+def test_settings_work_as_people_type_them(name, text, value):
+    assert getattr(load(**{name: text}), name.lower()) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("LEASE_SECONDS", "0"),
+        ("LEASE_SECONDS", "nan"),
+        ("DICT_SIZE", "32"),
+        ("DICT_SIZE", "32m; include /etc/passwd"),
+        ("STREAM_PORT", "70000"),
+        ("HEALTH_ADDR", "10271"),
+        ("HEALTH_ADDR", "127.0.0.1:0"),
+        ("NGINX_URL", "https://127.0.0.1:10246"),
+        ("ALLOW_NAMESPACES", "team-*"),
+        ("WATCH_NAMESPACE", "../secrets"),
+        ("ZONE_FALLBACK", "maybe"),
+    ],
+)
+def test_an_invalid_value_is_named(name, text):
+    with pytest.raises(
+        SettingsError, match=re.escape(f"ENDPOINTSYNC_{name} is {text!r}, but must")
+    ):
+        load(**{name: text})
+
+
+def test_invalid_variables_exit_2_and_are_all_named():
+    result = run("run", ENDPOINTSYNC_MODE="enfroce", ENDPOINTSYNC_STREAM_PORT="tcp")
+    assert result.returncode == 2
+    assert "ENDPOINTSYNC_MODE is 'enfroce', but must be enforce, shadow or off" in result.stderr
+    assert "ENDPOINTSYNC_STREAM_PORT is 'tcp'" in result.stderr
+
+
+def test_an_unknown_variable_gets_the_nearest_known_one(tmp_path):
+    result = run("install", ENDPOINTSYNC_LEASE="5", ENDPOINTSYNC_LUA_DIR=str(tmp_path))
+    assert result.returncode == 0
+    assert "the nearest one is ENDPOINTSYNC_LEASE_SECONDS" in result.stderr
+
+
+def test_install_keeps_the_token_and_names_a_directory_it_cannot_use(tmp_path):
+    tokens = set()
+    for _ in range(2):
+        assert run("install", ENDPOINTSYNC_LUA_DIR=str(tmp_path)).returncode == 0
+        tokens.add((tmp_path / "token").read_text())
+    assert len(tokens) == 1
+    result = run("install", ENDPOINTSYNC_LUA_DIR=str(tmp_path / "token"))
+    assert result.returncode == 1 and "cannot install into ENDPOINTSYNC_LUA_DIR" in result.stderr
+
+
+def test_live_files_that_cannot_apply_are_reported_and_change_nothing(tmp_path):
+    base = load(CONFIG_DIR=str(tmp_path))
+    (tmp_path / "log-level").write_text("debug", "utf-16")
+    (tmp_path / "ENDPOINTSYNC_MODE").write_bytes(b"\xff\x00")
+    (tmp_path / "ENDPOINTSYNC_DICT_SIZE").write_text("1m")
+    (tmp_path / "ENDPOINTSYNC_MOOD").write_text("off")
+    result, problems = overrides.read(base, base.model_copy(update={"mode": "shadow"}))
+    assert (result.log_level, result.mode, result.dict_size) == ("debug", "shadow", 32 << 20)
+    assert len(problems) == 3
+
+
+def test_the_docs_give_every_setting_with_its_default():
+    page = (ROOT / "docs/settings.md").read_text()
+    rows = re.findall(r"^\| `(ENDPOINTSYNC_\w+)` \| (.+?) \| (yes|no) \|", page, re.MULTILINE)
+    assert sorted(row[0] for row in rows) == sorted(settings.VARIABLES)
+    for variable, default, live in rows:
+        field = settings.VARIABLES[variable]
+        actual = Settings.model_fields[field].default
+        if default.startswith("`"):
+            assert settings.parse(variable, default.strip("`")) == {field: actual}
+        else:
+            assert actual in (None, frozenset())
+        assert (live == "yes") == (field in settings.LIVE)
