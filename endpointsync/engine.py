@@ -80,13 +80,10 @@ class Engine:
             tasks.create_task(audit.follow_news())
             await self._keep_time()
 
-    async def close(self, hand_back: bool) -> None:
+    async def hand_back(self) -> None:
         for plane in self.planes:
-            if hand_back:
-                with contextlib.suppress(NginxError):  # then the lease runs out by itself
-                    await plane.pusher.release()
-            await plane.channel.close()
-        gc.unfreeze()
+            with contextlib.suppress(NginxError):  # then the lease runs out by itself
+                await plane.pusher.release()
 
     def _touch(self, kind: Kind, service: str, trigger_time: str) -> None:
         now = time.monotonic()

@@ -1,12 +1,12 @@
-"""The control channel to our Lua module. It never goes through a proxy."""
+"""The control channel to our Lua module."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import orjson
 
+from endpointsync import wire
 from endpointsync.backend import Entry
 from endpointsync.settings import Settings
 from endpointsync.timing import paced
@@ -14,7 +14,7 @@ from endpointsync.timing import paced
 PROTOCOL = 1  # control.lua must agree
 _ROUTES = "/configuration/endpointsync/"
 # A worker can be busy with a large post from the controller for well over a second.
-_SHORT, _LONG = aiohttp.ClientTimeout(total=3), aiohttp.ClientTimeout(total=30)
+_SHORT, _LONG = 3, 30
 
 
 class NginxError(Exception):
@@ -51,7 +51,7 @@ def urls(settings: Settings) -> dict[str, str]:
     return {"http": settings.nginx_url, **stream}
 
 
-def _refusal(url: str, status: int, body: bytes) -> NginxError:
+def _refusal(url: str, status: int, body: bytearray) -> NginxError:
     try:
         answer = orjson.loads(body)
         protocol, detail = answer["protocol"], answer.get("error")
@@ -68,42 +68,33 @@ def _refusal(url: str, status: int, body: bytes) -> NginxError:
 class Channel:
     def __init__(self, url: str, lua_dir: Path) -> None:
         self.url, self._token_file = url, lua_dir / "token"
-        self._headers: dict[str, str] = {}
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(force_close=True),  # the status port keeps none alive
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        host, _, port = url.removeprefix("http://").rpartition(":")
+        self._address = host.strip("[]"), int(port)
+        self._headers = b""
 
-    async def close(self) -> None:
-        await self._session.close()
+    def _credentials(self) -> bytes:
+        try:
+            token = self._token_file.read_bytes().strip()
+        except OSError as error:
+            raise NginxError("token", f"no token; has `install` run? {error}") from error
+        return b"Authorization: Bearer %b\r\nEndpointsync-Protocol: %d\r\n" % (token, PROTOCOL)
 
     async def _request(
-        self, route: str, message: object = None, timeout: aiohttp.ClientTimeout = _SHORT
-    ) -> tuple[int, bytes]:
-        if not self._headers:
-            try:
-                token = self._token_file.read_text("ascii").strip()
-            except (OSError, ValueError) as error:
-                raise NginxError("token", f"no token; has `install` run? {error}") from error
-            self._headers = {
-                "Authorization": f"Bearer {token}",
-                "Endpointsync-Protocol": str(PROTOCOL),
-            }
+        self, route: str, message: object = None, seconds: float = _SHORT
+    ) -> tuple[int, bytearray]:
+        self._headers = self._headers or self._credentials()
+        method, content = ("GET", b"") if message is None else ("POST", orjson.dumps(message))
+        start = f"{method} {_ROUTES}{route} HTTP/1.0\r\nContent-Length: {len(content)}\r\n"
+        request = b"%b%b\r\n%b" % (start.encode(), self._headers, content)
         try:
-            async with self._session.request(
-                "GET" if message is None else "POST",
-                self.url + _ROUTES + route,
-                data=None if message is None else orjson.dumps(message),
-                headers=self._headers,
-                timeout=timeout,
-                allow_redirects=False,
-            ) as response:
-                status, body = response.status, await response.content.read()
-        except (aiohttp.ClientError, OSError) as error:
+            status, body = await wire.exchange(*self._address, request, seconds)
+        except OSError as error:
             detail = str(error) or "no answer in time"
-            raise NginxError("unreachable", f"cannot reach nginx: {detail}") from error
+            raise NginxError(
+                "unreachable", f"cannot reach nginx at {self.url}: {detail}"
+            ) from error
         if status not in (200, 409):
-            self._headers = {}
+            self._headers = b""
             raise _refusal(self.url, status, body)
         return status, body
 
@@ -121,12 +112,12 @@ class Channel:
 
     async def catalog(self) -> str:
         """The controller's last post, or "" before its first."""
-        _, body = await self._request("catalog", timeout=_LONG)
+        _, body = await self._request("catalog", seconds=_LONG)
         return body.decode(errors="replace")
 
     async def entries(self) -> dict[str, Entry | None]:
         """All that our dict holds. None stands for an entry that is dead but takes up room."""
-        _, body = await self._request("entries", timeout=_LONG)
+        _, body = await self._request("entries", seconds=_LONG)
         found: dict[str, Entry | None] = {}
         try:
             async for line in paced(body.splitlines()):

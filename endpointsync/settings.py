@@ -20,7 +20,7 @@ class SettingsError(Exception):
 
 class Address(NamedTuple):
     host: str
-    port: Annotated[int, Field(ge=1, le=65535)]
+    port: int
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -45,14 +45,13 @@ def _size(text: str) -> int:
 def _address(text: str) -> Address:
     bracketed, plain, port = _match(r"(?:\[(.+)\]|([^:]*)):(\d+)", text).groups("")
     host = (bracketed or plain or "0.0.0.0").lower().replace("localhost", "127.0.0.1")
+    if not 0 < int(port) < 65536:
+        raise ValueError(text)
     return Address(str(ipaddress.ip_address(host)), int(port))
 
 
 def _url(text: str) -> str:
-    host, port = _match(r"(?:http://)?([\w.-]+|\[[\da-f:]+\]):(\d+)/?", text).groups()
-    if not 0 < int(port) < 65536:
-        raise ValueError(text)
-    return f"http://{host.lower()}:{port}"
+    return f"http://{_address(_match(r'(?:http://)?([^/]+)/?', text)[1])}"
 
 
 def parse_version(text: str) -> tuple[int, int, int]:
@@ -110,7 +109,8 @@ class Settings(BaseModel):
     lua_dir: Path = Field(Path("/etc/nginx/lua/cjson"), description="a path")
     config_dir: Path | None = Field(None, description="a path")
     nginx_url: Annotated[str, BeforeValidator(_url)] = Field(
-        "http://127.0.0.1:10246", description="a URL such as http://127.0.0.1:10246"
+        "http://127.0.0.1:10246",
+        description="an IP address and port such as http://127.0.0.1:10246",
     )
     stream_port: int | None = Field(None, ge=1, le=65535, description="a port from 1 to 65535")
     health_addr: Annotated[Address, BeforeValidator(_address)] = Field(

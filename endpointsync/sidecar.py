@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -96,22 +97,25 @@ class Sidecar:
             await self._reconfigured.sleep(None)
         found = await self._discover()
         self.nginx_url = found.nginx_url
-        self.engine = Engine(self.api, found, self.settings)
-        self.idle_because, must_stop = "restarting after an error", False
+        self.idle_because = "restarting after an error"
         try:
-            async with asyncio.TaskGroup() as tasks:
-                running = tasks.create_task(self.engine.run())
-                short_of_memory = await self._until_engine_must_stop()
-                must_stop = True
-                running.cancel()
+            short_of_memory = await self._drive(Engine(self.api, found, self.settings))
         finally:
-            # Otherwise the lease stays, so that a successor can take over unseen.
-            await self.engine.close(hand_back=must_stop)
             self.engine = None
-        del running, tasks
+            gc.unfreeze()
         memory.give_back()
         if short_of_memory:
             await asyncio.sleep(self._memory_backoff.delay())
+
+    async def _drive(self, engine: Engine) -> bool:
+        """An engine that fails leaves its lease, so that the next one can take over unseen."""
+        self.engine = engine
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(engine.run())
+            short_of_memory = await self._until_engine_must_stop()
+            running.cancel()
+        await engine.hand_back()
+        return short_of_memory
 
     async def _discover(self) -> controller.Controller:
         backoff = Backoff(0.2, 5)

@@ -30,7 +30,7 @@ def run(command, **environ):
         ("STREAM_PORT", "\ufeff10272\n", 10272),
         ("HEALTH_ADDR", ":9000", Address("0.0.0.0", 9000)),
         ("HEALTH_ADDR", "[::]:9000", Address("::", 9000)),
-        ("NGINX_URL", "HTTP://LocalHost:1/", "http://localhost:1"),
+        ("NGINX_URL", "HTTP://LocalHost:1/", "http://127.0.0.1:1"),
         ("DENY_NAMESPACES", '["Shop", kube-system]\nbank,', {"shop", "kube-system", "bank"}),
         ("USE_TERMINATING", "On", True),
         ("LOG_LEVEL", "WARN", "warning"),

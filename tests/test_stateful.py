@@ -126,7 +126,7 @@ class Walk:
 
     async def second_writer(self):
         if len(self.writers) == 2:
-            await self.writers.pop(0).channel.close()
+            self.writers.pop(0)
         snapshot = Snapshot(Store(), Rules(), stream=False)
         plane = Plane("http", snapshot, FaultyChannel(self), lambda: Stance.HOLD)
         plane.pusher.lease_seconds = 300
@@ -135,7 +135,7 @@ class Walk:
         self.writers.append(plane)
 
     async def restart_sidecar(self):
-        await self.writers.pop().channel.close()
+        self.writers.pop()
         await self.second_writer()
 
     async def lapse(self):
@@ -169,15 +169,11 @@ class Walk:
         weights[self.restart_nginx] = 0.25
         await self.controller_post()
         await self.second_writer()
-        try:
-            for step in self.random.choices(list(weights), list(weights.values()), k=STEPS):
-                self.trail.append(step.__name__)
-                await step()
-                self.check()
-            await self.converge()
-        finally:
-            for plane in self.writers:
-                await plane.channel.close()
+        for step in self.random.choices(list(weights), list(weights.values()), k=STEPS):
+            self.trail.append(step.__name__)
+            await step()
+            self.check()
+        await self.converge()
 
     async def converge(self):
         """Once the faults stop, and any dead writer's lease is over, a writer brings the truth."""

@@ -115,8 +115,6 @@ async def _attachment(plane: str, url: str, settings: Settings) -> Check:
         fix = _NGINX_FIXES.get(error.cause, "look for endpointsync in nginx's log")
         closed = plane == "stream" and error.cause == "unreachable"
         return Check(name, "failed", str(error), _STREAM_FIX if closed else fix)
-    finally:
-        await channel.close()
     detail = f"attached in {state.attached_workers} of {state.workers} workers at {url}"
     problem = detail if state.attached_workers < state.workers else ""
     return _check(name, problem, detail, "look for a failed worker start in nginx's log")

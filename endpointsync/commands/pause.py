@@ -15,13 +15,10 @@ _RESUME_SECONDS = 5
 
 
 async def _release(url: str, settings: Settings) -> str:
-    channel = Channel(url, settings.lua_dir)
     try:
-        await channel.call("release", {})
+        await Channel(url, settings.lua_dir).call("release", {})
     except NginxError as error:
         return str(error)
-    finally:
-        await channel.close()
     return ""
 
 

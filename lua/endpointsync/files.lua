@@ -8,7 +8,10 @@ int endpointsync_fileno(void *stream) asm("fileno");
 
 local DIRECTORY = debug.getinfo(1, "S").source:match("^@(.*)/endpointsync/files%.lua$")
 local EXCLUSIVE_NOW = 2 + 4 -- LOCK_EX | LOCK_NB
+local UNLOCK = 8
 local LOCK_TRIES = 200
+
+local lock_file
 
 local _M = {}
 
@@ -24,17 +27,17 @@ end
 -- because that needs no room in the dict and no expiry: the kernel frees it when its holder dies,
 -- and nobody can take it from a holder that is merely slow. Returns nil if it stays taken.
 function _M.locked(action, argument)
-  local file = assert(io.open(DIRECTORY .. "/lock"))
+  lock_file = lock_file or assert(io.open(DIRECTORY .. "/lock")) -- each worker opens its own
+  local descriptor = ffi.C.endpointsync_fileno(lock_file)
   for _ = 1, LOCK_TRIES do
-    if ffi.C.endpointsync_flock(ffi.C.endpointsync_fileno(file), EXCLUSIVE_NOW) == 0 then
+    if ffi.C.endpointsync_flock(descriptor, EXCLUSIVE_NOW) == 0 then
       local ok, result, detail = pcall(action, argument)
-      file:close()
+      ffi.C.endpointsync_flock(descriptor, UNLOCK)
       assert(ok, result)
       return result, detail
     end
     ngx.sleep(0.001)
   end
-  file:close()
   return nil
 end
 
