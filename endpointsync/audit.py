@@ -45,7 +45,7 @@ class Audit:
     async def follow_news(self) -> None:
         """If the controller has a list that we never had, our watch may be lagging."""
         while True:
-            await asyncio.sleep(jitter(_GRACE_SECONDS))
+            await asyncio.sleep(_NEWS_SECONDS + jitter(_GRACE_SECONDS))
             suspects = [each for plane in self._planes for each in plane.snapshot.suspects]
             for plane in self._planes:
                 plane.snapshot.suspects.clear()
@@ -54,7 +54,6 @@ class Audit:
                     await self._check_service(random.choice(suspects))
                 except ApiError as error:
                     logs.debug("cannot check the controller's news", error=str(error))
-                await asyncio.sleep(_NEWS_SECONDS)
 
     async def _check_service(self, service: str) -> None:
         namespace, _, name = service.partition("/")

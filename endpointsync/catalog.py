@@ -44,7 +44,7 @@ def _define(name: str, raw: Any, text: str) -> Definition:
     try:
         spec = field(field(raw, "service", NO_FIELDS), "spec", NO_FIELDS)
         listed = [
-            peers.join(field(endpoint, "address", ""), field(endpoint, "port", ""))
+            peers.join(endpoint["address"], endpoint["port"])
             for endpoint in field(raw, "endpoints", NO_ITEMS)
         ]
         return Definition(
@@ -57,7 +57,7 @@ def _define(name: str, raw: Any, text: str) -> Definition:
             size=len(text),
             fingerprint=hash(text),
         )
-    except TypeError:
+    except (TypeError, KeyError):
         return Definition(name, reason=Reason.UNREADABLE)
 
 

@@ -21,7 +21,7 @@ from endpointsync.store import Store
 from endpointsync.timing import Alarm, paced
 from endpointsync.watch import Watcher
 
-_TICK_SECONDS = 1.0
+_TICK_SECONDS = 0.25
 _LEAST_PROOF_SECONDS = 3  # a watch lasts at least a second, and one may be lost
 
 
@@ -49,9 +49,13 @@ class Engine:
         return min(watcher.proven_at for watcher in self.watchers.values())
 
     @property
-    def stale(self) -> bool:
+    def _fresh_for(self) -> float:
         allowed = max(self._settings.lease_seconds, _LEAST_PROOF_SECONDS)
-        return time.monotonic() - self.proven_at > allowed
+        return self.proven_at + allowed - time.monotonic()
+
+    @property
+    def stale(self) -> bool:
+        return self._fresh_for < 0
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -114,4 +118,6 @@ class Engine:
                     snapshot.rules = rules
                     async for name in paced(list(snapshot.backends)):
                         snapshot.refresh(name, time.monotonic())
-            await self._alarm.sleep(_TICK_SECONDS)
+            await self._alarm.sleep(
+                max(_TICK_SECONDS, min(self._fresh_for, self._settings.drain_seconds))
+            )

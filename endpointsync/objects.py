@@ -136,26 +136,38 @@ def _state(conditions: Any) -> State:
     return State.DRAINING if draining else State.UNREADY
 
 
-def _slice(raw: Any, key: str, version: str, service: str) -> Slice:
-    ports = tuple(map(_port, field(raw, "ports", NO_ITEMS)))
-    problems = [f"port {p.number} is not usable" for p in ports if not 0 < p.number < 65536]
+def _zones(endpoint: Any) -> tuple[str, ...]:
+    hinted = field(field(endpoint, "hints", NO_FIELDS), "forZones", NO_ITEMS)
+    return tuple([sys.intern(field(zone, "name", "")) for zone in hinted])
+
+
+def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
+    """This runs for every pod in the cluster, so the usual cases are tried first."""
     is_fqdn = field(raw, "addressType", "") == "FQDN"
     if is_fqdn:
         problems.append("address type FQDN is not supported")
-    endpoints = []
+    endpoints, ready = [], State.READY
     for endpoint in field(raw, "endpoints", NO_ITEMS):
-        state = _state(field(endpoint, "conditions", NO_FIELDS))
-        hinted = field(field(endpoint, "hints", NO_FIELDS), "forZones", NO_ITEMS)
-        zones = tuple([sys.intern(field(zone, "name", "")) for zone in hinted])
-        for address in field(endpoint, "addresses", NO_ITEMS):
+        addresses, conditions = field(endpoint, "addresses", NO_ITEMS), endpoint.get("conditions")
+        is_ready = conditions is None or (type(conditions) is dict and conditions.get("ready"))
+        state = ready if is_ready is True else _state(conditions)
+        zones = _zones(endpoint) if "hints" in endpoint else ()
+        for address in addresses:
             if type(address) is not str:
                 raise TypeError("an address is of the wrong type")
             usable = not is_fqdn and peers.is_pod_address(address)
             if not usable:
                 problems.append(f"{address[:64]!r} is not a pod address")
-            elif ".0" in f".{address}" and _LEADING_ZERO.search(address):
+            elif (".0" in address or address[0] == "0") and _LEADING_ZERO.search(address):
                 problems.append(f"{address!r} has leading zeros, which are read as decimal")
             endpoints.append(Endpoint(address, state if usable else State.INVALID, zones))
+    return endpoints
+
+
+def _slice(raw: Any, key: str, version: str, service: str) -> Slice:
+    ports = tuple(map(_port, field(raw, "ports", NO_ITEMS)))
+    problems = [f"port {p.number} is not usable" for p in ports if not 0 < p.number < 65536]
+    endpoints = _endpoints(raw, problems)
     return Slice(
         key,
         version,

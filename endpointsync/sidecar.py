@@ -15,8 +15,8 @@ from endpointsync.engine import Engine
 from endpointsync.settings import MIB, Settings
 from endpointsync.timing import Alarm, Backoff
 
-# The margin must hold all that we can allocate between two looks.
-_MEMORY_SHARE, _MEMORY_SECONDS = 0.85, 0.25
+_MEMORY_SHARE = 0.85
+_FASTEST_GROWTH = 100 * MIB  # a second; we look again before this could reach the limit
 _REREAD_FILES_SECONDS = 10  # in case the kernel's notifications fail
 
 
@@ -81,8 +81,8 @@ class Sidecar:
             watch_filter=None,
             recursive=False,  # the kubelet swaps a link in the directory itself
             stop_event=self.api.directories_changed,
-            debounce=200,
-            step=100,
+            debounce=400,
+            step=200,
             rust_timeout=_REREAD_FILES_SECONDS * 1000,
             yield_on_timeout=True,
         ):
@@ -132,11 +132,16 @@ class Sidecar:
 
     async def _until_engine_must_stop(self) -> bool:
         """Returns whether memory is the reason."""
-        limit = self._memory_limit
+        limit, wait = self._memory_limit, None
         while self.settings.mode != "off":
-            if limit and (used := memory.resident()) > limit * _MEMORY_SHARE:
-                self.idle_because = f"near the memory limit: {used // MIB} of {limit // MIB} MiB"
-                logs.warning("handing everything back", reason=self.idle_because)
-                return True
-            await self._reconfigured.sleep(_MEMORY_SECONDS if limit else None)
+            if limit:
+                used = memory.resident()
+                if used > limit * _MEMORY_SHARE:
+                    self.idle_because = (
+                        f"near the memory limit: {used // MIB} of {limit // MIB} MiB"
+                    )
+                    logs.warning("handing everything back", reason=self.idle_because)
+                    return True
+                wait = (limit - used) / _FASTEST_GROWTH
+            await self._reconfigured.sleep(wait)
         return False

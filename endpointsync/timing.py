@@ -9,6 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.002
+_TURNS = 4  # of the event loop, for an event to get from its socket to nginx
 
 
 def jitter(seconds: float) -> float:
@@ -43,6 +44,6 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         yield item
         if time.monotonic() - resumed > _SLICE_SECONDS:
-            # An event takes several turns of the loop to reach nginx; sleep(0) would allow one.
-            await asyncio.sleep(0.0005)
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
             resumed = time.monotonic()

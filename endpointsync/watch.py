@@ -19,7 +19,7 @@ from endpointsync.objects import Kind, Object, Slice
 from endpointsync.store import Store
 from endpointsync.timing import Backoff, paced
 
-_GONE = 410
+_POSITION_REFUSED = (400, 410, 422, 504)  # unreadable, too old, or from the future
 _LONGEST_LIST_SECONDS = 300  # a continue token lasts no longer
 
 # Called with the kind, a Service that a change has touched, and Kubernetes' time for that change.
@@ -98,7 +98,7 @@ class Watcher:
             self._relist_wanted = True
             raise ApiError(f"cannot {action}: {error}") from error
         except ApiError as error:
-            self._relist_wanted |= error.status == _GONE
+            self._relist_wanted |= error.status in _POSITION_REFUSED
             raise
         if reader.mid_event:
             raise ApiError(f"cannot {action}: the stream was cut inside an event")
@@ -108,7 +108,7 @@ class Watcher:
         if event.type == "ERROR":
             status = event.object if isinstance(event.object, dict) else {}
             message = f"cannot watch {self.kind.plural}: {status.get('message')}"
-            raise ApiError(message, _GONE if status.get("code") == _GONE else 0)
+            raise ApiError(message, code if isinstance(code := status.get("code"), int) else 0)
         if event.type == "BOOKMARK":
             with contextlib.suppress(KeyError, TypeError):
                 version = objects.field(event.object["metadata"], "resourceVersion", "")

@@ -45,13 +45,19 @@ end
 
 -- Returns whether the host has a peer for this try, or would have none without us either.
 local function refresh_try()
-  local ctx, record = ngx.ctx, refresh_route()
-  if ctx.balancer then
-    ctx.balancer = merge.successor(ctx.balancer) -- if nil, the host chooses afresh
-  elseif not (record and record.held) then
-    return true
+  local ctx = ngx.ctx
+  local chosen = ctx.balancer
+  if chosen then
+    if not chosen.endpointsync_record then
+      refresh_route() -- its backend may have become ours since
+    end
+    ctx.balancer = merge.successor(chosen)
+    if ctx.balancer then
+      return true
+    end
   end
-  return ctx.balancer or record and record.balancer
+  local record = refresh_route() -- the host chooses afresh
+  return record and record.balancer or not (chosen or record and record.held)
 end
 
 local function merge_before_picks(balancer)

@@ -87,7 +87,7 @@ class Process(subprocess.Popen):
             )
 
     def wait_until(self, condition, seconds=60):
-        until(lambda: self.poll() is not None or condition(), seconds)
+        until(lambda: self.poll() is not None or condition(), seconds, 0.05)
         assert self.poll() is None, f"{self.args[0]} has exited:\n{self.log.read_text()[-3000:]}"
 
     def stop(self):

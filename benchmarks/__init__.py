@@ -1,0 +1,1 @@
+"""Measures endpointsync from outside, by which pod answers a request."""

@@ -1,0 +1,185 @@
+"""What endpointsync costs, and how that grows with the cluster.
+
+Except for the throughput, the lab posts the controller's list here, because the real controller's
+sync time grows with the square of the number of Services.
+"""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.probe import measure
+from benchmarks.rig import Figures, Rig, background, progress, spread
+from benchmarks.rolling import traffic
+from tests.lab import web
+from tests.lab.apps import address
+from tests.lab.process import cpu_seconds, memory_mib, until
+from tests.lab.scripted import View
+
+PODS = 8
+_IMPORTS = "import aiohttp.web, kubernetes.config, orjson, prometheus_client, watchfiles"
+
+
+def resize(rig: Rig, count: int) -> bytes:
+    """Grows the cluster, and posts a backend for each Service. Returns that post."""
+    rig.sidecar.stop()
+    rig.grow(rig.scaled(count), PODS, exposed=False)
+    view = View(rig.lab.cluster)
+    for app in rig.apps:
+        app.host = app.backend
+    backends = [view.backend(app.backend, ("shop", app.name), 80, {}) for app in rig.apps]
+    post = json.dumps(backends, separators=(",", ":")).encode()
+    rig.ingress.post(post)
+    return post
+
+
+def _timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def _workers_cpu(rig: Rig) -> float:
+    return sum(map(cpu_seconds, rig.ingress.workers()))
+
+
+def cold_start(rig: Rig) -> Figures:
+    cluster, sidecar = rig.lab.cluster, rig.sidecar
+    bare = [sys.executable, "-m", "benchmarks.bare_list", cluster.url, cluster.ca, rig.lab.token]
+    rig.switch(ours=True)
+    lists, imports, starts, peaks = [], [], [], []
+    for _ in range(3):
+        sidecar.stop()
+        sidecar.control("release", {})  # so that every entry must be pushed again
+        lists.append(float(subprocess.check_output(bare)))
+        imports.append(_timed(lambda: subprocess.check_call([sys.executable, "-c", _IMPORTS])))
+        starts.append(_timed(sidecar.start))
+        assert sidecar.plane()["entries_pushed"] >= len(rig.apps)
+        peaks.append(memory_mib(sidecar.process.pid, "VmHWM"))
+    return {
+        "services": len(rig.apps),
+        "bare_list": spread(lists),
+        "interpreter": spread(imports),
+        "to_healthy": spread(starts),
+        "sidecar_peak_mib": round(max(peaks), 1),
+        "dict_used_mib": round(sidecar.metric("dict_used_bytes") / 2**20, 1),
+    }
+
+
+def relist(rig: Rig) -> Figures:
+    """Restarting the API server expires both watches."""
+    sidecar = rig.sidecar
+    rig.switch(ours=True)
+    Path(f"/proc/{sidecar.process.pid}/clear_refs").write_text("5")  # resets the peak
+    before = memory_mib(sidecar.process.pid)
+    rig.lab.cluster.namespace("later")  # so that the restart is at a newer version than the watches
+    rig.lab.cluster.restart_apiserver()
+    until(lambda: sidecar.metric("lists_total") >= 4, 120, 1)
+    peak = memory_mib(sidecar.process.pid, "VmHWM")
+    return {"services": len(rig.apps), "before_mib": round(before, 1), "peak_mib": round(peak, 1)}
+
+
+def idle(rig: Rig) -> Figures:
+    def api_requests() -> float:
+        text = rig.lab.cluster.send("/metrics").text
+        pattern = r'^apiserver_request_total\{.*resource="endpointslices".*\} (\S+)$'
+        return sum(map(float, re.findall(pattern, text, re.MULTILINE)))
+
+    rig.sidecar.set(memory_limit="256m")  # as in the manifests, so that it has one to watch
+    rig.switch(ours=True)
+    rig.sidecar.set(memory_limit="")
+    time.sleep(2)
+    seconds, pid, requests = rig.scaled(60), rig.sidecar.process.pid, api_requests()
+    before = cpu_seconds(pid)
+    time.sleep(seconds)
+    return {
+        "percent_of_a_core": round((cpu_seconds(pid) - before) / seconds * 100, 3),
+        "slice_requests_per_minute": round((api_requests() - requests) / seconds * 60),
+    }
+
+
+def cpu_per_change(rig: Rig) -> Figures:
+    rig.switch(ours=True)
+    measure(rig, rig.apps[:1], rig.scaled(100), 0.005)
+    count, pid = rig.scaled(300), rig.sidecar.process.pid
+    costs: dict[str, list[float]] = {"sidecar": [], "nginx": []}
+    for _ in range(5):
+        before = cpu_seconds(pid), _workers_cpu(rig)
+        for app in rig.apps[:count]:
+            app.set([pod := rig.new_address()])
+            time.sleep(0.005)
+            until(lambda app=app, pod=pod: rig.ingress.get(app.host).outcome == pod, step=0.005)
+        costs["sidecar"].append((cpu_seconds(pid) - before[0]) / count)
+        costs["nginx"].append((_workers_cpu(rig) - before[1]) / count)
+    return {"backends": len(rig.apps)} | {part: spread(each) for part, each in costs.items()}
+
+
+def throughput(rig: Rig) -> Figures:
+    """Both sides get the same writes, since the API server shares the machine. The controller is
+    frozen, or its syncs would take one of the cores at random."""
+    rig.ingress.free = False
+    rig.ingress.sync()
+
+    def change(number: int) -> None:
+        rig.apps[number % 100].set([address(40_000 + (number + n) % 9973) for n in range(PODS)])
+
+    def run_wrk(seconds: int) -> tuple[float, float]:
+        before, url = _workers_cpu(rig), f"http://127.0.0.1:{rig.ingress.port}/"
+        command = ["wrk", "-t1", "-c32", f"-d{seconds}", "-H", f"Host: {rig.apps[0].host}", url]
+        output = subprocess.check_output(command, text=True)
+        assert "Non-2xx" not in output, output
+        count = int(re.findall(r"(\d+) requests in", output)[0])
+        return float(re.findall(r"Requests/sec: +(\S+)", output)[0]), count / (
+            _workers_cpu(rig) - before
+        )
+
+    rates: dict[tuple[str, bool], list[tuple[float, float]]] = {}
+    for turn in range(rig.scaled(8)):
+        progress(f"  turn {turn + 1}")
+        for ours in (False, True)[:: 1 if turn % 2 else -1]:
+            rig.switch(ours)
+            run_wrk(1)
+            rates.setdefault(("idle", ours), []).append(run_wrk(3))
+            with background(change, 0.01):
+                rates.setdefault(("changing", ours), []).append(run_wrk(3))
+    figures: Figures = {}
+    for state in ("idle", "changing"):
+        pairs = list(zip(rates[state, True], rates[state, False], strict=True))
+        figures[state] = {"stock_requests_per_s": round(statistics.median(s[0] for _, s in pairs))}
+        for column, name in enumerate(("ratio", "ratio_per_worker_cpu_second")):
+            ratios = sorted(round(ours[column] / stock[column], 3) for ours, stock in pairs)
+            middle = round(statistics.median(ratios), 3)
+            figures[state][name] = {"min": ratios[0], "p50": middle, "max": ratios[-1]}
+    return figures
+
+
+def stall(rig: Rig, post: bytes) -> Figures:
+    """The longest request while the controller posts a list with one change, again and again."""
+    interval = 3.3 if len(rig.apps) > 10_000 else 1.1
+    head, weight, tail = post.rpartition(b'"weight":0')
+    assert weight
+
+    def repost(number: int) -> None:
+        body = b'%b"weight":%d%b' % (head, number % 9 + 1, tail)
+        assert web.request(rig.ingress.status_port, "/configuration/backends", body).status == 201
+
+    figures: Figures = {"backends": len(rig.apps), "post_mib": round(len(post) / 2**20, 1)}
+    for side in ("stock", "endpointsync"):
+        rig.switch(ours=side != "stock")
+        with background(repost, interval) as posts:
+            until(lambda: posts() >= 3, 60)
+            with traffic(rig, [rig.apps[1].host], 0.001) as samples:
+                time.sleep(interval * rig.scaled(12))
+        longest: dict[int, float] = {}
+        for sample in samples:
+            assert isinstance(sample.outcome, str)
+            turn = int((sample.began - samples[0].began) / interval)
+            longest[turn] = max(longest.get(turn, 0), sample.ended - sample.began)
+        memory = round(max(memory_mib(pid, "VmHWM") for pid in rig.ingress.workers()))
+        figures[side] = spread(list(longest.values())) | {"worker_peak_mib": memory}
+    return figures

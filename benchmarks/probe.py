@@ -1,0 +1,147 @@
+"""Times changes from the start of their write to the first request that reaches the new pod.
+
+A bare watcher sees each event and sends a request at once. When that one request is answered is
+the floor; the requests then go on until the new pod answers. Nothing polls before the event, so the
+measuring takes no CPU from the API server, and no result can be below its own floor.
+"""
+
+import asyncio
+import contextlib
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+import aiohttp
+import orjson
+
+from benchmarks.rig import Rig
+from tests.lab.apps import App, slice_body
+from tests.lab.cluster import path
+
+Reach = Callable[[App, str], Awaitable[bool]]  # whether this pod answers for the app
+_PATIENCE_SECONDS = 600
+
+
+class Probe:
+    def __init__(self, rig: Rig, session: aiohttp.ClientSession) -> None:
+        self.reach: Reach = self.request
+        self._rig, self._session = rig, session
+        self._awaited: dict[str, asyncio.Future[None]] = {}
+        self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+        self._connections = asyncio.Semaphore(32)
+
+    async def watch(self, ready: asyncio.Event) -> None:
+        slices = path("EndpointSlice", "shop")
+        async with self._session.get(slices, params={"limit": "1"}) as response:
+            version = (await response.json())["metadata"]["resourceVersion"]
+        query = {"watch": "true", "resourceVersion": version}
+        async with self._session.get(slices, params=query, read_bufsize=2**21) as response:
+            ready.set()
+            async for line in response.content:
+                name = orjson.loads(line)["object"]["metadata"]["name"]
+                if seen := self._awaited.pop(name, None):
+                    seen.set_result(None)
+        raise ConnectionError("the bare watch has ended")
+
+    async def request(self, app: App, pod: str) -> bool:
+        async with self._connections:
+            while True:
+                port = self._rig.ingress.port
+                pair = (
+                    self._idle.pop(0)
+                    if self._idle
+                    else await asyncio.open_connection("127.0.0.1", port)
+                )
+                try:
+                    pair[1].write(b"HEAD / HTTP/1.1\r\nHost: %b\r\n\r\n" % app.host.encode())
+                    head = (await pair[0].readuntil(b"\r\n\r\n")).decode()
+                except (OSError, asyncio.IncompleteReadError):
+                    pair[1].close()  # a reload closes idle connections
+                    continue
+                self._idle.append(pair)
+                return f"X-Pod: {pod}\r" in head
+
+    async def _write(self, app: App, pod: str) -> None:
+        name = f"{app.name}-1"
+        body = orjson.dumps(slice_body("shop", app.name, name, [pod], app.slice_ports))
+        async with self._session.put(path("EndpointSlice", "shop", name), data=body) as response:
+            assert response.status == 200, await response.text()
+            await response.read()
+
+    async def _follow(self, app: App, pod: str, seen: asyncio.Future[None], land: bool) -> float:
+        await seen
+        began = time.perf_counter()
+        while not await self.reach(app, pod) and land:
+            # The pause grows with the wait, and adds at most a twentieth to it.
+            if (pause := (time.perf_counter() - began) / 20) > 0.001:
+                await asyncio.sleep(min(pause, 0.02))
+        return time.perf_counter()
+
+    async def move(self, apps: Sequence[App], land: bool = True) -> float:
+        """Moves these Services at once. Returns the seconds until the last has landed or, without
+        `land`, until the floor."""
+        moves = [(app, self._rig.new_address()) for app in apps]
+        followers = []
+        for app, pod in moves:
+            seen = self._awaited[f"{app.name}-1"] = asyncio.get_running_loop().create_future()
+            followers.append(asyncio.create_task(self._follow(app, pod, seen, land)))
+        await asyncio.sleep(0)
+        began = time.perf_counter()
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            await asyncio.gather(*(self._write(app, pod) for app, pod in moves))
+            return max(await asyncio.gather(*followers)) - began
+
+    async def series(
+        self, apps: Sequence[App], count: int, pause: float, land: bool = True
+    ) -> list[float]:
+        results = []
+        for _ in range(count):
+            await asyncio.sleep(pause)
+            results.append(await self.move(apps, land))
+        return results
+
+    def close(self) -> None:
+        for _, writer in self._idle:
+            writer.close()
+
+
+@contextlib.asynccontextmanager
+async def probing(rig: Rig) -> AsyncIterator[Probe]:
+    cluster, ready = rig.lab.cluster, asyncio.Event()
+    context = ssl.create_default_context(cafile=cluster.ca)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    options: dict[str, Any] = {
+        "headers": {"Authorization": f"Bearer {cluster.token}", "Content-Type": "application/json"},
+        "connector": aiohttp.TCPConnector(ssl=context, limit=51, keepalive_timeout=600),
+        "timeout": aiohttp.ClientTimeout(total=None),
+    }
+    async with (
+        aiohttp.ClientSession(cluster.url, **options) as session,
+        asyncio.TaskGroup() as tasks,
+    ):
+        probe = Probe(rig, session)
+        watching = tasks.create_task(probe.watch(ready))
+        await ready.wait()
+        yield probe
+        watching.cancel()
+        probe.close()
+
+
+def measure(
+    rig: Rig,
+    apps: Sequence[App],
+    count: int,
+    pause: float,
+    land: bool = True,
+    reach: Reach | None = None,
+) -> list[float]:
+    """`count` moves, after one that only opens the connections."""
+
+    async def run() -> list[float]:
+        async with probing(rig) as probe:
+            probe.reach = reach or probe.reach
+            await probe.move(apps, land=False)
+            return await probe.series(apps, count, pause, land)
+
+    return asyncio.run(run())

@@ -1,0 +1,102 @@
+"""An ingress pod that can switch between stock and endpointsync, and the cluster that it serves."""
+
+import contextlib
+import itertools
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tests.lab.apps import App, address
+from tests.lab.ingress import Ingress
+from tests.lab.process import until
+from tests.lab.session import Lab
+from tests.lab.sidecar import Sidecar
+
+Figures = dict[str, Any]
+_BEGAN = time.monotonic()
+_BACKGROUND_SECONDS = 900
+
+
+def progress(text: str) -> None:
+    minutes, seconds = divmod(int(time.monotonic() - _BEGAN), 60)
+    print(f"[{minutes:2}:{seconds:02}] {text}", file=sys.stderr, flush=True)
+
+
+def spread(seconds: Sequence[float]) -> Figures:
+    ordered = sorted(round(each * 1000, 2) for each in seconds)
+    return {
+        "count": len(ordered),
+        "min_ms": ordered[0],
+        "p50_ms": round(statistics.median(ordered), 2),
+        "p99_ms": ordered[round(0.99 * (len(ordered) - 1))],
+        "max_ms": ordered[-1],
+    }
+
+
+class Rig:
+    def __init__(self, lab: Lab, ingress: Ingress, sidecar: Sidecar, scale: float) -> None:
+        self.lab, self.ingress, self.sidecar, self.scale = lab, ingress, sidecar, scale
+        self.apps: list[App] = []
+        self._addresses = itertools.count()
+
+    def scaled(self, number: int) -> int:
+        return max(2, round(number * self.scale))
+
+    def new_address(self) -> str:
+        """One that no pod has had lately. Those from 30,000 on are left to the scenarios."""
+        return address(next(self._addresses) % 30_000)
+
+    def grow(self, count: int, pods: int, exposed: bool) -> None:
+        progress(f"creating Services {len(self.apps) + 1} to {count}")
+        added = [App(self.lab.cluster, f"app{n}") for n in range(len(self.apps), count)]
+        work = [(app, [self.new_address() for _ in range(pods)]) for app in added]
+        # Each cluster IP takes the API server longer to allocate than the one before.
+        spec = {"clusterIP": "None"} if count > 5000 else None
+        self.lab.cluster.each(
+            lambda job: job[0].create(job[1], None, spec, None, exposed), work, 16
+        )
+        self.apps += added
+
+    def switch(self, ours: bool) -> None:
+        """Stock has no loader, so nginx runs none of our Lua."""
+        self.sidecar.stop()
+        if ours:
+            self.sidecar.install()
+        else:
+            (self.ingress.mount / "safe.lua").unlink(missing_ok=True)
+        self.ingress.reload()
+        expected = 401 if ours else 404
+        until(lambda: self.sidecar.control("state", Authorization=None).status == expected, 300)
+        until(lambda: not self.ingress.workers("is shutting down"), 300)
+        if ours:
+            self.sidecar.start()
+
+
+@contextlib.contextmanager
+def background(step: Callable[[int], object], interval: float) -> Iterator[Callable[[], int]]:
+    """Repeats `step` in a process of its own, which keeps it from holding up the measuring one.
+
+    Yields a function that tells how many steps are done.
+    """
+    context = multiprocessing.get_context("fork")
+    stopped, done = context.Event(), context.Value("i", 0)
+
+    def repeat() -> None:
+        began = time.monotonic()
+        for number in range(int(_BACKGROUND_SECONDS / interval)):
+            if stopped.wait(max(0, began + number * interval - time.monotonic())):
+                return
+            step(number)
+            done.value = number + 1
+
+    process = context.Process(target=repeat, daemon=True)
+    process.start()
+    try:
+        yield lambda: int(done.value)
+    finally:
+        stopped.set()
+        process.join()
+    assert process.exitcode == 0, "a background job has failed"

@@ -1,0 +1,88 @@
+"""The targets, each as a ratio or a count from one run."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.rig import Figures
+
+
+class Target(NamedTuple):
+    measure: str
+    value: float
+    bound: float
+    at_least: bool
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.bound if self.at_least else self.value <= self.bound
+
+    def __str__(self) -> str:
+        wanted = f"{'at least' if self.at_least else 'at most'} {self.bound:g}"
+        return (
+            f"{self.measure:<58}{self.value:>9.2f}  {wanted:<14}{'met' if self.met else 'MISSED'}"
+        )
+
+
+def evaluate(figures: Figures) -> list[Target]:
+    """Leaves out those whose scenarios have not run."""
+    found = []
+
+    def get(path: str) -> float:
+        value = figures
+        for key in path.split():
+            value = value[key]
+        return float(value)  # type: ignore[arg-type]
+
+    def add(measure: str, value: Callable[[], float], bound: float, at_least: bool = False) -> None:
+        with contextlib.suppress(KeyError):
+            found.append(Target(measure, round(value(), 3), bound, at_least))
+
+    def ratio(measure: str, top: str, bottom: str, bound: float, at_least: bool = False) -> None:
+        add(measure, lambda: get(top) / get(bottom), bound, at_least)
+
+    def plain(measure: str, path: str, bound: float, at_least: bool = False) -> None:
+        add(measure, lambda: get(path), bound, at_least)
+
+    for name in ("quiet", "churn"):
+        for rank, bound in (("p50", 1.3), ("p99", 2)):
+            ours, floor = f"{name} endpointsync {rank}_ms", f"{name} floor {rank}_ms"
+            ratio(f"{name}: {rank} over the floor", ours, floor, bound)
+    plain("quiet: sidecar peak memory, MiB", "quiet sidecar_peak_mib", 100)
+    for name, bound in (("quiet", 100), ("storm", 1000)):
+        stock, ours = f"{name} stock p50_ms", f"{name} endpointsync p50_ms"
+        ratio(f"{name}: p50, times faster than stock", stock, ours, bound, True)
+    plain("storm: failed requests", "storm endpointsync failed", 0)
+    for name in ("burst_50", "burst_1000"):
+        ratio(
+            f"{name}: last over the floor",
+            f"{name} endpointsync p50_ms",
+            f"{name} floor p50_ms",
+            1.5,
+        )
+    for name in ("fifty_services", "fifty_ports"):
+        ratio(f"streams: {name} over one", f"streams {name} p50_ms", "streams one p50_ms", 10)
+    for part in ("sidecar", "nginx"):
+        large, small = (f"cpu_{size} {part} p50_ms" for size in (30000, 3000))
+        ratio(f"CPU per change, 30,000 over 3,000 backends: {part}", large, small, 1.2)
+    for state in ("idle", "changing"):
+        plain(f"throughput over stock: {state}", f"throughput {state} ratio p50", 0.97, True)
+    plain("cold_5000: sidecar peak memory, MiB", "cold_5000 sidecar_peak_mib", 100)
+    large, small = (f"cold_{size} sidecar_peak_mib" for size in (50000, 5000))
+    ratio("cold_50000: memory over cold_5000", large, small, 10)
+    for name in ("cold_5000", "cold_50000"):
+
+        def start(name: str = name) -> float:
+            own = get(f"{name} to_healthy p50_ms") - get(f"{name} interpreter p50_ms")
+            return own / get(f"{name} bare_list p50_ms")
+
+        add(f"{name}: start, less the interpreter's, over a bare list", start, 3)
+    plain("idle: percent of a core", "idle percent_of_a_core", 0.5)
+    for name in ("stall_3000", "stall_30000"):
+        ratio(
+            f"{name}: longest request over stock's",
+            f"{name} endpointsync max_ms",
+            f"{name} stock max_ms",
+            0.2,
+        )
+    return found
