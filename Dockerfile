@@ -6,11 +6,15 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
 RUN python3 -m venv /tools && python3 -m venv --without-pip /opt/endpointsync
 COPY requirements.lock .
-RUN /tools/bin/pip --python /opt/endpointsync/bin/python install --require-hashes -r requirements.lock
+RUN /tools/bin/pip --python /opt/endpointsync/bin/python install --no-compile --require-hashes \
+    -r requirements.lock
 COPY pyproject.toml README.md LICENSE ./
 COPY lua lua
 COPY endpointsync endpointsync
 RUN /tools/bin/pip --python /opt/endpointsync/bin/python install --no-deps .
+# The root is read-only at run time, so bytecode is written now: only for what we import, which
+# leaves out most of the Kubernetes client.
+RUN /opt/endpointsync/bin/python -I -c "import endpointsync.commands.run, kubernetes.config, anyio._backends._asyncio"
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/endpointsync /opt/endpointsync

@@ -11,7 +11,7 @@ from endpointsync.audit import Audit
 from endpointsync.controller import Controller
 from endpointsync.nginx import Channel, NginxError
 from endpointsync.objects import Kind
-from endpointsync.overrides import pause_file
+from endpointsync.overrides import is_paused
 from endpointsync.plane import Plane
 from endpointsync.push import Stance
 from endpointsync.resolve import Rules
@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, api: Api, controller: Controller, settings: Settings) -> None:
         self.controller, self.store = controller, Store()
         self._api, self._alarm = api, Alarm()
-        self._settings, self._pause_file = settings, pause_file(settings)
+        self._settings = settings
         self.watchers = {
             kind: Watcher(api, kind, controller.namespace, self.store, self._touch) for kind in Kind
         }
@@ -100,7 +100,7 @@ class Engine:
         return Rules(self.controller.zone, self.controller.version, **options)
 
     def _stance(self) -> Stance:
-        if self._settings.mode != "enforce" or self._pause_file.exists():
+        if self._settings.mode != "enforce" or is_paused(self._settings):
             return Stance.WATCH
         if not self.stale:
             return Stance.HOLD

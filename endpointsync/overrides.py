@@ -1,5 +1,6 @@
 """What an operator changes while we run: the files in the config directory, and the pause."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,10 @@ from endpointsync.settings import LIVE, PREFIX, VARIABLES, Settings, SettingsErr
 def pause_file(settings: Settings) -> Path:
     """It lies in the pod's emptyDir, so it outlives a restart of either container."""
     return settings.lua_dir / "paused"
+
+
+def is_paused(settings: Settings) -> bool:
+    return os.path.exists(pause_file(settings))  # unlike Path.exists, it never raises
 
 
 def _text(path: Path) -> str:

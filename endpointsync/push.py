@@ -48,7 +48,7 @@ class Pusher:
         self.on_reply: Callable[[Reply], None] = lambda reply: None
         self._snapshot, self._channel, self._stance = snapshot, channel, stance
         self._plane = "stream" if snapshot.stream else "http"
-        self._has_claimed = self._inventoried = False
+        self._has_claimed = self._inventoried = self._reading_entries = False
         self._not_before: dict[str, float] = {}
         self._retry_at = 0.0
         snapshot.on_change = self.alarm.set
@@ -140,9 +140,12 @@ class Pusher:
 
     async def _take_inventory(self) -> None:
         # An empty push first: it renews an inherited lease, and outdates any push still under way.
-        if not await self._push({}):
+        # But only once, or failing to read the entries would keep them in effect for ever.
+        if not (self._reading_entries or await self._push({})):
             return
+        self._reading_entries = True
         found, snapshot = await self._channel.entries(), self._snapshot
+        self._reading_entries = False
         async for name, entry in paced(found.items()):
             if entry and entry != snapshot.entry(name):
                 snapshot.inherit(name, entry, time.monotonic())

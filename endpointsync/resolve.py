@@ -51,7 +51,7 @@ def find_port(service: Service, wanted: str, protocol: str | None) -> Target | N
                 return Target(service, port, "TCP")
         elif port.protocol == protocol and (
             port.number == int(wanted)
-            if re.fullmatch(r"\+?[0-9]+", wanted)
+            if re.fullmatch(r"\+?[0-9]{1,10}", wanted)
             else port.name == wanted
         ):
             return Target(service, port, protocol)

@@ -49,7 +49,7 @@ class Sidecar:
 
     @property
     def paused(self) -> bool:
-        return overrides.pause_file(self.settings).exists()
+        return overrides.is_paused(self.settings)
 
     def _reread(self) -> None:
         settings, problems = overrides.read(self._base, self.settings)

@@ -1,4 +1,4 @@
-"""One HTTP/1.0 exchange with our Lua module, on a connection of its own.
+"""One HTTP/1.0 exchange on loopback, with our Lua module or with the running sidecar.
 
 nginx's status port keeps no connection alive, and a general client's set-up for a new one took as
 long as all the rest of a change's way through the sidecar. This one sends in the turn of the event

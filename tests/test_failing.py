@@ -91,6 +91,21 @@ def test_a_fenced_sidecar_waits_for_the_other_ones_lease(lab, ingress, sidecar, 
     assert ingress.served(app.host) == {B}
 
 
+def test_a_sidecar_that_cannot_take_over_lets_the_lease_end(lab, ingress, sidecar, start):
+    ingress.expect_complaints = True
+    app = lab.app("web", [A])
+    start(lease_seconds=5)
+    app.set([B])
+    sidecar.acknowledged(app.backend, B)
+    ingress.lua('require("cjson.endpointsync.store").names = error')
+    sidecar.stop()
+    sidecar.start(healthy=False)
+    until(lambda: "nginx answered 500" in sidecar.health())
+    until(lambda: ingress.served(app.host) == {A})
+    ingress.reload()
+    sidecar.acknowledged(app.backend, B)
+
+
 def test_a_crashed_worker_comes_back_on_the_new_list(lab, ingress, sidecar, start):
     ingress.expect_complaints = True
     app = lab.app("web", [A])

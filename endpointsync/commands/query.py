@@ -1,31 +1,30 @@
 """`status`, `diff`, `explain` and `wait`: ask the running sidecar, and show its answer."""
 
 import asyncio
+import ipaddress
 import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from urllib.parse import urlencode
 
-import aiohttp
-
+from endpointsync import wire
 from endpointsync.commands import CommandError
-from endpointsync.settings import Settings
+from endpointsync.settings import Address, Settings
 
 _MOST_LISTED = 20
 
 
 async def ask(settings: Settings, route: str, seconds: float = 10, **query: str) -> Any:
     host, port = settings.health_addr
-    host = "[::1]" if host == "::1" else host if host.startswith("127.") else "127.0.0.1"
+    host = host if ipaddress.ip_address(host).is_loopback else "127.0.0.1"
+    request = f"GET /{route}?{urlencode(query, errors='replace')} HTTP/1.0\r\n\r\n".encode()
     try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=seconds)) as session,
-            session.get(f"http://{host}:{port}/{route}", params=query) as response,
-        ):
-            answer = await response.json()
-    except (aiohttp.ClientError, OSError) as error:
+        status, body = await wire.exchange(host, port, request, seconds)
+        answer = json.loads(body)
+    except (OSError, ValueError) as error:
         detail = str(error) or "it did not answer in time"
-        raise CommandError(f"no sidecar answers at {host}:{port}: {detail}") from error
-    if response.status != 200:
+        raise CommandError(f"no sidecar answers at {Address(host, port)}: {detail}") from error
+    if status != 200:
         raise CommandError(answer["error"])
     return answer
 
