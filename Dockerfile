@@ -12,9 +12,11 @@ COPY pyproject.toml README.md LICENSE ./
 COPY lua lua
 COPY endpointsync endpointsync
 RUN /tools/bin/pip --python /opt/endpointsync/bin/python install --no-deps .
-# The root is read-only at run time, so bytecode is written now: only for what we import, which
-# leaves out most of the Kubernetes client.
-RUN /opt/endpointsync/bin/python -I -c "import endpointsync.commands.run, kubernetes.config, anyio._backends._asyncio"
+# We use only the Kubernetes client's configuration, so its second, asynchronous copy goes. The root
+# is read-only at run time, so bytecode is written now, for just the modules that we import.
+RUN rm -r /opt/endpointsync/lib/python*/site-packages/kubernetes/aio \
+    && /opt/endpointsync/bin/python -I -c \
+    "import endpointsync.commands.run, kubernetes.config, anyio._backends._asyncio"
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/endpointsync /opt/endpointsync

@@ -51,9 +51,10 @@ def _workers_cpu(rig: Rig) -> float:
 def cold_start(rig: Rig) -> Figures:
     cluster, sidecar = rig.lab.cluster, rig.sidecar
     bare = [sys.executable, "-m", "benchmarks.bare_list", cluster.url, cluster.ca, rig.lab.token]
-    rig.switch(ours=True)
+    if not (rig.ingress.mount / "safe.lua").exists():
+        rig.switch(ours=True)
     lists, imports, starts, peaks = [], [], [], []
-    for _ in range(3):
+    for _ in range(3 if len(rig.apps) < 10_000 else 2):
         sidecar.stop()
         sidecar.control("release", {})  # so that every entry must be pushed again
         lists.append(float(subprocess.check_output(bare)))
@@ -94,7 +95,7 @@ def idle(rig: Rig) -> Figures:
     rig.switch(ours=True)
     rig.sidecar.set(memory_limit="")
     time.sleep(2)
-    seconds, pid, requests = rig.scaled(60), rig.sidecar.process.pid, api_requests()
+    seconds, pid, requests = rig.scaled(40), rig.sidecar.process.pid, api_requests()
     before = cpu_seconds(pid)
     time.sleep(seconds)
     return {
@@ -139,7 +140,7 @@ def throughput(rig: Rig) -> Figures:
         )
 
     rates: dict[tuple[str, bool], list[tuple[float, float]]] = {}
-    for turn in range(rig.scaled(8)):
+    for turn in range(rig.scaled(6)):
         progress(f"  turn {turn + 1}")
         for ours in (False, True)[:: 1 if turn % 2 else -1]:
             rig.switch(ours)
@@ -174,7 +175,7 @@ def stall(rig: Rig, post: bytes) -> Figures:
         with background(repost, interval) as posts:
             until(lambda: posts() >= 3, 60)
             with traffic(rig, [rig.apps[1].host], 0.001) as samples:
-                time.sleep(interval * rig.scaled(12))
+                time.sleep(interval * rig.scaled(10))
         longest: dict[int, float] = {}
         for sample in samples:
             assert isinstance(sample.outcome, str)

@@ -53,7 +53,7 @@ def churn(rig: Rig) -> Figures:
 
 
 def burst_small(rig: Rig) -> Figures:
-    return compare(rig, rig.apps[:50], rig.scaled(15), 1, 0.4)
+    return compare(rig, rig.apps[:50], rig.scaled(25), 2, 0.4, turns=1)
 
 
 def burst_large(rig: Rig) -> Figures:

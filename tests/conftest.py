@@ -8,11 +8,10 @@ from tests.lab.tamper import Tamper, make_certificate
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
-    capture = config.pluginmanager.getplugin("capturemanager")
-    capture.suspend_global_capture(in_=True)
-    if not config.getoption("tx", None):  # otherwise each worker is started in a lab of its own
+    # With --tx, each worker is started in a lab of its own.
+    if not (lab_package.INSIDE or config.getoption("tx", None)):
+        config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
         lab_package.enter()
-    capture.resume_global_capture()
 
 
 def pytest_terminal_summary(terminalreporter):

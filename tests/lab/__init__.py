@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
+INSIDE = bool(os.environ.get("LAB_INSIDE"))
 TOOLS = ROOT / ".lab" / "tools" / "bin"
 
 
@@ -25,7 +26,7 @@ if (REAL_CONTROLLER or UPSTREAM_LUA) and not UPSTREAM:
 
 def enter():
     """Restarts this program inside a lab, unless it is in one."""
-    if not os.environ.get("LAB_INSIDE"):
+    if not INSIDE:
         script = Path(__file__).with_name("enter")
         os.execv(script, [script, sys.executable, *sys.orig_argv[1:]])
 

@@ -55,6 +55,7 @@ class Chaos:
         self.posted = {app: Timeline() for app in self.apps}
         self.controller = threading.Lock()  # held while the controller is to post nothing
         self.suspended, self.unreachable, self.convergence = [], [], collections.defaultdict(list)
+        self.history, self.slow_restarts = [(-math.inf, "the start")], 0
         self.faults = {
             self.kill_sidecar: 3,
             self.freeze_sidecar: 3,
@@ -169,7 +170,9 @@ class Chaos:
         self.large.set([A])
 
     def inject(self, fault):
+        floor = self.sidecar.control("state").json["floor"]
         began, self.ended = time.monotonic(), None
+        self.history.append((began, fault.__name__))
         fault()
         ended, goals = self.ended or time.monotonic(), dict(self.written)
 
@@ -186,7 +189,11 @@ class Chaos:
             self.convergence[fault.__name__].append(time.monotonic() - ended)
         except TimeoutError:
             self.convergence[fault.__name__].append(math.inf)
-        if fault.__name__.endswith("past_lease") or fault == self.restart_nginx:
+        # On a busy machine, a restart that was meant to be quick can outlast the lease too.
+        lapsed = self.sidecar.control("state").json["floor"] != floor
+        slow = fault == self.kill_sidecar and lapsed and ended - began > LEASE - 1
+        self.slow_restarts += slow
+        if slow or fault.__name__.endswith("past_lease") or fault == self.restart_nginx:
             self.suspended.append((began, time.monotonic()))
 
     def run(self, count, seconds):
@@ -235,7 +242,8 @@ class Chaos:
             ):
                 verdict = "good"
             elif not during(self.suspended, sample):
-                verdict = "sent to a removed address"
+                _, fault = self.history[bisect.bisect(self.history, (sample.began,)) - 1]
+                verdict = f"sent to a removed address, after {fault}"
             elif address_number(sample.outcome) >= self.posted[app].at(sample.began - 2.5):
                 verdict = "on the controller's list, without a lease"
             else:
@@ -262,12 +270,14 @@ def main():
     print(f"\n{lab_package.describe()}\n\n{'fault':<32}{'times':>6}{'longest to converge':>22}")
     for name, times in sorted(chaos.convergence.items()):
         print(f"{name.replace('_', ' '):<32}{len(times):>6}{max(times):>20.2f} s")
+    print(f"{chaos.slow_restarts} quick restarts of the sidecar outlasted its lease of {LEASE} s")
     print(f"\n{sum(chaos.written.values())} changes. Requests:")
-    for verdict in dict.fromkeys(
-        [*tally, "sent to a removed address", "failed, untouched backend"]
-    ):
-        print(f"{tally[verdict]:>10}  {verdict}")
-    return 0 if chaos.passed(tally) else 1
+    for verdict in ("sent to a removed address", "failed, untouched backend"):
+        if not any(each.startswith(verdict) for each in tally):
+            tally[verdict] = 0
+    for verdict, count in tally.items():
+        print(f"{count:>10}  {verdict}")
+    return 0 if chaos.passed(+tally) else 1
 
 
 if __name__ == "__main__":

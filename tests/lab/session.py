@@ -1,11 +1,10 @@
 """The parts of a lab that last for a whole run, and a factory for ingress pods."""
 
 import contextlib
-import os
 import tempfile
 from pathlib import Path
 
-from tests.lab import REAL_CONTROLLER
+from tests.lab import INSIDE, REAL_CONTROLLER
 from tests.lab.apps import App
 from tests.lab.cluster import Cluster
 from tests.lab.pods import Pods
@@ -18,7 +17,7 @@ class Lab(contextlib.ExitStack):
     shared = Path("/run")  # private to the lab, and the same for all that runs in it
 
     def __enter__(self):
-        assert os.environ.get("LAB_INSIDE"), "the lab must run inside tests/lab/enter"
+        assert INSIDE, "the lab must run inside tests/lab/enter"
         super().__enter__()
         try:
             self._root = self.enter_context(tempfile.TemporaryDirectory(prefix="lab-"))

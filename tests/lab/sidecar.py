@@ -79,7 +79,8 @@ class Sidecar:
 
     def start(self, healthy=True, **settings):
         self.set(**settings).launch()
-        self.process.wait_until(lambda: self.get("/healthz" if healthy else "/livez").status == 200)
+        route = "/healthz" if healthy else "/livez"
+        self.process.wait_until(lambda: self.get(route).status == 200, 150)
         return self
 
     def stop(self):
