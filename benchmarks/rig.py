@@ -39,6 +39,7 @@ def spread(seconds: Sequence[float]) -> Figures:
 class Rig:
     def __init__(self, lab: Lab, ingress: Ingress, sidecar: Sidecar, scale: float) -> None:
         self.lab, self.ingress, self.sidecar, self.scale = lab, ingress, sidecar, scale
+        sidecar.patience = 300
         self.apps: list[App] = []
         self._addresses = itertools.count()
 

@@ -42,7 +42,10 @@ def test_the_splitter_decodes_a_list_exactly_or_declines(ingress):
 @pytest.mark.parametrize("state", ["leased", "shadow", "paused", "dead"])
 def test_every_post_arrives_and_only_a_lease_skips_rebuilds(lab, ingress, sidecar, start, state):
     app = lab.app("web", [A])
-    start(mode="shadow" if state == "shadow" else "enforce", lease_seconds=3)
+    start(
+        mode="shadow" if state == "shadow" else "enforce",
+        lease_seconds=3 if state == "dead" else 30,
+    )
     if state == "paused":
         sidecar.command("pause")
     elif state == "dead":
@@ -52,7 +55,9 @@ def test_every_post_arrives_and_only_a_lease_skips_rebuilds(lab, ingress, sideca
     (ours,) = [each for each in ingress.backends() if each["name"] == app.backend]
     ours.pop("service")
     filler = [ours | {"name": f"filler-{number}"} for number in range(2000)]
-    ingress.post([*filler, ours])
+    ingress.post([ours, *filler])
+    last_built = 'return require("cjson.endpointsync.host").balancer("filler-1999") ~= nil'
+    until(lambda: all(ingress.lua(last_built)))
     ingress.lua(COUNT_BUILDS)
     ingress.post([*filler, ours | {"endpoints": [{"address": B, "port": "8080"}]}])
     until(lambda: ingress.served(app.host) == {B})

@@ -20,10 +20,10 @@ VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["versi
 IMAGE = f"endpointsync:{VERSION}"
 NEEDS_CHART = pytest.mark.skipif(not CHART, reason="set LAB_CHART to the ingress-nginx chart")
 VARIANTS = {
-    "values": ("", []),
-    "plain-sidecar": ("", ["--sidecar", "plain"]),
-    "stream": ("", ["--stream"]),
-    "metrics": ("", ["--metrics"]),
+    "values": ("{}", []),
+    "plain-sidecar": ("{}", ["--sidecar", "plain"]),
+    "stream": ("{}", ["--stream"]),
+    "metrics": ("{}", ["--metrics"]),
     "chroot": ("controller: {image: {chroot: true}}", []),
     "host-network": ("controller: {hostNetwork: true, dnsPolicy: ClusterFirstWithHostNet}", []),
 }
@@ -165,7 +165,8 @@ def test_merging_finds_the_chart_inside_another_and_in_helms_own_output():
         ("controller: {extraVolumes: oops}", "extraVolumes in your values must be a list"),
         ("controller:\n\tkind: x", "line 2"),
         ("[1]", "does not hold a map"),
-        ("", "--image is needed"),
+        ("null", "--image is needed"),
+        ("\n", "is empty"),
     ],
 )
 def test_values_that_cannot_be_merged_are_refused_with_the_cause(values, cause):

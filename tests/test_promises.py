@@ -78,7 +78,7 @@ def test_real_pods_roll_through_the_real_slice_controller(lab, ingress, sidecar,
 
 def test_an_older_list_never_comes_back(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
-    start()
+    start(lease_seconds=60)
     old = ingress.backends()
     app.set([B])
     sidecar.acknowledged(app.backend, B)

@@ -75,7 +75,7 @@ def test_a_renamed_port_never_empties_the_backend(lab, ingress, sidecar, start, 
 @pytest.mark.parametrize("change", ["port", "name", "name, slices first"])
 def test_the_old_backend_serves_until_the_reload(lab, ingress, sidecar, start, change):
     old = lab.app("web", [A], spec={"selector": {"app": "web"}})
-    start()
+    start(lease_seconds=60)
     old.set([B])
     sidecar.acknowledged(old.backend, B)
     with Load(ingress.port, [old.host]) as load:
@@ -129,7 +129,7 @@ def test_colliding_names_serve_only_the_confirmed_service(lab, ingress, sidecar,
     mine = lab.app("b-c", [A], spec=specs[0], namespace="a")
     other = lab.app("c", [C], spec=specs[1], namespace="a-b", exposed=False, host=mine.host)
     assert mine.backend == other.backend
-    start()
+    start(lease_seconds=60)
     mine.set([B])
     sidecar.acknowledged(mine.backend, B)
     with Load(ingress.port, [mine.host]) as load:

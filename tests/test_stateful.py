@@ -29,9 +29,17 @@ STEPS = 400
 SEEDS = range(int(os.environ.get("LAB_SEEDS", "3")))
 # Workers poll for posts once a second. This has them do it now.
 POLL = """
-local host = require("cjson.endpointsync.host")
-host.forget_last_sync()
-host.sync_backends()
+local function upvalue(owner, wanted)
+  for index = 1, debug.getinfo(owner, "u").nups do
+    local name, value = debug.getupvalue(owner, index)
+    if name == wanted then return value end
+  end
+  error("no upvalue " .. wanted)
+end
+local poll = upvalue(require("cjson.endpointsync.intake").attach, "poll")
+while upvalue(poll, "polling") do ngx.sleep(0.001) end
+require("cjson.endpointsync.host").forget_last_sync()
+poll()
 """
 
 

@@ -43,7 +43,7 @@ def reached(ingress):
 
 
 def test_a_change_is_in_effect_at_once_and_never_goes_back(app, ingress, sidecar, start):
-    start()
+    start(lease_seconds=60)
     old = sidecar.control("catalog", port=CONTROL).json
     workers = ingress.workers()
     move(app, sidecar, B)

@@ -4,6 +4,7 @@ Helm replaces lists and strings, so a second values file would erase the user's 
 already there wins, our own containers included, so the command can run on its own output.
 """
 
+import sys
 from typing import Any, TypeVar
 
 from endpointsync.commands import CommandError, values_file
@@ -136,5 +137,5 @@ def helm_values(
 ) -> int:
     values = values_file.load(files)
     merge(values, image, kind, stream, metrics)
-    print(values_file.dump(values), end="")
+    sys.stdout.buffer.write(values_file.dump(values).encode())
     return 0

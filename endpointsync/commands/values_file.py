@@ -55,6 +55,8 @@ def load(files: list[str]) -> dict[str, Any]:
     for file in files:
         try:
             data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+            if not data.strip():  # a failed export must not pass for a release without values
+                raise CommandError(f"{file} is empty; if you have no values, name no file")
             for document in yaml.load_all(data, _Loader):
                 if not isinstance(document, dict | None):
                     raise CommandError(f"{file} does not hold a map of Helm values")

@@ -68,6 +68,9 @@ local ROUTES = {
 }
 
 local function handle(method, path, headers, read_body)
+  if not expected_digest then
+    return reply(503, { error = "the module is passive: it has not attached", passive = true })
+  end
   -- Comparing digests keeps the time taken from telling anything about the token.
   if ngx.sha1_bin(tostring(headers["authorization"])) ~= expected_digest then
     return reply(401, { error = "the token is missing or wrong" })

@@ -16,6 +16,7 @@ _LAB_SNIPPET = """
 add_header X-Worker $pid always;
 server {
     listen 127.0.0.1:%d reuseport;
+    client_body_buffer_size 1m;
     location / { content_by_lua_block {
         ngx.req.read_body()
         ngx.print(require("cjson").encode({ assert(loadstring(ngx.req.get_body_data()))() }))

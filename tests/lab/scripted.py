@@ -73,7 +73,9 @@ stream {
     lua_package_path "%(path)s";
     lua_shared_dict tcp_udp_configuration_data 5m;
     lua_add_variable $proxy_upstream_name;
-    init_by_lua_block { require("tcp_udp_configuration") require("tcp_udp_balancer") }
+    init_by_lua_block {
+        require("configuration") require("tcp_udp_configuration") require("tcp_udp_balancer")
+    }
     init_worker_by_lua_block { require("tcp_udp_balancer").init_worker() }
     upstream pods {
         server 0.0.0.1:1;

@@ -38,6 +38,7 @@ def account(cluster, name, cluster_rules, own_rules):
 
 class Sidecar:
     program = (sys.executable, "-m", "endpointsync")
+    patience = 60  # seconds, for it to start
 
     def __init__(self, directory, ingress, token):
         self.directory, self.ingress, self.token = directory, ingress, token
@@ -80,7 +81,7 @@ class Sidecar:
     def start(self, healthy=True, **settings):
         self.set(**settings).launch()
         route = "/healthz" if healthy else "/livez"
-        self.process.wait_until(lambda: self.get(route).status == 200, 150)
+        self.process.wait_until(lambda: self.get(route).status == 200, self.patience)
         return self
 
     def stop(self):
