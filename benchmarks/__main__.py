@@ -18,10 +18,10 @@ from tests.lab.session import Lab
 Steps = Iterator[tuple[str, Callable[[], Figures]]]
 BESIDE_THE_CONTROLLER = {
     "quiet": delay.quiet,
+    "storm": rolling.storm,
     "churn": delay.churn,
     "burst_50": delay.burst_small,
     "burst_1000": delay.burst_large,
-    "storm": rolling.storm,
     "large_service": rolling.large_service,
     "throughput": cost.throughput,
 }
