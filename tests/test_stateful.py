@@ -25,6 +25,7 @@ from endpointsync.snapshot import Snapshot
 from endpointsync.store import Store
 from tests.lab.apps import address, address_number, slice_body
 
+pytestmark = pytest.mark.timeout(600)
 STEPS = 400
 SEEDS = range(int(os.environ.get("LAB_SEEDS", "3")))
 # Workers poll for posts once a second. This has them do it now.
