@@ -1,8 +1,8 @@
 """One HTTP/1.0 exchange on loopback, with our Lua module or with the running sidecar.
 
-nginx's status port keeps no connection alive, and a general client's set-up for a new one took as
-long as all the rest of a change's way through the sidecar. This one sends in the turn of the event
-loop that it is called in, and knows no proxy.
+nginx's status port keeps no connection alive, and a general client's set-up for a new one is a
+large part of what a change costs. This one sends in the turn of the event loop that it is called
+in, and knows no proxy.
 """
 
 import asyncio
