@@ -231,8 +231,8 @@ def test_a_refusal_is_backed_off_from_and_recovered_from(lab, sidecar, start, ta
 def test_a_watch_that_ends_at_once_proves_nothing(lab, sidecar, start, tamper):
     start(lease_seconds=3)
     tamper.script = lambda exchange: exchange.begin() or True
-    until(lambda: sidecar.status()["watches"]["services"]["age_seconds"] > 3)
-    assert "ended it early" in sidecar.health()
+    until(lambda: "ended it early" in sidecar.health())
+    until(lambda: sidecar.status()["watches"]["services"]["age_seconds"] > 5)
     assert sum(each.at > time.monotonic() - 1 for each in tamper.requests) < 10
 
 
