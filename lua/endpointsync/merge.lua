@@ -148,8 +148,11 @@ function _M.sync(definition)
   -- entry can arrive meanwhile.
   if not (record and record.held) then
     host.sync_backend(definition)
-    if record and record.held then
+    record = records[definition.name]
+    if record and record.touched and not identity.is_external(record.definition) then
+      host.drop(record.name)
       invalidate(record)
+      refresh(record)
     end
   end
 end
