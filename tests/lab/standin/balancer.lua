@@ -49,7 +49,7 @@ local function sync_backends()
     for _, backend in ipairs(backends) do
       listed[backend.name] = true
       if is_external(backend) then
-        externals[backend.name] = cjson.decode(cjson.encode(backend))
+        externals[backend.name] = backend
       else
         sync_backend(backend)
       end
