@@ -16,7 +16,7 @@ _NEXT = re.compile(r"\s*(?:,\s*|(?=\]))")
 _decode = json.JSONDecoder().raw_decode
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but quicker to create than if frozen
 class Definition:
     name: str
     identity: str = ""

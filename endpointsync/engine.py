@@ -22,6 +22,7 @@ from endpointsync.timing import Alarm, paced
 from endpointsync.watch import Watcher
 
 _TICK_SECONDS = 0.25
+_UNCOLLECTED_SECONDS = 30
 _LEAST_PROOF_SECONDS = 3  # a watch lasts at least a second, and one may be lost
 
 
@@ -69,15 +70,13 @@ class Engine:
     async def run(self) -> None:
         audit = Audit(self._api, self.store, self.watchers, self.planes)
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._spare_the_collector())
             for watcher in self.watchers.values():
                 tasks.create_task(watcher.run())
             for plane in self.planes:
                 tasks.create_task(plane.pusher.run())
-            # Nothing is computed from half a cluster. The objects hold no cycles, and searching
-            # them for some would slow the start and, later, pause the live path.
             for watcher in self.watchers.values():
-                await watcher.listed.wait()
-            gc.freeze()
+                await watcher.listed.wait()  # nothing is computed from half a cluster
             for plane in self.planes:
                 tasks.create_task(plane.follow_catalog())
             tasks.create_task(audit.run(lambda: self._settings.audit_seconds))
@@ -88,6 +87,20 @@ class Engine:
         for plane in self.planes:
             with contextlib.suppress(NginxError):  # then the lease runs out by itself
                 await plane.pusher.release()
+
+    async def _spare_the_collector(self) -> None:
+        """What a start loads holds no cycles. Searching it for some would slow the start and,
+        later, pause the live path. But failing tries do leave cycles, so this is not for long."""
+        gc.disable()
+        timer = asyncio.get_running_loop().call_later(_UNCOLLECTED_SECONDS, gc.enable)
+        try:
+            for plane in self.planes:
+                await plane.loaded.wait()
+                gc.freeze()
+                gc.enable()
+        finally:
+            timer.cancel()
+            gc.enable()
 
     def _touch(self, kind: Kind, service: str, trigger_time: str) -> None:
         now = time.monotonic()

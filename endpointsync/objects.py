@@ -1,4 +1,8 @@
-"""Services and EndpointSlices, cut down to what decides a list. No input makes parsing raise."""
+"""Services and EndpointSlices, cut down to what decides a list. No input makes parsing raise.
+
+Nothing changes a parsed object. The classes are not frozen only because that makes them several
+times slower to create, and a start creates one for every Service, slice and pod.
+"""
 
 import enum
 import hashlib
@@ -22,6 +26,8 @@ class Kind(enum.Enum):
     def __init__(self, group: str, plural: str) -> None:
         self.group, self.plural = group, plural
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and the store is keyed by kind
+
 
 class State(enum.Enum):
     READY = "ready"
@@ -37,13 +43,14 @@ class Port(NamedTuple):
     target: int | str = 0  # only a Service's ports have one
 
 
-class Endpoint(NamedTuple):
+@dataclass(slots=True)
+class Endpoint:
     address: str
     state: State
     zones: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Object:
     key: str  # namespace/name
     version: str
@@ -52,7 +59,7 @@ class Object:
     readable: bool = True  # if not, we know no more about it than the fields above
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Service(Object):
     identity: str = ""  # empty for ExternalName
     has_selector: bool = False
@@ -62,7 +69,7 @@ class Service(Object):
     prefer_close: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Slice(Object):
     ports: tuple[Port, ...] = ()
     endpoints: tuple[Endpoint, ...] = ()
@@ -110,12 +117,12 @@ def identity(spec: Any) -> str:
     return "headless-" + hashlib.md5(text, usedforsecurity=False).hexdigest()
 
 
+def _is_auto(annotations: dict[str, Any], name: str) -> bool:
+    return name in annotations and field(annotations, name, "").lower() == "auto"
+
+
 def _service(raw: Any, key: str, version: str) -> Service:
     spec, notes = field(raw, "spec", NO_FIELDS), field(raw["metadata"], "annotations", NO_FIELDS)
-
-    def is_auto(name: str) -> bool:
-        return field(notes, f"service.kubernetes.io/{name}", "").lower() == "auto"
-
     return Service(
         key,
         version,
@@ -123,8 +130,8 @@ def _service(raw: Any, key: str, version: str) -> Service:
         identity=identity(spec),
         has_selector=bool(field(spec, "selector", NO_FIELDS)),
         ports=tuple(map(_port, field(spec, "ports", NO_ITEMS))),
-        topology_mode=is_auto("topology-mode"),
-        topology_aware_hints=is_auto("topology-aware-hints"),
+        topology_mode=_is_auto(notes, "service.kubernetes.io/topology-mode"),
+        topology_aware_hints=_is_auto(notes, "service.kubernetes.io/topology-aware-hints"),
         prefer_close=field(spec, "trafficDistribution", "") == "PreferClose",
     )
 
@@ -141,6 +148,17 @@ def _zones(endpoint: Any) -> tuple[str, ...]:
     return tuple([sys.intern(field(zone, "name", "")) for zone in hinted])
 
 
+def _is_usable(address: Any, problems: list[str]) -> bool:
+    if type(address) is not str:
+        raise TypeError("an address is of the wrong type")
+    if not peers.is_pod_address(address):
+        problems.append(f"{address[:64]!r} is not a pod address")
+        return False
+    if _LEADING_ZERO.search(address):
+        problems.append(f"{address!r} has leading zeros, which are read as decimal")
+    return True
+
+
 def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
     """This runs for every pod in the cluster, so the usual cases are tried first."""
     is_fqdn = field(raw, "addressType", "") == "FQDN"
@@ -153,14 +171,10 @@ def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
         state = ready if is_ready is True else _state(conditions)
         zones = _zones(endpoint) if "hints" in endpoint else ()
         for address in addresses:
-            if type(address) is not str:
-                raise TypeError("an address is of the wrong type")
-            usable = not is_fqdn and peers.is_pod_address(address)
-            if not usable:
-                problems.append(f"{address[:64]!r} is not a pod address")
-            elif (".0" in address or address[0] == "0") and _LEADING_ZERO.search(address):
-                problems.append(f"{address!r} has leading zeros, which are read as decimal")
-            endpoints.append(Endpoint(address, state if usable else State.INVALID, zones))
+            usable = peers.is_plain_ipv4(address) or _is_usable(address, problems)
+            endpoints.append(
+                Endpoint(address, state if usable and not is_fqdn else State.INVALID, zones)
+            )
     return endpoints
 
 
@@ -182,26 +196,24 @@ def _slice(raw: Any, key: str, version: str, service: str) -> Slice:
 def locate(raw: Any) -> tuple[str, str] | None:
     """An object's key and resource version, or None if it has none."""
     try:
-        metadata = field(raw, "metadata", NO_FIELDS)
-        space, name, version = (
-            field(metadata, part, "") for part in ("namespace", "name", "resourceVersion")
-        )
-    except TypeError:
+        metadata = raw["metadata"]
+        space, name, version = metadata["namespace"], metadata["name"], metadata["resourceVersion"]
+    except (KeyError, TypeError):
         return None
-    return (f"{space}/{name}", version) if space and name and version else None
+    are_text = type(space) is type(name) is type(version) is str
+    return (f"{space}/{name}", version) if are_text and space and name and version else None
 
 
 def parse(kind: Kind, raw: Any, key: str, version: str, refusal: str = "") -> Object:
     """Parses a located object. With a `refusal`, only finds the Service that it belongs to."""
-    service = key if kind is Kind.SERVICE else ""
+    is_slice = kind is Kind.SLICE
+    service = "" if is_slice else key
     try:
-        if kind is Kind.SLICE:
+        if is_slice:
             name = field(field(raw["metadata"], "labels", NO_FIELDS), SERVICE_LABEL, "")
             service = f"{key.partition('/')[0]}/{name}" if name else ""
-        if not refusal and kind is Kind.SLICE:
-            return _slice(raw, key, version, service)
         if not refusal:
-            return _service(raw, key, version)
+            return _slice(raw, key, version, service) if is_slice else _service(raw, key, version)
     except TypeError as error:
         refusal = str(error)
-    return (Slice if kind is Kind.SLICE else Service)(key, version, service, refusal, False)
+    return (Slice if is_slice else Service)(key, version, service, refusal, False)

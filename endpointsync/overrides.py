@@ -6,14 +6,17 @@ from typing import Any
 
 from endpointsync.settings import LIVE, PREFIX, VARIABLES, Settings, SettingsError, parse, unknown
 
+_PAUSED = "paused"
+
 
 def pause_file(settings: Settings) -> Path:
     """It lies in the pod's emptyDir, so it outlives a restart of either container."""
-    return settings.lua_dir / "paused"
+    return settings.lua_dir / _PAUSED
 
 
 def is_paused(settings: Settings) -> bool:
-    return os.path.exists(pause_file(settings))  # unlike Path.exists, it never raises
+    """Asked before every push, so it makes no Path. It never raises."""
+    return os.access(f"{settings.lua_dir}/{_PAUSED}", os.F_OK)
 
 
 def _text(path: Path) -> str:

@@ -21,6 +21,7 @@ class Plane:
         self.pusher.on_reply = self._on_reply
         self.version = ""  # of the catalog that the snapshot has
         self.error = ""
+        self.loaded = asyncio.Event()  # set once there is a version
         self._wider_stance = stance
         self._definitions: dict[str, Definition] = {}
         self._posted = Alarm()
@@ -60,6 +61,7 @@ class Plane:
             self.error = f"the controller's list cannot be read: {error}"
             logs.warning("the last catalog stays", plane=self.name, error=self.error)
         self.version = version
+        self.loaded.set()
         self.pusher.alarm.set()
 
     async def _take(self, text: str) -> None:

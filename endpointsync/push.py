@@ -51,7 +51,7 @@ class Pusher:
         self._has_claimed = self._inventoried = self._reading_entries = False
         self._not_before: dict[str, float] = {}
         self._retry_at = 0.0
-        snapshot.on_change = self.alarm.set
+        snapshot.on_change = self._on_change
 
     @property
     def leased(self) -> bool:
@@ -68,6 +68,10 @@ class Pusher:
         """Has nginx's entries read again, and every difference pushed."""
         self._inventoried = False
         self.alarm.set()
+
+    def _on_change(self) -> None:
+        if self.leased:  # without a lease there is nothing to push, and no need to ask nginx
+            self.alarm.set()
 
     async def run(self) -> None:
         backoff = Backoff(0.02, 0.5)
@@ -167,6 +171,8 @@ class Pusher:
 
     def _batch(self, now: float) -> dict[str, Entry | None]:
         pending = self._snapshot.pending
+        if not pending:
+            pending.clear()  # an emptied dict keeps its size, and a loop would walk all of it
         if self.refused and now >= self._retry_at:
             self._retry_at = now + _RETRY_REFUSED_SECONDS
             for name in self.refused:

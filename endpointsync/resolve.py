@@ -1,12 +1,11 @@
 """The list of one Service port. With the default rules it is the controller's, quirks included."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from endpointsync import peers
-from endpointsync.objects import Endpoint, Port, Service, Slice, State
+from endpointsync.objects import Port, Service, Slice, State
 from endpointsync.reasons import Reason
 
 MAX_PEERS = 20_000  # messages.lua must agree
@@ -91,17 +90,13 @@ def slice_zone(service: Service, each: Slice, rules: Rules) -> str | None:
     return rules.zone
 
 
-def _select(usable: list[tuple[Slice, list[int], str]], state: State, zoned: bool) -> list[str]:
-    def eligible(each: Slice, zone: str) -> Iterator[Endpoint]:
-        for endpoint in each.endpoints:
-            if endpoint.state is state and not (zoned and zone and zone not in endpoint.zones):
-                yield endpoint
-
+def _select(usable: list[tuple[Slice, list[str], str]], state: State, zoned: bool) -> list[str]:
     return list(
         {
             peers.join(endpoint.address, port): None
             for each, ports, zone in usable
-            for endpoint in eligible(each, zone)
+            for endpoint in each.endpoints
+            if endpoint.state is state and not (zoned and zone and zone not in endpoint.zones)
             for port in ports
         }
     )
@@ -113,7 +108,7 @@ def resolve(target: Target, slices: list[Slice], rules: Rules, sticky: bool) -> 
         return Reason.NO_SLICES  # Kubernetes keeps an empty slice for a selector without pods
     usable, product, unmatched = [], 0, False
     for each in slices:
-        ports = list(dict.fromkeys(slice_ports(target, each)))
+        ports = [str(number) for number in dict.fromkeys(slice_ports(target, each))]
         zone = slice_zone(target.service, each, rules)
         if zone is None:
             return Reason.TOPOLOGY_UNKNOWN

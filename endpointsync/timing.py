@@ -1,7 +1,6 @@
 """Small helpers for waiting: back-off, an alarm, and giving way in long loops."""
 
 import asyncio
-import contextlib
 import random
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -32,9 +31,14 @@ class Backoff:
 class Alarm(asyncio.Event):
     async def sleep(self, seconds: float | None) -> None:
         """Sleeps until the time is up or the alarm has been set, and clears it."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.wait()
+        timer = None
+        if seconds is not None:
+            timer = asyncio.get_running_loop().call_later(seconds, self.set)
+        try:
+            await self.wait()
+        finally:
+            if timer:
+                timer.cancel()
         self.clear()
 
 

@@ -156,7 +156,7 @@ def test_the_host_may_have_no_ipv6(lab, sidecar, start):
 def test_missing_credentials_are_reported_and_waited_for(lab, ingress, sidecar):
     app = lab.app("web", [A])
     ingress.sync()
-    (sidecar.directory / "kubeconfig").unlink()
+    sidecar.kubeconfig.unlink()
     sidecar.start(healthy=False)
     until(lambda: "there is no kubeconfig" in sidecar.health())
     sidecar.use(lab.cluster.url, lab.cluster.ca)

@@ -48,7 +48,7 @@ def write_kubeconfig(file, server, ca, **user):
 class Cluster:
     def __init__(self, directory):
         self.directory, self.token = directory, secrets.token_hex(16)
-        self.ca, self.url = directory / "apiserver.crt", f"https://127.0.0.1:{PORT}"
+        self.ca, self.url = directory / "certs/apiserver.crt", f"https://127.0.0.1:{PORT}"
         self.etcd = self.apiserver = self.manager = None
         self._local = threading.local()
 
@@ -83,7 +83,7 @@ class Cluster:
         self.apiserver = Process(
             [
                 *(TOOLS / "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379"),
-                *("--bind-address=127.0.0.1", f"--secure-port={PORT}", f"--cert-dir={here}"),
+                *("--bind-address=127.0.0.1", f"--secure-port={PORT}", f"--cert-dir={here}/certs"),
                 *("--advertise-address=198.18.255.254", "--endpoint-reconciler-type=none"),
                 *("--service-cluster-ip-range=198.19.0.0/16,fd00:19::/112",),
                 *(f"--token-auth-file={here}/tokens", "--authorization-mode=RBAC"),

@@ -47,13 +47,14 @@ class Sidecar:
         self.set(lua_dir=ingress.mount, health_addr=f"127.0.0.1:{self.port}")
         if ingress.slot:
             self.set(nginx_url=f"127.0.0.1:{ingress.status_port}")
+        # As in a pod, no log lies beside the credentials: each line would have them read again.
+        self.kubeconfig = directory / "kube/config"
+        self.kubeconfig.parent.mkdir()
         self.use(ingress.cluster.url, ingress.cluster.ca)
 
     def use(self, server, ca, **user):
-        file = self.directory / "kubeconfig"
-        self.env["KUBECONFIG"] = str(
-            write_kubeconfig(file, server, ca, **user or {"token": self.token})
-        )
+        write_kubeconfig(self.kubeconfig, server, ca, **user or {"token": self.token})
+        self.env["KUBECONFIG"] = str(self.kubeconfig)
 
     def set(self, **settings):
         self.env |= {f"ENDPOINTSYNC_{name.upper()}": str(value) for name, value in settings.items()}
