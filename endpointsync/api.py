@@ -48,6 +48,16 @@ async def _refusal(response: aiohttp.ClientResponse, action: str) -> ApiError:
     )
 
 
+def _document(action: str, body: bytes) -> dict[str, Any]:
+    try:
+        document = orjson.loads(body)
+    except ValueError:
+        document = None
+    if not isinstance(document, dict) or not isinstance(document.get("metadata"), dict):
+        raise ApiError(f"cannot {action}: the answer is not a Kubernetes object")
+    return document
+
+
 class Api:
     def __init__(self) -> None:
         self.directories: frozenset[Path] = frozenset()
@@ -110,32 +120,42 @@ class Api:
             detail = error.message if isinstance(error, aiohttp.ClientResponseError) else error
             raise ApiError(f"cannot {action}: {type(error).__name__}: {detail}") from error
 
+    async def _read(self, action: str, path: str, query: Mapping[str, str]) -> bytes:
+        async with self.open(action, path, query, _REQUEST_SECONDS) as response:
+            return await response.read()
+
     async def get(
         self, action: str, path: str, query: Mapping[str, str] | None = None
     ) -> tuple[dict[str, Any], int]:
         """Returns an object and its size in bytes."""
-        async with self.open(action, path, query or {}, _REQUEST_SECONDS) as response:
-            body = await response.read()
-        try:
-            document = orjson.loads(body)
-        except ValueError:
-            document = None
-        if not isinstance(document, dict) or not isinstance(document.get("metadata"), dict):
-            raise ApiError(f"cannot {action}: the answer is not a Kubernetes object")
-        return document, len(body)
+        body = await self._read(action, path, query or {})
+        return _document(action, body), len(body)
 
     async def pages(
         self, kind: Kind, namespace: str | None, **selectors: str
     ) -> AsyncIterator[tuple[list[Any], str]]:
-        """A consistent list: the objects of each page, with the list's resource version."""
-        action, limit, token = f"list {kind.plural}", _FIRST_PAGE, ""
-        while True:
+        """A consistent list: the objects of each page, with the list's resource version.
+
+        The server works on the next page while the caller works on this one.
+        """
+        action, path = f"list {kind.plural}", collection(kind, namespace)
+
+        def ask(limit: int, token: str) -> asyncio.Task[bytes]:
             query = {**selectors, "limit": str(limit), "continue": token}
-            page, size = await self.get(action, collection(kind, namespace), query)
-            items, version = page.get("items") or [], page["metadata"].get("resourceVersion")
-            if not (isinstance(items, list) and version and isinstance(version, str)):
-                raise ApiError(f"cannot {action}: the answer is not a list")
-            yield items, version
-            if not (token := str(page["metadata"].get("continue") or "")):
-                return
-            limit = max(1, min(_LARGEST_PAGE, max(len(items), 1) * _PAGE_BYTES // size))
+            return asyncio.create_task(self._read(action, path, query))
+
+        reading = ask(_FIRST_PAGE, "")
+        try:
+            while True:
+                page = _document(action, body := await reading)
+                items, version = page.get("items") or [], page["metadata"].get("resourceVersion")
+                if not (isinstance(items, list) and version and isinstance(version, str)):
+                    raise ApiError(f"cannot {action}: the answer is not a list")
+                if token := str(page["metadata"].get("continue") or ""):
+                    fitting = max(len(items), 1) * _PAGE_BYTES // len(body)
+                    reading = ask(max(1, min(_LARGEST_PAGE, fitting)), token)
+                yield items, version
+                if not token:
+                    return
+        finally:
+            reading.cancel()

@@ -26,6 +26,7 @@ class Definition:
     canary: bool = False
     size: int = 0  # with the fingerprint, recognises the same text in the next post
     fingerprint: int = 0
+    hashed: bool = False  # its balancer has a hash ring, as a sticky one does
 
 
 def _reason(name: str, spec: Any, listed: list[str]) -> Reason | None:
@@ -47,12 +48,14 @@ def _define(name: str, raw: Any, text: str) -> Definition:
             peers.join(endpoint["address"], endpoint["port"])
             for endpoint in field(raw, "endpoints", NO_ITEMS)
         ]
+        sticky = field(raw, "sessionAffinityConfig", NO_FIELDS).get("name") == "cookie"
         return Definition(
             name,
             identity=identity(spec) if spec else "",
             peers=" ".join(listed),
             reason=_reason(name, spec, listed),
-            sticky=field(raw, "sessionAffinityConfig", NO_FIELDS).get("name") == "cookie",
+            sticky=sticky,
+            hashed=sticky or "upstream-hash-by" in field(raw, "upstreamHashByConfig", NO_FIELDS),
             canary=field(raw, "noServer", False),
             size=len(text),
             fingerprint=hash(text),

@@ -22,9 +22,9 @@ from endpointsync.timing import Alarm, Backoff, paced
 UNSURE = Entry("", (), "", "")
 # A push blocks a worker while it is checked, so a large change goes in pieces.
 _MAX_ENTRIES, _MAX_BYTES = 250, 128 * 1024
-# Rebuilding a sticky backend blocks a worker for 10 microseconds a pod; allow that a fifth of the
-# time. Small backends are not spaced at all.
-_SECONDS_PER_PEER, _LARGE = 50e-6, 200
+# A rebuild blocks a worker for up to 10 microseconds a pod, or 30 if the backend has a hash ring.
+# Allow that a fifth of the time. Small backends are not spaced at all.
+_SECONDS_PER_PEER, _SECONDS_PER_HASHED_PEER, _LARGE = 50e-6, 150e-6, 200
 _RETRY_REFUSED_SECONDS = 5
 
 
@@ -235,10 +235,15 @@ class Pusher:
             if self._snapshot.entry(name) != wanted[name]:
                 self._snapshot.pending[name] = Change(sent_generation + 1, sent_at)
             if entry and (size := peers.size(entry.peers)) >= _LARGE:
-                self._not_before[name] = now + size * _SECONDS_PER_PEER
+                self._not_before[name] = now + size * self._seconds_per_peer(name)
         if batch:
             logs.debug("pushed", plane=self._plane, generation=reply.generation, names=list(batch))
         return True
+
+    def _seconds_per_peer(self, name: str) -> float:
+        backend = self._snapshot.backends.get(name)
+        hashed = backend and backend.definition.hashed
+        return _SECONDS_PER_HASHED_PEER if hashed else _SECONDS_PER_PEER
 
     def _refuse(self, name: str, reason: Reason, detail: str) -> None:
         if self.refused.get(name) is not reason:

@@ -23,8 +23,13 @@ async def exchange(host: str, port: int, request: bytes, seconds: float) -> tupl
     with socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
         if (code := connection.connect_ex((host, port))) not in _IN_PROGRESS:
             raise OSError(code, os.strerror(code))
+        try:
+            sent = connection.send(request)
+        except BlockingIOError:  # it is still connecting
+            sent = 0
         async with asyncio.timeout(seconds):
-            await loop.sock_sendall(connection, request)  # waits if it is still connecting
+            if sent < len(request):
+                await loop.sock_sendall(connection, request[sent:])
             while chunk := await loop.sock_recv(connection, 65536):
                 received += chunk
                 if len(chunk) == 65536:

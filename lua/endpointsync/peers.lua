@@ -16,26 +16,29 @@ local function split(peer)
   return peer:match("^%[([%x.]*:[%x:.]+)%]:(%d+)$")
 end
 
--- Loopback, unspecified and link-local addresses are no pod's, and would reach the node itself.
-local function is_pod_address(address)
-  local a, b, c, d = address:match("^(%d%d?%d?)%.(%d%d?%d?)%.(%d%d?%d?)%.(%d%d?%d?)$")
+-- The port, unless the address is no pod's. Loopback, unspecified and link-local addresses would
+-- reach the node itself.
+local function port_of_pod(peer)
+  local a, b, c, d, port = peer:match("^(%d%d?%d?)%.(%d%d?%d?)%.(%d%d?%d?)%.(%d%d?%d?):(%d+)$")
   if a then
     a, b = tonumber(a), tonumber(b)
     return math.max(a, b, tonumber(c), tonumber(d)) <= 255
-      and a ~= 0 and a ~= 127 and not (a == 169 and b == 254)
+      and a ~= 0 and a ~= 127 and not (a == 169 and b == 254) and tonumber(port)
   end
+  local address
+  address, port = split(peer)
   -- The prefix ::/8 holds the loopback, unspecified and IPv4-mapped addresses.
-  return ffi.C.endpointsync_inet_pton(AF_INET6, address, bytes) == 1
+  return address and ffi.C.endpointsync_inet_pton(AF_INET6, address, bytes) == 1
     and bytes[0] ~= 0 and not (bytes[0] == 0xfe and bytes[1] >= 0x80 and bytes[1] < 0xc0)
+    and tonumber(port)
 end
 
 -- The number of peers, or nil if one of them is not a pod's address and port.
 function _M.check(list)
   local count = 0
   for peer in list:gmatch("[^ ]+") do
-    local address, port = split(peer)
-    port = tonumber(port)
-    if not (address and is_pod_address(address) and port >= 1 and port <= 65535) then
+    local port = port_of_pod(peer)
+    if not (port and port >= 1 and port <= 65535) then
       return nil
     end
     count = count + 1
