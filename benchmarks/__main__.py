@@ -5,11 +5,12 @@ import json
 import os
 import platform
 import re
+import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, cost, delay, rolling, streams, targets
+from benchmarks import chart, cost, delay, rolling, streams, targets, throughput
 from benchmarks.rig import Figures, Rig, progress
 from tests import lab as lab_package
 from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM
@@ -23,7 +24,7 @@ BESIDE_THE_CONTROLLER = {
     "burst_50": delay.burst_small,
     "burst_1000": delay.burst_large,
     "large_service": rolling.large_service,
-    "throughput": cost.throughput,
+    "throughput": throughput.throughput,
 }
 BY_SIZE = {
     3000: ("cpu_3000", "stall_3000", "idle"),
@@ -75,6 +76,7 @@ def _machine() -> Figures:
         "cores": len(os.sched_getaffinity(0)),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
         "python": platform.python_version(),
+        "python_optimized": "--enable-optimizations" in sysconfig.get_config_var("CONFIG_ARGS"),
         "real_controller": REAL_CONTROLLER,
         "real_lua": bool(UPSTREAM),
     }

@@ -1,12 +1,12 @@
 """What endpointsync costs, and how that grows with the cluster.
 
-Except for the throughput, the lab posts the controller's list here, because the real controller's
-sync time grows with the square of the number of Services.
+The lab posts the controller's list here, because the real controller's sync time grows with the
+square of the number of Services.
 """
 
+import compileall
 import json
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -14,15 +14,22 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.probe import measure
-from benchmarks.rig import Figures, Rig, background, progress, spread
+from benchmarks.rig import Figures, Rig, background, spread
 from benchmarks.rolling import traffic
-from tests.lab import web
-from tests.lab.apps import address
+from endpointsync.settings import Settings
+from tests.lab import ROOT, web
 from tests.lab.process import cpu_seconds, memory_mib, until
 from tests.lab.scripted import View
 
 PODS = 8
-_IMPORTS = "import aiohttp.web, kubernetes.config, orjson, prometheus_client, watchfiles"
+_IMPORTS = (
+    "import aiohttp.web, kubernetes.config, orjson, prometheus_client, pydantic.main, watchfiles"
+)
+_FORGET_ENTRIES = """
+for _, name in ipairs(require("cjson.endpointsync.store").names()) do
+  ngx.shared.endpointsync_http:delete("backend:" .. name)
+end
+"""
 
 
 def resize(rig: Rig, count: int) -> bytes:
@@ -54,9 +61,11 @@ def cold_start(rig: Rig) -> Figures:
     if not (rig.ingress.mount / "safe.lua").exists():
         rig.switch(ours=True)
     lists, imports, starts, peaks = [], [], [], []
-    for _ in range(3 if len(rig.apps) < 10_000 else 2):
+    compileall.compile_dir(ROOT / "endpointsync", quiet=1)  # as installing it does
+    for _ in range(9 if len(rig.apps) < 10_000 else 3):
         sidecar.stop()
-        sidecar.control("release", {})  # so that every entry must be pushed again
+        sidecar.control("release", {})
+        rig.ingress.lua(_FORGET_ENTRIES)  # as in a new pod
         lists.append(float(subprocess.check_output(bare)))
         imports.append(_timed(lambda: subprocess.check_call([sys.executable, "-c", _IMPORTS])))
         starts.append(_timed(sidecar.start))
@@ -86,21 +95,32 @@ def relist(rig: Rig) -> Figures:
 
 
 def idle(rig: Rig) -> Figures:
+    """A minute holds all that recurs but the audit, which is measured apart and added."""
+
     def api_requests() -> float:
         text = rig.lab.cluster.send("/metrics").text
         pattern = r'^apiserver_request_total\{.*resource="endpointslices".*\} (\S+)$'
         return sum(map(float, re.findall(pattern, text, re.MULTILINE)))
 
-    rig.sidecar.set(memory_limit="256m")  # as in the manifests, so that it has one to watch
+    sidecar = rig.sidecar.set(memory_limit="256m")  # as in the manifests, so it has one to watch
     rig.switch(ours=True)
-    rig.sidecar.set(memory_limit="")
     time.sleep(2)
-    seconds, pid, requests = rig.scaled(40), rig.sidecar.process.pid, api_requests()
-    before = cpu_seconds(pid)
+    seconds, requests = rig.scaled(65), api_requests()
+    before = cpu_seconds(sidecar.process.pid)
     time.sleep(seconds)
+    between_audits = (cpu_seconds(sidecar.process.pid) - before) / seconds
+    requests = api_requests() - requests
+
+    sidecar.stop()
+    sidecar.start(audit_seconds=4)
+    before = cpu_seconds(sidecar.process.pid)
+    until(lambda: sidecar.metric("audits_total"), 60, 2)
+    audit = (cpu_seconds(sidecar.process.pid) - before) / Settings().audit_seconds
+    sidecar.set(memory_limit="", audit_seconds="")
     return {
-        "percent_of_a_core": round((cpu_seconds(pid) - before) / seconds * 100, 3),
-        "slice_requests_per_minute": round((api_requests() - requests) / seconds * 60),
+        "percent_of_a_core": round((between_audits + audit) * 100, 3),
+        "of_which_the_audit": round(audit * 100, 3),
+        "slice_requests_per_minute": round(requests / seconds * 60),
     }
 
 
@@ -118,45 +138,6 @@ def cpu_per_change(rig: Rig) -> Figures:
         costs["sidecar"].append((cpu_seconds(pid) - before[0]) / count)
         costs["nginx"].append((_workers_cpu(rig) - before[1]) / count)
     return {"backends": len(rig.apps)} | {part: spread(each) for part, each in costs.items()}
-
-
-def throughput(rig: Rig) -> Figures:
-    """Both sides get the same writes, since the API server shares the machine. The controller is
-    frozen, or its syncs would take one of the cores at random."""
-    rig.ingress.free = False
-    rig.ingress.sync()
-
-    def change(number: int) -> None:
-        rig.apps[number % 100].set([address(40_000 + (number + n) % 9973) for n in range(PODS)])
-
-    def run_wrk(seconds: int) -> tuple[float, float]:
-        before, url = _workers_cpu(rig), f"http://127.0.0.1:{rig.ingress.port}/"
-        command = ["wrk", "-t1", "-c32", f"-d{seconds}", "-H", f"Host: {rig.apps[0].host}", url]
-        output = subprocess.check_output(command, text=True)
-        assert "Non-2xx" not in output, output
-        count = int(re.findall(r"(\d+) requests in", output)[0])
-        return float(re.findall(r"Requests/sec: +(\S+)", output)[0]), count / (
-            _workers_cpu(rig) - before
-        )
-
-    rates: dict[tuple[str, bool], list[tuple[float, float]]] = {}
-    for turn in range(rig.scaled(6)):
-        progress(f"  turn {turn + 1}")
-        for ours in (False, True)[:: 1 if turn % 2 else -1]:
-            rig.switch(ours)
-            run_wrk(1)
-            rates.setdefault(("idle", ours), []).append(run_wrk(3))
-            with background(change, 0.01):
-                rates.setdefault(("changing", ours), []).append(run_wrk(3))
-    figures: Figures = {}
-    for state in ("idle", "changing"):
-        pairs = list(zip(rates[state, True], rates[state, False], strict=True))
-        figures[state] = {"stock_requests_per_s": round(statistics.median(s[0] for _, s in pairs))}
-        for column, name in enumerate(("ratio", "ratio_per_worker_cpu_second")):
-            ratios = sorted(round(ours[column] / stock[column], 3) for ours, stock in pairs)
-            middle = round(statistics.median(ratios), 3)
-            figures[state][name] = {"min": ratios[0], "p50": middle, "max": ratios[-1]}
-    return figures
 
 
 def stall(rig: Rig, post: bytes) -> Figures:

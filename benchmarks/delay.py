@@ -1,13 +1,12 @@
 """How soon a change lands, beside the controller: the floor, stock, and stock with endpointsync.
 
-The floor and stock are measured without the sidecar or its Lua. The sides take turns, so that drift
-in the machine's speed falls on both.
+Stock is measured without the sidecar or its Lua. The floor and endpointsync take short turns, so
+that the controller's syncs and drift in the machine's speed fall on both.
 """
 
-import collections
 from collections.abc import Sequence
 
-from benchmarks.probe import measure
+from benchmarks.probe import beside_the_floor, measure
 from benchmarks.rig import Figures, Rig, background, progress, spread
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import A, App
@@ -18,27 +17,22 @@ _STOCK_PAUSE = 3.7
 
 
 def compare(
-    rig: Rig, apps: Sequence[App], count: int, stock: int, pause: float, turns: int = 2
+    rig: Rig, apps: Sequence[App], turns: int, count: int, pause: float, stock: int
 ) -> Figures:
-    times: dict[str, list[float]] = collections.defaultdict(list)
-    for turn in range(turns):
-        progress(f"  turn {turn + 1} of {turns}")
+    figures = {}
+    if REAL_CONTROLLER:
+        progress("  stock")
         rig.switch(ours=False)
-        times["floor"] += measure(rig, apps, count, pause, land=False)
-        if REAL_CONTROLLER:
-            measure(rig, apps, 1, 0)  # lets it catch up with those
-            times["stock"] += measure(rig, apps, stock, _STOCK_PAUSE)
-        rig.switch(ours=True)
-        pushes = rig.sidecar.metric("pushes_total", result="applied")
-        times["endpointsync"] += measure(rig, apps, count, pause)
-    pushes = round(rig.sidecar.metric("pushes_total", result="applied") - pushes) / (count + 1)
-    return {side: spread(each) for side, each in times.items()} | {
-        "pushes_a_move": round(pushes, 1)
-    }
+        measure(rig, apps[:1], 1, 0)  # lets it catch up with the last scenario
+        figures["stock"] = spread(measure(rig, apps, stock, _STOCK_PAUSE))
+    progress("  the floor and endpointsync")
+    rig.switch(ours=True)
+    floors, delays = beside_the_floor(rig, apps, rig.scaled(turns), count, pause)
+    return figures | {"floor": spread(floors), "endpointsync": spread(delays)}
 
 
 def quiet(rig: Rig) -> Figures:
-    figures = compare(rig, rig.apps[:1], rig.scaled(300), 3, 0.03)
+    figures = compare(rig, rig.apps[:1], turns=40, count=25, pause=0.03, stock=5)
     return figures | {"sidecar_peak_mib": round(memory_mib(rig.sidecar.process.pid, "VmHWM"), 1)}
 
 
@@ -49,12 +43,12 @@ def churn(rig: Rig) -> Figures:
             App(rig.lab.cluster, f"passing{number - 10}").delete("Service", "EndpointSlice")
 
     with background(create_and_delete, 0.2):
-        return compare(rig, rig.apps[:1], rig.scaled(300), 2, 0.03)
+        return compare(rig, rig.apps[:1], turns=40, count=25, pause=0.03, stock=3)
 
 
 def burst_small(rig: Rig) -> Figures:
-    return compare(rig, rig.apps[:50], rig.scaled(25), 2, 0.4, turns=1)
+    return compare(rig, rig.apps[:50], turns=15, count=2, pause=0.4, stock=3)
 
 
 def burst_large(rig: Rig) -> Figures:
-    return compare(rig, rig.apps[: rig.scaled(1000)], 4, 1, 1, turns=1)
+    return compare(rig, rig.apps[: rig.scaled(1000)], turns=5, count=1, pause=1, stock=2)

@@ -145,3 +145,23 @@ def measure(
             return await probe.series(apps, count, pause, land)
 
     return asyncio.run(run())
+
+
+def beside_the_floor(
+    rig: Rig, apps: Sequence[App], turns: int, count: int, pause: float
+) -> tuple[list[float], list[float]]:
+    """The floors and the delays of `count` moves a turn. The sidecar is frozen for the floor."""
+
+    async def run() -> tuple[list[float], list[float]]:
+        floors, delays = [], []
+        async with probing(rig) as probe:
+            await probe.move(apps)
+            for _ in range(turns):
+                with rig.sidecar.process.frozen():
+                    floors += await probe.series(apps, count, pause, land=False)
+                rig.sidecar.caught_up()
+                await probe.move(apps[:1])  # it lands after all that has piled up
+                delays += await probe.series(apps, count, pause)
+        return floors, delays
+
+    return asyncio.run(run())
