@@ -132,30 +132,30 @@ class Api:
         return _document(action, body), len(body)
 
     async def pages(
-        self, kind: Kind, namespace: str | None, **selectors: str
+        self, kind: Kind, namespace: str | None, *, eager: bool = False, **selectors: str
     ) -> AsyncIterator[tuple[list[Any], str]]:
         """A consistent list: the objects of each page, with the list's resource version.
 
-        The server works on the next page while the caller works on this one.
+        If `eager`, the server works on the next page while the caller works on this one.
         """
         action, path = f"list {kind.plural}", collection(kind, namespace)
-
-        def ask(limit: int, token: str) -> asyncio.Task[bytes]:
-            query = {**selectors, "limit": str(limit), "continue": token}
-            return asyncio.create_task(self._read(action, path, query))
-
-        reading = ask(_FIRST_PAGE, "")
+        query = {**selectors, "limit": str(_FIRST_PAGE), "continue": ""}
+        ahead = None
         try:
             while True:
-                page = _document(action, body := await reading)
+                body = await (ahead or self._read(action, path, query))
+                page = _document(action, body)
                 items, version = page.get("items") or [], page["metadata"].get("resourceVersion")
                 if not (isinstance(items, list) and version and isinstance(version, str)):
                     raise ApiError(f"cannot {action}: the answer is not a list")
-                if token := str(page["metadata"].get("continue") or ""):
-                    fitting = max(len(items), 1) * _PAGE_BYTES // len(body)
-                    reading = ask(max(1, min(_LARGEST_PAGE, fitting)), token)
+                token = str(page["metadata"].get("continue") or "")
+                limit = max(1, min(_LARGEST_PAGE, max(len(items), 1) * _PAGE_BYTES // len(body)))
+                query = {**selectors, "limit": str(limit), "continue": token}
+                if eager and token:
+                    ahead = asyncio.create_task(self._read(action, path, query))
                 yield items, version
                 if not token:
                     return
         finally:
-            reading.cancel()
+            if ahead:
+                ahead.cancel()

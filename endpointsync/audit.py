@@ -87,7 +87,7 @@ class Audit:
         watcher = self._watchers[kind]
         true: dict[str, str | None] = dict.fromkeys(expected)
         with watcher.recording() as delivered:
-            async for items, _ in self._api.pages(kind, namespace, **selectors):
+            async for items, _ in self._api.pages(kind, namespace, eager=False, **selectors):
                 true.update(filter(None, map(objects.locate, items)))
             if self._differing(kind, true):
                 await asyncio.sleep(_GRACE_SECONDS)

@@ -171,7 +171,7 @@ class Watcher:
         changes: dict[str, Object | None] = dict.fromkeys(held)
         follower, self._position, self._relist_wanted = None, "", False
         try:
-            async for items, position in self._api.pages(self.kind, self.namespace):
+            async for items, position in self._api.pages(self.kind, self.namespace, eager=True):
                 if not self._position:
                     self._position = position
                     if self.listed.is_set():

@@ -181,5 +181,6 @@ def test_lua_and_the_sidecar_agree_on_what_a_pod_address_is(writer):
     def compare(address):
         body = writer.draft() | {"entries": {"unused": writer.entry(peers.join(address, 80))}}
         assert (writer.push(body) == 200) == peers.is_pod_address(address)
+        assert peers.is_pod_address(address) or not peers.is_plain_ipv4(address)
 
     compare()
