@@ -68,3 +68,19 @@ def test_every_post_arrives_and_only_a_lease_skips_rebuilds(lab, ingress, sideca
     until(lambda: ingress.served(app.host) == {503})
     ingress.post([*filler, ours])
     until(lambda: ingress.served(app.host) == {A})
+
+
+def test_copies_of_the_list_do_not_pile_up_in_a_worker(lab, ingress, start):
+    app = lab.app("web", [A])
+    start()
+    (ours,) = [each for each in ingress.backends() if each["name"] == app.backend]
+    ours.pop("service")
+    filler = [ours | {"name": f"filler-{number}"} for number in range(4000)]
+    post_kib = len(json.dumps(filler)) / 1024
+    ingress.post([ours, *filler])
+    until(lambda: ingress.served(app.host) == {A})
+    live = max(ingress.lua('collectgarbage() return collectgarbage("count")'))
+    for pod in (B, A, B):
+        ingress.post([ours | {"endpoints": [{"address": pod, "port": "8080"}]}, *filler])
+    # Few tries, or their own garbage would bring a collection about.
+    until(lambda: max(ingress.lua('return collectgarbage("count")')) < live + post_kib, 10, 1)

@@ -36,7 +36,7 @@ local function decode(text)
     definitions, err = cjson.decode(text)
   end
   if definitions then
-    merge.define(definitions)
+    merge.define(definitions, between)
   end
   return definitions, err
 end
@@ -63,10 +63,14 @@ local function poll()
     faults.report("intake", err)
   end
   local in_timer = ngx.get_phase() == "timer"
-  polling, may_yield = in_timer and coroutine.running(), in_timer and leased
+  local sliced, read_before = in_timer and leased, posts_read
+  polling, may_yield = in_timer and coroutine.running(), sliced
   ok, err = pcall(host.sync_backends)
   polling, may_yield = nil, false
   assert(ok, err)
+  if sliced and posts_read ~= read_before then
+    pace.collect() -- or copies of the list pile up, to be freed in one long stall
+  end
 end
 
 -- Hooks into the host, or raises having changed nothing.

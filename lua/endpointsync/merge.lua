@@ -120,8 +120,9 @@ function _M.successor(balancer)
   return record.balancer
 end
 
--- Takes the controller's list and forgets the backends that it lacks.
-function _M.define(definitions)
+-- Takes the controller's list and forgets the backends that it lacks. `between` is called after
+-- each backend and may yield.
+function _M.define(definitions, between)
   local listed = {}
   for _, definition in ipairs(definitions) do
     local name = definition.name
@@ -131,6 +132,7 @@ function _M.define(definitions)
       invalidate(record)
     end
     listed[name] = record
+    between()
   end
   records = listed
 end

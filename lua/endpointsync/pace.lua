@@ -1,5 +1,6 @@
--- Lets a long job give way to requests. Call it only where yielding is allowed.
+-- Lets a long job give way to requests. Call these only where yielding is allowed.
 local SLICE_SECONDS = 0.002
+local STEP_KIB = 16
 local resumed = 0
 
 local _M = {}
@@ -9,6 +10,13 @@ function _M.breathe()
     ngx.sleep(0.001)
     resumed = os.clock()
   end
+end
+
+-- Runs the garbage collector to the end of a cycle.
+function _M.collect()
+  repeat
+    _M.breathe()
+  until collectgarbage("step", STEP_KIB) or ngx.worker.exiting()
 end
 
 return _M
