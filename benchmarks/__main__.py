@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, cost, delay, rolling, streams, targets, throughput
+from benchmarks import chart, cost, delay, rolling, stall, streams, targets, throughput
 from benchmarks.rig import Figures, Rig, progress
 from tests import lab as lab_package
 from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM
@@ -64,7 +64,7 @@ def _by_size(wanted: list[str], scale: float) -> Steps:
             if names := tuple(name for name in names if name in wanted):
                 measures = {"cpu": cost.cpu_per_change, "cold": cost.cold_start, "idle": cost.idle}
                 measures["relist"] = cost.relist
-                measures["stall"] = partial(cost.stall, post=cost.resize(rig, size))
+                measures["stall"] = partial(stall.stall, post=cost.resize(rig, size))
                 for name in names:
                     yield name, partial(measures[name.partition("_")[0]], rig)
 

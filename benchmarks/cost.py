@@ -14,10 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.probe import measure
-from benchmarks.rig import Figures, Rig, background, spread
-from benchmarks.rolling import traffic
+from benchmarks.rig import Figures, Rig, spread
 from endpointsync.settings import Settings
-from tests.lab import ROOT, web
+from tests.lab import ROOT
 from tests.lab.process import cpu_seconds, memory_mib, until
 from tests.lab.scripted import View
 
@@ -138,30 +137,3 @@ def cpu_per_change(rig: Rig) -> Figures:
         costs["sidecar"].append((cpu_seconds(pid) - before[0]) / count)
         costs["nginx"].append((_workers_cpu(rig) - before[1]) / count)
     return {"backends": len(rig.apps)} | {part: spread(each) for part, each in costs.items()}
-
-
-def stall(rig: Rig, post: bytes) -> Figures:
-    """The longest request while the controller posts a list with one change, again and again."""
-    interval = 3.3 if len(rig.apps) > 10_000 else 1.1
-    head, weight, tail = post.rpartition(b'"weight":0')
-    assert weight
-
-    def repost(number: int) -> None:
-        body = b'%b"weight":%d%b' % (head, number % 9 + 1, tail)
-        assert web.request(rig.ingress.status_port, "/configuration/backends", body).status == 201
-
-    figures: Figures = {"backends": len(rig.apps), "post_mib": round(len(post) / 2**20, 1)}
-    for side in ("stock", "endpointsync"):
-        rig.switch(ours=side != "stock")
-        with background(repost, interval) as posts:
-            until(lambda: posts() >= 3, 60)
-            with traffic(rig, [rig.apps[1].host], 0.001) as samples:
-                time.sleep(interval * rig.scaled(10))
-        longest: dict[int, float] = {}
-        for sample in samples:
-            assert isinstance(sample.outcome, str)
-            turn = int((sample.began - samples[0].began) / interval)
-            longest[turn] = max(longest.get(turn, 0), sample.ended - sample.began)
-        memory = round(max(memory_mib(pid, "VmHWM") for pid in rig.ingress.workers()))
-        figures[side] = spread(list(longest.values())) | {"worker_peak_mib": memory}
-    return figures

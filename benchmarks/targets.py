@@ -85,4 +85,6 @@ def evaluate(figures: Figures) -> list[Target]:
             f"{name} stock max_ms",
             0.2,
         )
+        ours, stock = (f"{name} {side} arrival mean_ms" for side in ("endpointsync", "stock"))
+        ratio(f"{name}: a post's arrival over stock's", ours, stock, 1)
     return found
