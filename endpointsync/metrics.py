@@ -48,9 +48,11 @@ for _kind in Kind:
         _metric.labels(_kind.plural)
 for _source in ("api", "nginx"):
     AUDIT_DIFFERENCES.labels(_source)
-for _result in ("applied", "heartbeat", "conflict", "error"):
-    for _plane in ("http", "stream"):
-        PUSHES.labels(_plane, _result)
+PUSH_RESULTS = {
+    (plane, result): PUSHES.labels(plane, result)
+    for plane in ("http", "stream")
+    for result in ("applied", "heartbeat", "conflict", "error")
+}
 
 
 def observe_change(change: Change, acknowledged_at: float) -> None:

@@ -1,5 +1,6 @@
 """The control channel to our Lua module."""
 
+import operator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ class NginxError(Exception):
         self.cause, self.backend = cause, backend
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reply:
     """nginx's state after a request. `accepted` is False for a 409."""
 
@@ -43,6 +44,9 @@ class Reply:
     workers: int
     attached_workers: int
     no_room: list[str]
+
+
+_reply_fields = operator.itemgetter(*Reply.__dataclass_fields__)
 
 
 def urls(settings: Settings) -> dict[str, str]:
@@ -104,8 +108,7 @@ class Channel:
         try:
             answer: dict[str, Any] = orjson.loads(body)
             if answer["protocol"] == PROTOCOL:
-                answer = {"accepted": status == 200, "no_room": [], **answer}
-                return Reply(**{name: answer[name] for name in Reply.__dataclass_fields__})
+                return Reply(*_reply_fields({"accepted": status == 200, "no_room": [], **answer}))
         except (ValueError, KeyError, TypeError):
             pass
         raise _refusal(self.url, status, body)

@@ -212,13 +212,13 @@ class Pusher:
         try:
             reply = await self._call("push", message)
         except NginxError as error:
-            metrics.PUSHES.labels(self._plane, "error").inc()
+            metrics.PUSH_RESULTS[self._plane, "error"].inc()
             if error.backend not in batch:
                 raise
             self._refuse(error.backend, Reason.REJECTED, str(error))
             return False
         result = "conflict" if not reply.accepted else "applied" if batch else "heartbeat"
-        metrics.PUSHES.labels(self._plane, result).inc()
+        metrics.PUSH_RESULTS[self._plane, result].inc()
         if not reply.accepted:
             return False
         self.renewed_at, now = sent_at, time.monotonic()
