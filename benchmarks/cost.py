@@ -61,7 +61,7 @@ def cold_start(rig: Rig) -> Figures:
         rig.switch(ours=True)
     lists, imports, starts, peaks = [], [], [], []
     compileall.compile_dir(ROOT / "endpointsync", quiet=1)  # as installing it does
-    for _ in range(9 if len(rig.apps) < 10_000 else 3):
+    for _ in range(15 if len(rig.apps) < 10_000 else 3):
         sidecar.stop()
         sidecar.control("release", {})
         rig.ingress.lua(_FORGET_ENTRIES)  # as in a new pod
