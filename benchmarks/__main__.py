@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import re
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -76,7 +75,6 @@ def _machine() -> Figures:
         "cores": len(os.sched_getaffinity(0)),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
         "python": platform.python_version(),
-        "python_optimized": "--enable-optimizations" in sysconfig.get_config_var("CONFIG_ARGS"),
         "real_controller": REAL_CONTROLLER,
         "real_lua": bool(UPSTREAM),
     }

@@ -20,7 +20,7 @@ class Target(NamedTuple):
     def __str__(self) -> str:
         wanted = f"{'at least' if self.at_least else 'at most'} {self.bound:g}"
         return (
-            f"{self.measure:<58}{self.value:>9.2f}  {wanted:<14}{'met' if self.met else 'MISSED'}"
+            f"{self.measure:<58}{self.value:>9.3f}  {wanted:<14}{'met' if self.met else 'MISSED'}"
         )
 
 
