@@ -71,6 +71,7 @@ class RealIngress(Ingress):
         )
         if self.cluster.send(path("Service", NAMESPACE, self._marker.name)).status == 404:
             self._marker.create()
+        (here / "tmp/nginx/nginx.pid").unlink(missing_ok=True)  # or an early reload signals that
         shutil.copy(self.cluster.ca, here / "etc/ca.crt")
         shutil.copyfile("/etc/resolv.conf", here / "etc/resolv.conf")
         write_kubeconfig(
