@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.probe import measure
 from benchmarks.rig import Figures, Rig, spread
-from endpointsync.settings import Settings
+from endpointsync.config.settings import Settings
 from tests.lab import ROOT
 from tests.lab.process import cpu_seconds, memory_mib, until
 from tests.lab.scripted import View

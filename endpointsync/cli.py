@@ -6,8 +6,9 @@ import importlib.metadata
 import os
 import sys
 
-from endpointsync import logs, settings
 from endpointsync.commands import CommandError
+from endpointsync.config import settings
+from endpointsync.support import logs
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from endpointsync import credentials
+from endpointsync.cluster import credentials
 from tests.lab import cluster
 from tests.lab.apps import A, B
 from tests.lab.kubelet import project

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from endpointsync import peers
+from endpointsync.compute import peers
 from tests.lab.apps import A, B, C
 from tests.lab.process import until
 

@@ -10,7 +10,7 @@ import tomllib
 import pytest
 import yaml
 
-from endpointsync import settings
+from endpointsync.config import settings
 from tests.lab import CHART, ROOT, TOOLS
 from tests.lab.apps import A
 from tests.lab.cluster import path

@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from endpointsync import catalog, engine, push
-from endpointsync.api import ApiError
-from endpointsync.controller import Controller
-from endpointsync.nginx import Reply
-from endpointsync.settings import Settings
+from endpointsync.cluster.api import ApiError
+from endpointsync.cluster.own_pod import Controller
+from endpointsync.compute import catalog
+from endpointsync.config.settings import Settings
+from endpointsync.dataplane import push
+from endpointsync.dataplane.nginx import Reply
+from endpointsync.runtime import engine
 from tests.lab.apps import A, B, address
 from tests.test_snapshot import SPEC, World
 

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from endpointsync import catalog, events, objects
-from endpointsync.events import BrokenStream, Event, EventReader
-from endpointsync.objects import Kind
-from endpointsync.store import Store
-from endpointsync.watch import ApiError, Watcher
+from endpointsync.cluster import events
+from endpointsync.cluster.events import BrokenStream, Event, EventReader
+from endpointsync.cluster.watch import ApiError, Watcher
+from endpointsync.compute import catalog, objects
+from endpointsync.compute.cache import Store
+from endpointsync.compute.objects import Kind
 from tests.lab.apps import A, endpoint, slice_body
 from tests.test_lock import JSON
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from endpointsync import overrides, settings
-from endpointsync.settings import Address, Settings, SettingsError
+from endpointsync.config import live, settings
+from endpointsync.config.settings import Address, Settings, SettingsError
 from tests.lab import ROOT
 
 
@@ -92,7 +92,7 @@ def test_live_files_that_cannot_apply_are_reported_and_change_nothing(tmp_path):
     (tmp_path / "ENDPOINTSYNC_MODE").write_bytes(b"\xff\x00")
     (tmp_path / "ENDPOINTSYNC_DICT_SIZE").write_text("1m")
     (tmp_path / "ENDPOINTSYNC_MOOD").write_text("off")
-    result, problems = overrides.read(base, base.model_copy(update={"mode": "shadow"}))
+    result, problems = live.read(base, base.model_copy(update={"mode": "shadow"}))
     assert (result.log_level, result.mode, result.dict_size) == ("debug", "shadow", 32 << 20)
     assert len(problems) == 3
 
@@ -101,11 +101,11 @@ def test_the_docs_give_every_setting_with_its_default():
     page = (ROOT / "docs/settings.md").read_text()
     rows = re.findall(r"^\| `(ENDPOINTSYNC_\w+)` \| (.+?) \| (yes|no) \|", page, re.MULTILINE)
     assert sorted(row[0] for row in rows) == sorted(settings.VARIABLES)
-    for variable, default, live in rows:
+    for variable, default, is_live in rows:
         field = settings.VARIABLES[variable]
         actual = Settings.model_fields[field].default
         if default.startswith("`"):
             assert settings.parse(variable, default.strip("`")) == {field: actual}
         else:
             assert actual in (None, frozenset())
-        assert (live == "yes") == (field in settings.LIVE)
+        assert (is_live == "yes") == (field in settings.LIVE)

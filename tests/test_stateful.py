@@ -15,14 +15,14 @@ import random
 
 import pytest
 
-from endpointsync import objects
-from endpointsync.nginx import Channel, NginxError
-from endpointsync.objects import Kind
-from endpointsync.plane import Plane
-from endpointsync.push import Stance
-from endpointsync.resolve import Rules
-from endpointsync.snapshot import Snapshot
-from endpointsync.store import Store
+from endpointsync.compute import objects
+from endpointsync.compute.cache import Store
+from endpointsync.compute.objects import Kind
+from endpointsync.compute.resolve import Rules
+from endpointsync.compute.snapshot import Snapshot
+from endpointsync.dataplane.nginx import Channel, NginxError
+from endpointsync.dataplane.plane import Plane
+from endpointsync.dataplane.push import Stance
 from tests.lab.apps import address, address_number, slice_body
 
 pytestmark = pytest.mark.timeout(600)

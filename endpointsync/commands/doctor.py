@@ -5,15 +5,16 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
-from endpointsync import controller, nginx
-from endpointsync.api import Api, ApiError, collection
+from endpointsync.cluster import own_pod
+from endpointsync.cluster.api import Api, ApiError, collection
+from endpointsync.cluster.own_pod import Controller
 from endpointsync.commands import CommandError
 from endpointsync.commands.install import has_include, include_line, lua_files
 from endpointsync.commands.query import ask, show
-from endpointsync.controller import Controller
-from endpointsync.nginx import Channel, NginxError
-from endpointsync.objects import Kind
-from endpointsync.settings import Settings
+from endpointsync.compute.objects import Kind
+from endpointsync.config.settings import Settings
+from endpointsync.dataplane import nginx
+from endpointsync.dataplane.nginx import Channel, NginxError
 
 _OLDEST, _NEWEST = (1, 9), (1, 15)
 _INIT = "run `endpointsync install` in an init container, from this image and on this volume"
@@ -135,7 +136,7 @@ async def _sidecar(settings: Settings) -> Check:
 async def _examine(settings: Settings) -> list[Check]:
     checks, urls, api = list(_mount(settings)), nginx.urls(settings), Api()
     try:
-        found = await controller.discover(api, settings)
+        found = await own_pod.discover(api, settings)
         urls["http"] = found.nginx_url
         checks += _controller(found)
         checks += [check async for check in _permissions(api, found.namespace)]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from endpointsync.commands import CommandError, values_file
 from endpointsync.commands.install import has_include, include_line
-from endpointsync.settings import Settings
+from endpointsync.config.settings import Settings
 
 T = TypeVar("T", dict[str, Any], list[Any])
 Item = dict[str, Any]

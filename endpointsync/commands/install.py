@@ -4,9 +4,9 @@ import secrets
 import socket
 from pathlib import Path
 
-from endpointsync import logs
 from endpointsync.commands import CommandError
-from endpointsync.settings import MIB, Settings
+from endpointsync.config.settings import MIB, Settings
+from endpointsync.support import logs
 
 LOADER = "safe.lua"
 _PACKAGE = Path(__file__).parent.parent

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import time
 
-from endpointsync import nginx
 from endpointsync.commands import CommandError
 from endpointsync.commands.query import ask
-from endpointsync.nginx import Channel, NginxError
-from endpointsync.overrides import pause_file
-from endpointsync.settings import Settings
+from endpointsync.config.live import pause_file
+from endpointsync.config.settings import Settings
+from endpointsync.dataplane import nginx
+from endpointsync.dataplane.nginx import Channel, NginxError
 
 _RESUME_SECONDS = 5
 

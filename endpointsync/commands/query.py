@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import urlencode
 
-from endpointsync import wire
 from endpointsync.commands import CommandError
-from endpointsync.settings import Address, Settings
+from endpointsync.config.settings import Address, Settings
+from endpointsync.support import loopback
 
 _MOST_LISTED = 20
 
@@ -19,7 +19,7 @@ async def ask(settings: Settings, route: str, seconds: float = 10, **query: str)
     host = host if ipaddress.ip_address(host).is_loopback else "127.0.0.1"
     request = f"GET /{route}?{urlencode(query, errors='replace')} HTTP/1.0\r\n\r\n".encode()
     try:
-        status, body = await wire.exchange(host, port, request, seconds)
+        status, body = await loopback.exchange(host, port, request, seconds)
         answer = json.loads(body)
     except (OSError, ValueError) as error:
         detail = str(error) or "it did not answer in time"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from endpointsync import catalog, objects, peers
-from endpointsync.objects import Kind
-from endpointsync.resolve import Rules
-from endpointsync.snapshot import Snapshot
-from endpointsync.store import Store
+from endpointsync.compute import catalog, objects, peers
+from endpointsync.compute.cache import Store
+from endpointsync.compute.objects import Kind
+from endpointsync.compute.resolve import Rules
+from endpointsync.compute.snapshot import Snapshot
 from tests.agreement.generate import NAMESPACES, Generator
 from tests.lab import REAL_CONTROLLER
 

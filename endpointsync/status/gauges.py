@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from endpointsync import health, report
-from endpointsync.sidecar import Sidecar
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.status import health, report
 
 # name: (meaning, labels). A name that ends in _total is a counter that nginx keeps.
 _FAMILIES = {

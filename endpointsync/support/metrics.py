@@ -1,8 +1,9 @@
-"""Counters and histograms. No metric has a label for each backend. gauges.py has the rest."""
+"""Counters and histograms. No metric has a label for each backend. status/gauges.py has the rest."""
 
 import contextlib
 import time
 from datetime import datetime
+from typing import Protocol
 
 from prometheus_client import (
     CollectorRegistry,
@@ -11,9 +12,6 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
-
-from endpointsync.objects import Kind
-from endpointsync.snapshot import Change
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -43,9 +41,9 @@ AUDIT_DIFFERENCES = _counter("audit_differences", "Differences that a check foun
 TASK_FAILURES = _counter("task_failures", "Internal errors that restarted a task.")
 
 # A series that first appears with its first event would hide that event from increase().
-for _kind in Kind:
+for _kind in ("services", "endpointslices"):
     for _metric in (LISTS, API_ERRORS, BAD_OBJECTS):
-        _metric.labels(_kind.plural)
+        _metric.labels(_kind)
 for _source in ("api", "nginx"):
     AUDIT_DIFFERENCES.labels(_source)
 PUSH_RESULTS = {
@@ -55,7 +53,14 @@ PUSH_RESULTS = {
 }
 
 
-def observe_change(change: Change, acknowledged_at: float) -> None:
+class _Change(Protocol):
+    @property
+    def seen_at(self) -> float | None: ...
+    @property
+    def trigger_time(self) -> str: ...
+
+
+def observe_change(change: _Change, acknowledged_at: float) -> None:
     if change.seen_at is not None:
         EVENT_TO_ACK.observe(acknowledged_at - change.seen_at)
     if change.trigger_time:

@@ -1,11 +1,12 @@
 """The document behind /explain: how one backend came by its list."""
 
-from endpointsync import peers, report, resolve
-from endpointsync.objects import Endpoint, Slice, State
-from endpointsync.plane import Plane
-from endpointsync.reasons import MEANING, Reason
-from endpointsync.report import Document
-from endpointsync.resolve import Rules, Target
+from endpointsync.compute import peers, resolve
+from endpointsync.compute.objects import Endpoint, Slice, State
+from endpointsync.compute.reasons import MEANING, Reason
+from endpointsync.compute.resolve import Rules, Target
+from endpointsync.dataplane.plane import Plane
+from endpointsync.status import report
+from endpointsync.status.report import Document
 
 
 def _why_left_out(endpoint: Endpoint, each: Slice, target: Target | Reason, rules: Rules) -> str:

@@ -1,12 +1,11 @@
 """Addresses and lists of peers. A list is one string: "192.0.2.1:80 [2001:db8::1]:80"."""
 
-import functools
+import ipaddress
 import re
-from socket import AF_INET, AF_INET6, inet_pton
-from typing import Any
 
 _OCTET = r"(?:25[0-5]|2[0-4]\d|[01]?\d?\d)"  # leading zeros are decimal, to nginx as to Kubernetes
 _POD_IPV4 = re.compile(rf"(?!0+\.|127\.|169\.254\.){_OCTET}(?:\.{_OCTET}){{3}}", re.ASCII)
+_LEADING_ZERO = re.compile(r"(?:^|\.)0\d+(?:\.|$)")
 
 
 def is_pod_address(address: str) -> bool:
@@ -14,18 +13,22 @@ def is_pod_address(address: str) -> bool:
     if ":" not in address:
         return bool(_POD_IPV4.fullmatch(address))
     try:
-        first, second = inet_pton(AF_INET6, address)[:2]
-    except (OSError, ValueError):
+        parsed = ipaddress.IPv6Address(address)
+    except ValueError:
         return False
-    return first != 0 and not (first == 0xFE and 0x80 <= second < 0xC0)
+    # The prefix ::/8 holds the loopback, unspecified and IPv4-mapped addresses.
+    return parsed.packed[0] != 0 and not parsed.is_link_local and not parsed.scope_id
 
 
-def is_plain_ipv4(address: Any) -> bool:
-    """A quick test that most pod addresses pass, and nothing else does. It takes no leading 0."""
-    try:
-        return inet_pton(AF_INET, address)[0] not in (0, 127, 169)
-    except (OSError, TypeError, ValueError):
+def is_plain_ipv4(address: object) -> bool:
+    """Whether this is a pod's IPv4 address, written without leading zeros."""
+    if not isinstance(address, str) or ":" in address:
         return False
+    return is_pod_address(address) and not has_leading_zero(address)
+
+
+def has_leading_zero(address: str) -> bool:
+    return bool(_LEADING_ZERO.search(address))
 
 
 def join(address: str, port: int | str) -> str:
@@ -40,7 +43,6 @@ def size(peers: str) -> int:
     return peers.count(" ") + 1 if peers else 0
 
 
-@functools.lru_cache(maxsize=4)  # one change asks for the same two lists several times
 def digest(peers: str) -> int:
     """The same for lists that are equal as sets. It means nothing outside this process."""
     return hash(frozenset(peers.split()))

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from endpointsync import catalog, logs, metrics
-from endpointsync.catalog import Definition
-from endpointsync.nginx import Channel, NginxError, Reply
-from endpointsync.push import Pusher, Stance
-from endpointsync.snapshot import Snapshot
-from endpointsync.timing import Alarm, paced
+from endpointsync.compute import catalog
+from endpointsync.compute.catalog import Definition
+from endpointsync.compute.snapshot import Snapshot
+from endpointsync.dataplane.nginx import Channel, NginxError, Reply
+from endpointsync.dataplane.push import Pusher, Stance
+from endpointsync.support import logs, metrics
+from endpointsync.support.timing import Alarm, paced
 
 
 class Plane:

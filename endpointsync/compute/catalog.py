@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from endpointsync import peers
-from endpointsync.objects import NO_FIELDS, NO_ITEMS, field, identity
-from endpointsync.reasons import Reason
+from endpointsync.compute import peers
+from endpointsync.compute.objects import NO_FIELDS, NO_ITEMS, field, identity
+from endpointsync.compute.reasons import Reason
 
 _FIRST = re.compile(r"\s*\[\s*")
 _NAME = re.compile(r'\{"name":"([^"]*)"')

@@ -10,11 +10,13 @@ import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from endpointsync import health, logs, metrics, peers, report
-from endpointsync.explain import explain
-from endpointsync.gauges import Gauges
-from endpointsync.plane import Plane
-from endpointsync.sidecar import Sidecar
+from endpointsync.compute import peers
+from endpointsync.dataplane.plane import Plane
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.status import health, report
+from endpointsync.status.explain import explain
+from endpointsync.status.gauges import Gauges
+from endpointsync.support import logs, metrics
 
 _OPEN_ROUTES = frozenset({"/livez", "/healthz", "/metrics", "/wait"})
 _LONGEST_WAIT, _MOST_WAITERS, _WAIT_STEP = 600, 256, 0.025

@@ -12,12 +12,13 @@ import secrets
 import time
 from collections.abc import Callable
 
-from endpointsync import logs, metrics, peers
-from endpointsync.backend import Entry
-from endpointsync.nginx import Channel, NginxError, Reply
-from endpointsync.reasons import Reason
-from endpointsync.snapshot import Change, Snapshot
-from endpointsync.timing import Alarm, Backoff, paced
+from endpointsync.compute import peers
+from endpointsync.compute.backend import Entry
+from endpointsync.compute.reasons import Reason
+from endpointsync.compute.snapshot import Change, Snapshot
+from endpointsync.dataplane.nginx import Channel, NginxError, Reply
+from endpointsync.support import logs, metrics
+from endpointsync.support.timing import Alarm, Backoff, paced
 
 UNSURE = Entry("", (), "", "")
 # A push blocks a worker while it is checked, so a large change goes in pieces.

@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from endpointsync import health, nginx, peers
-from endpointsync.backend import Backend
-from endpointsync.plane import Plane
-from endpointsync.push import UNSURE
-from endpointsync.reasons import Reason
-from endpointsync.sidecar import Sidecar
+from endpointsync.compute import peers
+from endpointsync.compute.backend import Backend
+from endpointsync.compute.reasons import Reason
+from endpointsync.dataplane import nginx
+from endpointsync.dataplane.plane import Plane
+from endpointsync.dataplane.push import UNSURE
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.status import health
 
 VERSION = importlib.metadata.version("endpointsync")
 Document = dict[str, Any]

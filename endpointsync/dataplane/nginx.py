@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from endpointsync import wire
-from endpointsync.backend import Entry
-from endpointsync.settings import Settings
-from endpointsync.timing import paced
+from endpointsync.compute.backend import Entry
+from endpointsync.config.settings import Settings
+from endpointsync.support import loopback
+from endpointsync.support.timing import paced
 
 PROTOCOL = 1  # control.lua must agree
 _ROUTES = "/configuration/endpointsync/"
@@ -91,7 +91,7 @@ class Channel:
         start = f"{method} {_ROUTES}{route} HTTP/1.0\r\nContent-Length: {len(content)}\r\n"
         request = b"%b%b\r\n%b" % (start.encode(), self._headers, content)
         try:
-            status, body = await wire.exchange(*self._address, request, seconds)
+            status, body = await loopback.exchange(*self._address, request, seconds)
         except OSError as error:
             detail = str(error) or "no answer in time"
             raise NginxError(

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from endpointsync import peers, resolve
-from endpointsync.binding import Binding, bind
-from endpointsync.catalog import Definition
-from endpointsync.objects import State
-from endpointsync.reasons import IN_TRANSITION, Reason
-from endpointsync.resolve import Lists, Rules, Target
-from endpointsync.store import Store
+from endpointsync.compute import peers, resolve
+from endpointsync.compute.binding import Binding, bind
+from endpointsync.compute.cache import Store
+from endpointsync.compute.catalog import Definition
+from endpointsync.compute.objects import State
+from endpointsync.compute.reasons import IN_TRANSITION, Reason
+from endpointsync.compute.resolve import Lists, Rules, Target
 
 _HISTORY = 32
 

@@ -1,22 +1,19 @@
 """Services and EndpointSlices, cut down to what decides a list. No input makes parsing raise.
 
-Nothing changes a parsed object. The classes are not frozen only because that makes them several
+Nothing changes a parsed object. The classes are not frozen only because that makes them three
 times slower to create, and a start creates one for every Service, slice and pod.
 """
 
 import enum
 import hashlib
-import re
-import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from endpointsync import peers
+from endpointsync.compute import peers
 
 T = TypeVar("T")
 SERVICE_LABEL = "kubernetes.io/service-name"
 _TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
-_LEADING_ZERO = re.compile(r"(?:^|\.)0\d+(?:\.|$)")
 
 
 class Kind(enum.Enum):
@@ -25,8 +22,6 @@ class Kind(enum.Enum):
 
     def __init__(self, group: str, plural: str) -> None:
         self.group, self.plural = group, plural
-
-    __hash__ = object.__hash__  # Enum's own is written in Python, and the store is keyed by kind
 
 
 class State(enum.Enum):
@@ -96,9 +91,9 @@ def _port(raw: Any) -> Port:
     name, protocol = field(raw, "name", ""), field(raw, "protocol", "TCP")
     target = raw.get("targetPort")
     return Port(
-        sys.intern(name),
+        name,
         field(raw, "port", 0),
-        sys.intern(protocol),
+        protocol,
         target if type(target) is str else field(raw, "targetPort", 0),
     )
 
@@ -145,7 +140,7 @@ def _state(conditions: Any) -> State:
 
 def _zones(endpoint: Any) -> tuple[str, ...]:
     hinted = field(field(endpoint, "hints", NO_FIELDS), "forZones", NO_ITEMS)
-    return tuple([sys.intern(field(zone, "name", "")) for zone in hinted])
+    return tuple(field(zone, "name", "") for zone in hinted)
 
 
 def _is_usable(address: Any, problems: list[str]) -> bool:
@@ -154,27 +149,22 @@ def _is_usable(address: Any, problems: list[str]) -> bool:
     if not peers.is_pod_address(address):
         problems.append(f"{address[:64]!r} is not a pod address")
         return False
-    if _LEADING_ZERO.search(address):
+    if peers.has_leading_zero(address):
         problems.append(f"{address!r} has leading zeros, which are read as decimal")
     return True
 
 
 def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
-    """This runs for every pod in the cluster, so the usual cases are tried first."""
     is_fqdn = field(raw, "addressType", "") == "FQDN"
     if is_fqdn:
         problems.append("address type FQDN is not supported")
-    endpoints, ready = [], State.READY
+    endpoints = []
     for endpoint in field(raw, "endpoints", NO_ITEMS):
-        addresses, conditions = field(endpoint, "addresses", NO_ITEMS), endpoint.get("conditions")
-        is_ready = conditions is None or (type(conditions) is dict and conditions.get("ready"))
-        state = ready if is_ready is True else _state(conditions)
-        zones = _zones(endpoint) if "hints" in endpoint else ()
-        for address in addresses:
-            usable = peers.is_plain_ipv4(address) or _is_usable(address, problems)
-            endpoints.append(
-                Endpoint(address, state if usable and not is_fqdn else State.INVALID, zones)
-            )
+        state = _state(field(endpoint, "conditions", NO_FIELDS))
+        zones = _zones(endpoint)
+        for address in field(endpoint, "addresses", NO_ITEMS):
+            usable = _is_usable(address, problems) and not is_fqdn
+            endpoints.append(Endpoint(address, state if usable else State.INVALID, zones))
     return endpoints
 
 

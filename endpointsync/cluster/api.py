@@ -10,9 +10,9 @@ from typing import Any
 import aiohttp
 import orjson
 
-from endpointsync import credentials
-from endpointsync.objects import Kind
-from endpointsync.timing import Alarm
+from endpointsync.cluster import credentials
+from endpointsync.compute.objects import Kind
+from endpointsync.support.timing import Alarm
 
 _REQUEST_SECONDS = 30
 _CONNECT_SECONDS = 5

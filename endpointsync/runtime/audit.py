@@ -9,14 +9,15 @@ import asyncio
 import random
 from collections.abc import Callable, Iterable, Mapping
 
-from endpointsync import logs, metrics, objects
-from endpointsync.api import Api, ApiError
-from endpointsync.nginx import NginxError
-from endpointsync.objects import SERVICE_LABEL, Kind
-from endpointsync.plane import Plane
-from endpointsync.store import Store
-from endpointsync.timing import jitter, paced
-from endpointsync.watch import Watcher
+from endpointsync.cluster.api import Api, ApiError
+from endpointsync.cluster.watch import Watcher
+from endpointsync.compute import objects
+from endpointsync.compute.cache import Store
+from endpointsync.compute.objects import SERVICE_LABEL, Kind
+from endpointsync.dataplane.nginx import NginxError
+from endpointsync.dataplane.plane import Plane
+from endpointsync.support import logs, metrics
+from endpointsync.support.timing import jitter, paced
 
 _GRACE_SECONDS = 1.0  # how far a healthy watch may trail a read
 _NEWS_SECONDS = 5.0  # the least time between two reads that the controller's news prompts

@@ -4,7 +4,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from endpointsync.settings import LIVE, PREFIX, VARIABLES, Settings, SettingsError, parse, unknown
+from endpointsync.config.settings import (
+    LIVE,
+    PREFIX,
+    VARIABLES,
+    Settings,
+    SettingsError,
+    parse,
+    unknown,
+)
 
 _PAUSED = "paused"
 

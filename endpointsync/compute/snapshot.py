@@ -11,13 +11,13 @@ import bisect
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from endpointsync.backend import Backend, Entry, split_name
-from endpointsync.binding import Binding
-from endpointsync.catalog import Definition
-from endpointsync.objects import Kind
-from endpointsync.reasons import Reason
-from endpointsync.resolve import Lists, Rules
-from endpointsync.store import Store
+from endpointsync.compute.backend import Backend, Entry, split_name
+from endpointsync.compute.binding import Binding
+from endpointsync.compute.cache import Store
+from endpointsync.compute.catalog import Definition
+from endpointsync.compute.objects import Kind
+from endpointsync.compute.reasons import Reason
+from endpointsync.compute.resolve import Lists, Rules
 
 
 class Change(NamedTuple):

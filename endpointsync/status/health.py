@@ -3,10 +3,10 @@
 import asyncio
 import time
 
-from endpointsync.engine import Engine
-from endpointsync.plane import Plane
-from endpointsync.reasons import MEANING
-from endpointsync.sidecar import Sidecar
+from endpointsync.compute.reasons import MEANING
+from endpointsync.dataplane.plane import Plane
+from endpointsync.runtime.engine import Engine
+from endpointsync.runtime.sidecar import Sidecar
 
 _SETTLE_SECONDS = 1.0
 

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from endpointsync import peers
-from endpointsync.objects import Port, Service, Slice, State
-from endpointsync.reasons import Reason
+from endpointsync.compute import peers
+from endpointsync.compute.objects import Port, Service, Slice, State
+from endpointsync.compute.reasons import Reason
 
 MAX_PEERS = 20_000  # messages.lua must agree
 _NAME_PREFIX = 57  # how much of a Service's name the controller looks for in a slice's name

@@ -7,10 +7,10 @@ deletion, for as long as the controller sends an identity that this Service has 
 
 from typing import NamedTuple
 
-from endpointsync import peers
-from endpointsync.catalog import Definition
-from endpointsync.reasons import Reason
-from endpointsync.store import Store
+from endpointsync.compute import peers
+from endpointsync.compute.cache import Store
+from endpointsync.compute.catalog import Definition
+from endpointsync.compute.reasons import Reason
 
 _MAX_IDENTITIES = 6
 

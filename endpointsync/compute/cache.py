@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from endpointsync.objects import Kind, Object, Service, Slice
+from endpointsync.compute.objects import Kind, Object, Service, Slice
 
 
 class Store:

@@ -1,0 +1,1 @@
+"""From the API server to objects in the cache."""

@@ -1,0 +1,1 @@
+"""From objects to entries. Nothing here has a socket or a clock: times are arguments."""

@@ -1,0 +1,1 @@
+"""The process: what runs, and what restarts it."""

@@ -1,0 +1,1 @@
+"""What an operator is told: health, status, metrics and the routes that serve them."""

@@ -1,0 +1,1 @@
+"""Logs, metrics, waiting, and HTTP on loopback."""
