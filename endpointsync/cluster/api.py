@@ -59,6 +59,8 @@ def _document(action: str, body: bytes) -> dict[str, Any]:
 
 
 class Api:
+    """The connections to the API server, and the credentials for them."""
+
     def __init__(self) -> None:
         self.directories: frozenset[Path] = frozenset()
         self.directories_changed = Alarm()
@@ -120,42 +122,29 @@ class Api:
             detail = error.message if isinstance(error, aiohttp.ClientResponseError) else error
             raise ApiError(f"cannot {action}: {type(error).__name__}: {detail}") from error
 
-    async def _read(self, action: str, path: str, query: Mapping[str, str]) -> bytes:
-        async with self.open(action, path, query, _REQUEST_SECONDS) as response:
-            return await response.read()
-
     async def get(
         self, action: str, path: str, query: Mapping[str, str] | None = None
     ) -> tuple[dict[str, Any], int]:
         """Returns an object and its size in bytes."""
-        body = await self._read(action, path, query or {})
+        async with self.open(action, path, query or {}, _REQUEST_SECONDS) as response:
+            body = await response.read()
         return _document(action, body), len(body)
 
     async def pages(
-        self, kind: Kind, namespace: str | None, *, eager: bool = False, **selectors: str
+        self, kind: Kind, namespace: str | None, **selectors: str
     ) -> AsyncIterator[tuple[list[Any], str]]:
-        """A consistent list: the objects of each page, with the list's resource version.
-
-        If `eager`, the server works on the next page while the caller works on this one.
-        """
-        action, path = f"list {kind.plural}", collection(kind, namespace)
-        query = {**selectors, "limit": str(_FIRST_PAGE), "continue": ""}
-        ahead = None
-        try:
-            while True:
-                body = await (ahead or self._read(action, path, query))
-                page = _document(action, body)
-                items, version = page.get("items") or [], page["metadata"].get("resourceVersion")
-                if not (isinstance(items, list) and version and isinstance(version, str)):
-                    raise ApiError(f"cannot {action}: the answer is not a list")
-                token = str(page["metadata"].get("continue") or "")
-                limit = max(1, min(_LARGEST_PAGE, max(len(items), 1) * _PAGE_BYTES // len(body)))
-                query = {**selectors, "limit": str(limit), "continue": token}
-                if eager and token:
-                    ahead = asyncio.create_task(self._read(action, path, query))
-                yield items, version
-                if not token:
-                    return
-        finally:
-            if ahead:
-                ahead.cancel()
+        """A consistent listing: the objects of each page, with the listing's resource version."""
+        action = f"list {kind.plural}"
+        limit, token = _FIRST_PAGE, ""
+        while True:
+            query = {**selectors, "limit": str(limit), "continue": token}
+            page, size = await self.get(action, collection(kind, namespace), query)
+            items = page.get("items") or []
+            position = page["metadata"].get("resourceVersion")
+            if not (isinstance(items, list) and position and isinstance(position, str)):
+                raise ApiError(f"cannot {action}: the answer is not a list")
+            yield items, position
+            token = str(page["metadata"].get("continue") or "")
+            if not token:
+                return
+            limit = max(1, min(_LARGEST_PAGE, max(len(items), 1) * _PAGE_BYTES // size))

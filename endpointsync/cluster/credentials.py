@@ -1,6 +1,5 @@
 """How to reach the API server: in-cluster, else through the kubeconfig."""
 
-import ipaddress
 import os
 import ssl
 import time
@@ -26,22 +25,16 @@ class Credentials:
     good_until: float
 
 
-def _bypasses(host: str, port: int, pattern: str) -> bool:
-    try:
-        return ipaddress.ip_address(host) in ipaddress.ip_network(pattern.strip("[]"), strict=False)
-    except ValueError:
-        name = pattern.removesuffix(f":{port}").strip("[]").lstrip("*").lstrip(".")
-        return pattern == "*" or (bool(name) and f".{host}".endswith(f".{name}"))
-
-
 def proxy_for(server: str, environ: Mapping[str, str]) -> str | None:
-    url = urlsplit(server)
-    proxy = environ.get(f"{url.scheme.upper()}_PROXY") or environ.get(f"{url.scheme}_proxy")
-    patterns = (environ.get("NO_PROXY") or environ.get("no_proxy", "")).lower().replace(",", " ")
-    host, port = url.hostname or "", url.port or 443
-    if not proxy or any(_bypasses(host, port, pattern) for pattern in patterns.split()):
+    """The proxy that these variables name for a server, unless NO_PROXY exempts it."""
+    from kubernetes.client.rest import should_bypass_proxies
+
+    scheme = urlsplit(server).scheme
+    proxy = (environ.get(f"{scheme.upper()}_PROXY") or environ.get(f"{scheme}_proxy", "")).strip()
+    exempt = environ.get("NO_PROXY") or environ.get("no_proxy", "")
+    if not proxy or should_bypass_proxies(server, exempt):
         return None
-    return proxy.strip() if "://" in proxy else f"http://{proxy.strip()}"
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _tls(client: Any) -> ssl.SSLContext:

@@ -127,7 +127,7 @@ async def _sidecar(settings: Settings) -> Check:
     except CommandError as error:
         fix = "start `endpointsync run`, on an ENDPOINTSYNC_HEALTH_ADDR that nothing else uses"
         return Check("sidecar", "failed", str(error), fix)
-    fix = "mend the failures above; `endpointsync status` tells more"
+    fix = "fix the failures above; `endpointsync status` tells more"
     if status["paused"] or status["mode"] == "off":
         fix = "run `endpointsync resume`" if status["paused"] else "set ENDPOINTSYNC_MODE"
     return _check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix)

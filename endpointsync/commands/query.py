@@ -62,7 +62,7 @@ def _status_lines(status: Any) -> Iterator[str]:
     yield _row("health", status["problem"] or "ok")
     yield from (_row("ignored setting", problem) for problem in status["setting_problems"])
     for kind, watch in status["watches"].items():
-        yield _row(kind, f"{watch['objects']}, proven current {_ago(watch['age_seconds'])}")
+        yield _row(kind, f"{watch['objects']}, last known current {_ago(watch['age_seconds'])}")
     yield from _named("bad objects", status["bad_objects"])
     for name, plane in status["planes"].items():
         counts = plane["backends"]
@@ -100,7 +100,7 @@ def _diff_lines(diff: Any) -> Iterator[str]:
 def _explain_lines(story: Any) -> Iterator[str]:
     yield _row("backend", f"{story['backend']} ({story['plane']})")
     why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
-    yield _row("state", story["state"] + why + ", only for draining workers" * story["departed"])
+    yield _row("state", story["state"] + why + ", only for old workers" * story["departed"])
     yield _row("service", story["service"] or "none confirmed")
     yield _row("in use", _peers(story["in_use"], "changing"))
     yield _row("our list", _peers(story["our_list"], "none"))

@@ -1,4 +1,4 @@
-"""One backend: from the controller's definition and the store to the entry nginx should hold."""
+"""One backend: from the controller's definition and the cache to its entry in nginx."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,16 +16,22 @@ _HISTORY = 32
 
 
 class Entry(NamedTuple):
+    """What nginx is told about one backend."""
+
     service: str
-    identities: tuple[str, ...]
+    identities: tuple[str, ...]  # Lua uses the entry only for a definition with one of these
     peers: str
-    draining: str
+    draining: str  # terminating pods that keep their sticky sessions
+
+    @property
+    def size(self) -> int:
+        return len(self.peers) + len(self.draining)
 
 
 class Past(NamedTuple):
-    """A list that we have held."""
+    """A list that we have had."""
 
-    generation: int
+    revision: int
     at: float
     digest: int
     size: int
@@ -38,6 +44,8 @@ def split_name(name: str, stream: bool) -> tuple[str | None, str]:
 
 @dataclass(slots=True)
 class Backend:
+    """One of the controller's backends, with what we make of it."""
+
     definition: Definition
     stream: bool
     binding: Binding | None = None
@@ -46,12 +54,12 @@ class Backend:
     reason: Reason | None = None  # beside an entry, it means that the last list is being kept
     history: list[Past] = field(default_factory=list)
     defined_at: float = -math.inf  # when the controller's list last changed
-    news_at: float = -math.inf  # when it last changed to one that we had not held
+    news_at: float = -math.inf  # when it last changed to one that we had not had
     overruled: bool = False  # since our last list, the controller has sent news or an empty list
     doubted: str = ""  # an identity that has fitted two Services
 
-    def held(self, listed: str) -> Past | None:
-        """The last time that we held this list, if that was recently."""
+    def last_had(self, listed: str) -> Past | None:
+        """The last time that we had this list, if that was recently."""
         digest = peers.digest(listed)
         return next((past for past in reversed(self.history) if past.digest == digest), None)
 
@@ -79,8 +87,8 @@ class Backend:
                 self.lists, self.history = None, []
             self.binding = result
 
-    def update(self, store: Store, rules: Rules, generation: int, now: float) -> None:
-        """Computes the entry. `generation` is the one that a changed list is recorded under."""
+    def update(self, store: Store, rules: Rules, revision: int, now: float) -> None:
+        """Computes the entry. `revision` is the one that a changed list is recorded under."""
         self.entry = None
         if self.binding is None:
             return
@@ -92,7 +100,7 @@ class Backend:
             )
         else:
             self.reason = None
-            self._take(result, generation, now)
+            self._take(result, revision, now)
         if self.lists:
             identities = tuple(sorted(self.binding.identities))
             self.entry = Entry(self.binding.service, identities, *self.lists)
@@ -111,10 +119,10 @@ class Backend:
             return Lists("", "")  # or it would draw new sessions, only to refuse them
         return result
 
-    def _take(self, lists: Lists, generation: int, now: float) -> None:
+    def _take(self, lists: Lists, revision: int, now: float) -> None:
         digest = peers.digest(lists.peers)
         if not self.history or self.history[-1].digest != digest:
-            self.history.append(Past(generation, now, digest, peers.size(lists.peers)))
+            self.history.append(Past(revision, now, digest, peers.size(lists.peers)))
             del self.history[:-_HISTORY]
             self.overruled = False
         # A mere reordering is no change, and would reshuffle the subsets of a hashed backend.

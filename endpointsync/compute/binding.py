@@ -16,9 +16,11 @@ _MAX_IDENTITIES = 6
 
 
 class Binding(NamedTuple):
+    """The Service that a backend is confirmed to stand for."""
+
     service: str
     # The confirmed identity, the Service's present one, then earlier ones. A worker may hold any of
-    # them: the controller can be late, and a draining worker takes no more posts.
+    # them: the controller can be late, and an old worker takes no more posts.
     identities: tuple[str, ...]
 
 

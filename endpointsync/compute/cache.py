@@ -6,6 +6,8 @@ from endpointsync.compute.objects import Kind, Object, Service, Slice
 
 
 class Store:
+    """The cache of the cluster's objects. The watchers write it, and the snapshots read it."""
+
     def __init__(self) -> None:
         self.objects: dict[Kind, dict[str, Object]] = {kind: {} for kind in Kind}
         self.problems: dict[tuple[Kind, str], str] = {}

@@ -17,6 +17,8 @@ _TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
 
 
 class Kind(enum.Enum):
+    """A kind of object that we watch."""
+
     SERVICE = "/api/v1", "services"
     SLICE = "/apis/discovery.k8s.io/v1", "endpointslices"
 
@@ -47,8 +49,10 @@ class Endpoint:
 
 @dataclass(slots=True)
 class Object:
+    """What every object in the cache has."""
+
     key: str  # namespace/name
-    version: str
+    resource_version: str
     service: str  # the key of the Service that it is or belongs to, if any
     problem: str = ""
     readable: bool = True  # if not, we know no more about it than the fields above
@@ -116,11 +120,11 @@ def _is_auto(annotations: dict[str, Any], name: str) -> bool:
     return name in annotations and field(annotations, name, "").lower() == "auto"
 
 
-def _service(raw: Any, key: str, version: str) -> Service:
+def _service(raw: Any, key: str, resource_version: str) -> Service:
     spec, notes = field(raw, "spec", NO_FIELDS), field(raw["metadata"], "annotations", NO_FIELDS)
     return Service(
         key,
-        version,
+        resource_version,
         service=key,
         identity=identity(spec),
         has_selector=bool(field(spec, "selector", NO_FIELDS)),
@@ -168,13 +172,13 @@ def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
     return endpoints
 
 
-def _slice(raw: Any, key: str, version: str, service: str) -> Slice:
+def _slice(raw: Any, key: str, resource_version: str, service: str) -> Slice:
     ports = tuple(map(_port, field(raw, "ports", NO_ITEMS)))
     problems = [f"port {p.number} is not usable" for p in ports if not 0 < p.number < 65536]
     endpoints = _endpoints(raw, problems)
     return Slice(
         key,
-        version,
+        resource_version,
         service,
         problem=problems[0] if problems else "",
         ports=ports,
@@ -186,16 +190,19 @@ def _slice(raw: Any, key: str, version: str, service: str) -> Slice:
 def locate(raw: Any) -> tuple[str, str] | None:
     """An object's key and resource version, or None if it has none."""
     try:
-        metadata = raw["metadata"]
-        space, name, version = metadata["namespace"], metadata["name"], metadata["resourceVersion"]
-    except (KeyError, TypeError):
+        metadata = field(raw, "metadata", NO_FIELDS)
+        namespace = field(metadata, "namespace", "")
+        name = field(metadata, "name", "")
+        resource_version = field(metadata, "resourceVersion", "")
+    except TypeError:
         return None
-    are_text = type(space) is type(name) is type(version) is str
-    return (f"{space}/{name}", version) if are_text and space and name and version else None
+    if namespace and name and resource_version:
+        return f"{namespace}/{name}", resource_version
+    return None
 
 
 def parse(kind: Kind, raw: Any, key: str, version: str, refusal: str = "") -> Object:
-    """Parses a located object. With a `refusal`, only finds the Service that it belongs to."""
+    """Takes an object and what `locate` gave. With a `refusal`, only finds its Service."""
     is_slice = kind is Kind.SLICE
     service = "" if is_slice else key
     try:

@@ -14,6 +14,8 @@ _NAME_PREFIX = 57  # how much of a Service's name the controller looks for in a 
 
 @dataclass(frozen=True)
 class Rules:
+    """All that decides a list, apart from the objects."""
+
     zone: str | None = ""  # whose hints the controller follows: "" for none, None if unknown
     version: tuple[int, int, int] | None = None  # the controller's, if known
     allow_namespaces: frozenset[str] = frozenset()

@@ -1,14 +1,14 @@
-"""The entries that nginx should hold, and which of them it has yet to acknowledge.
+"""The entries that nginx should have, and which of them it has yet to acknowledge.
 
 Invariants:
- * `generation` grows by one with every change of an entry, and only then.
- * A name is in `pending` from a change of its entry until the pusher removes it.
+ * `revision` grows by one with every change of an entry, and only then.
+ * A name is in `pending` from a change of its entry until the outbox removes it.
  * An event costs only the backends that it touches.
 Times are arguments: there is no clock here.
 """
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from endpointsync.compute.backend import Backend, Entry, split_name
@@ -21,18 +21,23 @@ from endpointsync.compute.resolve import Lists, Rules
 
 
 class Change(NamedTuple):
-    generation: int
+    """A change of an entry that is on its way to nginx."""
+
+    revision: int
     seen_at: float | None = None  # when we saw the event, if one caused the change
     trigger_time: str = ""  # when Kubernetes says that the change began
 
 
 class Snapshot:
+    """Every backend of one plane, found by its name or by its Service."""
+
     def __init__(self, store: Store, rules: Rules, stream: bool) -> None:
-        self.store, self.rules, self.stream = store, rules, stream
+        self.store = store
+        self.rules = rules
+        self.stream = stream
         self.backends: dict[str, Backend] = {}
-        self.generation = 0
+        self.revision = 0
         self.pending: dict[str, Change] = {}  # the oldest unacknowledged change of each backend
-        self.on_change: Callable[[], None] = lambda: None
         self.departed: dict[str, float] = {}  # out of the catalog, but old workers may use them
         self.suspects: set[str] = set()  # Services of which the controller knows something new
         self._stale_since: float | None = None
@@ -44,7 +49,7 @@ class Snapshot:
         return backend.entry if backend else None
 
     def touch(self, kind: Kind, service: str, now: float, trigger_time: str = "") -> None:
-        """Takes note that a Service, or one of its slices, has changed in the store."""
+        """Takes note that a Service, or one of its slices, has changed in the cache."""
         names = self._named_like(service) if kind is Kind.SERVICE else self._bound.get(service, ())
         for name in list(names):
             self.refresh(name, now, kind is Kind.SERVICE, (now, trigger_time))
@@ -61,7 +66,7 @@ class Snapshot:
         self.refresh(name, now)
         if old and old.peers == definition.peers:
             return None
-        past = backend.held(definition.peers)
+        past = backend.last_had(definition.peers)
         backend.defined_at = now
         backend.overruled = bool(old) and not (past and definition.peers)
         if past is None:
@@ -125,16 +130,15 @@ class Snapshot:
         if rebind:
             backend.rebind(self.store)
             self._index(name, binding, backend.binding)
-        backend.update(self.store, self.rules, self.generation + 1, now)
+        backend.update(self.store, self.rules, self.revision + 1, now)
         if backend.entry and self._stale_since is not None and backend.news_at > self._stale_since:
             backend.entry, backend.reason = None, Reason.STALE
         if backend.entry != entry:
             self._changed(name, *event or ())
 
     def _changed(self, name: str, seen_at: float | None = None, trigger_time: str = "") -> None:
-        self.generation += 1
-        self.pending.setdefault(name, Change(self.generation, seen_at, trigger_time))
-        self.on_change()
+        self.revision += 1
+        self.pending.setdefault(name, Change(self.revision, seen_at, trigger_time))
 
     def _add(self, definition: Definition) -> Backend:
         bisect.insort(self._names, definition.name)

@@ -23,14 +23,7 @@ def pause_file(settings: Settings) -> Path:
 
 
 def is_paused(settings: Settings) -> bool:
-    """Asked before every push, so it makes no Path. It never raises."""
-    return os.access(f"{settings.lua_dir}/{_PAUSED}", os.F_OK)
-
-
-def _text(path: Path) -> str:
-    data = path.read_bytes()
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return data.decode("utf-16" if utf16 else "utf-8", errors="replace")
+    return os.path.exists(pause_file(settings))  # unlike Path.exists, it never raises
 
 
 def read(base: Settings, current: Settings) -> tuple[Settings, list[str]]:
@@ -56,7 +49,7 @@ def read(base: Settings, current: Settings) -> tuple[Settings, list[str]]:
             problems.append(f"{variable} cannot change while running; set it in the environment")
         else:
             try:
-                values |= parse(variable, _text(path))
+                values |= parse(variable, path.read_text("utf-8", errors="replace"))
             except (SettingsError, OSError) as error:
                 values[field] = getattr(current, field)
                 problems.append(f"{error}; the last value stays")

@@ -1,6 +1,5 @@
 """The control channel to our Lua module."""
 
-import operator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,9 +45,6 @@ class Reply:
     no_room: list[str]
 
 
-_reply_fields = operator.itemgetter(*Reply.__dataclass_fields__)
-
-
 def urls(settings: Settings) -> dict[str, str]:
     """Where the control routes of each of nginx's subsystems are."""
     stream = {"stream": f"http://127.0.0.1:{settings.stream_port}"} if settings.stream_port else {}
@@ -70,6 +66,8 @@ def _refusal(url: str, status: int, body: bytearray) -> NginxError:
 
 
 class Channel:
+    """Requests to the control routes of one plane. Every failure leaves as an NginxError."""
+
     def __init__(self, url: str, lua_dir: Path) -> None:
         self.url, self._token_file = url, lua_dir / "token"
         host, _, port = url.removeprefix("http://").rpartition(":")
@@ -108,7 +106,8 @@ class Channel:
         try:
             answer: dict[str, Any] = orjson.loads(body)
             if answer["protocol"] == PROTOCOL:
-                return Reply(*_reply_fields({"accepted": status == 200, "no_room": [], **answer}))
+                answer = {"accepted": status == 200, "no_room": [], **answer}
+                return Reply(**{name: answer[name] for name in Reply.__dataclass_fields__})
         except (ValueError, KeyError, TypeError):
             pass
         raise _refusal(self.url, status, body)
@@ -119,7 +118,7 @@ class Channel:
         return body.decode(errors="replace")
 
     async def entries(self) -> dict[str, Entry | None]:
-        """All that our dict holds. None stands for an entry that is dead but takes up room."""
+        """All that our dict has. None stands for an entry that is dead but takes up room."""
         _, body = await self._request("entries", seconds=_LONG)
         found: dict[str, Entry | None] = {}
         try:

@@ -2,76 +2,178 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from endpointsync.compute import catalog
 from endpointsync.compute.catalog import Definition
+from endpointsync.compute.objects import Kind
+from endpointsync.compute.reasons import Reason
+from endpointsync.compute.resolve import Rules
 from endpointsync.compute.snapshot import Snapshot
 from endpointsync.dataplane.nginx import Channel, NginxError, Reply
+from endpointsync.dataplane.outbox import UNSURE
 from endpointsync.dataplane.push import Pusher, Stance
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import Alarm, paced
 
+_WORKER_POLL_SECONDS = 1.2  # workers take up to a second to notice a post from the controller
+
 
 class Plane:
+    """Every change of the snapshot goes through here, which wakes the pusher, and so does every
+    question about what nginx is doing."""
+
     def __init__(
         self, name: str, snapshot: Snapshot, channel: Channel, stance: Callable[[], Stance]
     ) -> None:
-        self.name, self.snapshot, self.channel = name, snapshot, channel
-        self.pusher = Pusher(snapshot, channel, self._stance)
-        self.pusher.on_reply = self._on_reply
-        self.version = ""  # of the catalog that the snapshot has
-        self.error = ""
-        self.loaded = asyncio.Event()  # set once there is a version
-        self._wider_stance = stance
+        self.name = name
+        self.snapshot = snapshot
+        self.channel = channel
+        self.pusher = Pusher(snapshot, channel, self._stance, self._on_reply)
+        self.catalog_id = ""  # nginx's name for the post that the snapshot has; empty before one
+        self._catalog_error = ""
         self._definitions: dict[str, Definition] = {}
         self._posted = Alarm()
+        self._wider_stance = stance
 
     @property
-    def catalog_is_current(self) -> bool:
-        return self.pusher.reply is not None and self.pusher.reply.catalog == self.version
+    def error(self) -> str:
+        return self.pusher.error or self._catalog_error
 
-    def _stance(self) -> Stance:
-        stance = self._wider_stance()
-        return Stance.KEEP if stance is Stance.HOLD and not self.version else stance
+    @property
+    def holding(self) -> bool:
+        """Whether nginx uses our entries."""
+        return self.pusher.holding
 
-    def _on_reply(self, reply: Reply) -> None:
-        if reply.catalog != self.version:
-            self._posted.set()
+    @property
+    def taken_by_other(self) -> bool:
+        return self.pusher.lease.taken_by_other
+
+    @property
+    def renewed_at(self) -> float:
+        return self.pusher.lease.renewed_at
+
+    @property
+    def refused(self) -> Mapping[str, Reason]:
+        """The backends whose entries nginx does not take."""
+        return self.pusher.outbox.refused
+
+    @property
+    def nginx_state(self) -> Reply | None:
+        return self.pusher.reply
+
+    @property
+    def pushes(self) -> int:
+        return self.pusher.pushes
+
+    @property
+    def entries_pushed(self) -> int:
+        return self.pusher.entries_pushed
+
+    def in_use(self, name: str) -> list[str] | None:
+        """The peers that nginx may pick for a backend, or None while a push leaves that open."""
+        entry = self.pusher.outbox.acknowledged.get(name) if self.holding else None
+        if entry is None:
+            return self.snapshot.backends[name].definition.peers.split()
+        return None if entry is UNSURE else f"{entry.peers} {entry.draining}".split()
+
+    def is_certain(self, name: str) -> bool:
+        """Whether `in_use` is true of every worker by now."""
+        if self.pusher.error or self.taken_by_other:
+            return False
+        if self.holding and name in self.pusher.outbox.acknowledged:
+            return True
+        if self.pusher.lease.ours and not self.holding:
+            return False  # nginx may have entries that we do not know of
+        return time.monotonic() - self.snapshot.backends[name].defined_at >= _WORKER_POLL_SECONDS
+
+    def configure(self, lease_seconds: float) -> None:
+        self.pusher.lease_seconds = lease_seconds
+        self.pusher.alarm.set()  # the stance may have changed too
+
+    def touch(self, kind: Kind, service: str, trigger_time: str) -> None:
+        self.snapshot.touch(kind, service, time.monotonic(), trigger_time)
+        self._wake_pusher()
+
+    def set_stale(self, last_proof: float | None) -> None:
+        self.snapshot.set_stale(last_proof, time.monotonic())
+        self._wake_pusher()
+
+    def expire(self, departed_before: float) -> None:
+        self.snapshot.expire(departed_before)
+        self._wake_pusher()
+
+    async def apply_rules(self, rules: Rules) -> None:
+        if rules == self.snapshot.rules:
+            return
+        self.snapshot.rules = rules
+        async for name in paced(list(self.snapshot.backends)):
+            self.snapshot.refresh(name, time.monotonic())
+            self._wake_pusher()
+
+    async def audit(self) -> str | None:
+        """Returns a backend whose entry in nginx is not what we pushed, and has that fixed."""
+        if not self.holding:
+            return None
+        outbox = self.pusher.outbox
+        before = dict(outbox.acknowledged)
+        found = await self.channel.entries()
+        async for name in paced(before.keys() | found.keys()):
+            if outbox.acknowledged.get(name) is not before.get(name):
+                continue  # it was pushed while we read
+            if name in self.snapshot.pending or not self.holding:
+                continue
+            if (name in found) != (name in before) or found.get(name) != before.get(name):
+                self.pusher.resynchronise()
+                return name
+        return None
 
     async def follow_catalog(self) -> None:
-        """Runs beside the pusher, so that reading a large post holds up no push."""
+        """Runs beside the pusher, so that reading a large post delays no push."""
         while True:
             await self._posted.sleep(None)
             try:
                 await self.read_catalog()
             except NginxError as error:
-                self.error = str(error)  # the next reply brings another try
+                self._catalog_error = str(error)  # the next reply brings another try
                 await asyncio.sleep(0.1)
 
     async def read_catalog(self) -> None:
-        if self.pusher.reply is None or self.catalog_is_current:
+        state = self.nginx_state
+        if state is None or state.catalog == self.catalog_id:
             return
-        version = self.pusher.reply.catalog  # taken first, so the text is at least this new
-        text = await self.channel.catalog()
+        text = await self.channel.catalog()  # after the state, so it is at least that new
         try:
-            if text:  # a restarted nginx has no list yet, which is not a list of no backends
+            if text:  # a restarted nginx has no post yet, which is not a post of no backends
                 await self._take(text)
-            self.error = ""
+            self._catalog_error = ""
         except (ValueError, RecursionError) as error:
-            self.error = f"the controller's list cannot be read: {error}"
-            logs.warning("the last catalog stays", plane=self.name, error=self.error)
-        self.version = version
-        self.loaded.set()
+            self._catalog_error = f"the controller's list cannot be read: {error}"
+            logs.warning("the last catalog stays", plane=self.name, error=self._catalog_error)
+        self.catalog_id = state.catalog
         self.pusher.alarm.set()
 
     async def _take(self, text: str) -> None:
         known = self._definitions
-        listed = {each.name: each async for each in paced(catalog.read(text, known))}
-        async for each in paced([e for name, e in listed.items() if known.get(name) is not e]):
-            lead = self.snapshot.define(each, time.monotonic())
+        posted = {each.name: each async for each in paced(catalog.read(text, known))}
+        changed = [each for name, each in posted.items() if known.get(name) is not each]
+        async for definition in paced(changed):
+            lead = self.snapshot.define(definition, time.monotonic())
             if lead is not None:
                 metrics.LEAD.observe(lead)
-        for name in known.keys() - listed.keys():
+            self._wake_pusher()
+        for name in known.keys() - posted.keys():
             self.snapshot.depart(name, time.monotonic())
-        self._definitions = listed
+        self._definitions = posted
+
+    def _wake_pusher(self) -> None:
+        if self.snapshot.pending and self.pusher.lease.ours:  # without a lease, nothing is due
+            self.pusher.alarm.set()
+
+    def _stance(self) -> Stance:
+        stance = self._wider_stance()
+        return Stance.KEEP if stance is Stance.HOLD and not self.catalog_id else stance
+
+    def _on_reply(self, reply: Reply) -> None:
+        if reply.catalog != self.catalog_id:
+            self._posted.set()

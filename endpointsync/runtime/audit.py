@@ -17,7 +17,7 @@ from endpointsync.compute.objects import SERVICE_LABEL, Kind
 from endpointsync.dataplane.nginx import NginxError
 from endpointsync.dataplane.plane import Plane
 from endpointsync.support import logs, metrics
-from endpointsync.support.timing import jitter, paced
+from endpointsync.support.timing import jitter
 
 _GRACE_SECONDS = 1.0  # how far a healthy watch may trail a read
 _NEWS_SECONDS = 5.0  # the least time between two reads that the controller's news prompts
@@ -26,6 +26,8 @@ _LIST_SECONDS = 120  # the pages must all be read before the continue token expi
 
 
 class Audit:
+    """The safety net under the watches and the pushes."""
+
     def __init__(
         self, api: Api, store: Store, watchers: Mapping[Kind, Watcher], planes: list[Plane]
     ) -> None:
@@ -63,16 +65,16 @@ class Audit:
         await self._confirm_object(Kind.SERVICE, service)
 
     async def _check_kind(self, kind: Kind, seconds: float) -> None:
-        held = self._store.objects[kind]
-        before, suspects = dict(held), []
+        known = self._store.objects[kind]
+        before, suspects = dict(known), []
         async for items, _ in self._api.pages(kind, self._watchers[kind].namespace):
-            for key, version in filter(None, map(objects.locate, items)):
+            for key, theirs in filter(None, map(objects.locate, items)):
                 old = before.pop(key, None)
-                if old is held.get(key) and (old is None or old.version != version):
+                if old is known.get(key) and (old is None or old.resource_version != theirs):
                     suspects.append((key, old))
-            await asyncio.sleep(jitter(seconds * len(items) / max(len(held), len(items), 500)))
+            await asyncio.sleep(jitter(seconds * len(items) / max(len(known), len(items), 500)))
         await asyncio.sleep(_GRACE_SECONDS)
-        unchanged = [key for key, old in (*suspects, *before.items()) if held.get(key) is old]
+        unchanged = [key for key, old in (*suspects, *before.items()) if known.get(key) is old]
         for key in random.sample(unchanged, min(len(unchanged), _SECOND_READS)):
             if await self._confirm_object(kind, key):
                 return
@@ -88,7 +90,7 @@ class Audit:
         watcher = self._watchers[kind]
         true: dict[str, str | None] = dict.fromkeys(expected)
         with watcher.recording() as delivered:
-            async for items, _ in self._api.pages(kind, namespace, eager=False, **selectors):
+            async for items, _ in self._api.pages(kind, namespace, **selectors):
                 true.update(filter(None, map(objects.locate, items)))
             if self._differing(kind, true):
                 await asyncio.sleep(_GRACE_SECONDS)
@@ -100,22 +102,14 @@ class Audit:
         return bool(missed)
 
     def _differing(self, kind: Kind, true: Mapping[str, str | None]) -> set[str]:
-        held = self._store.objects[kind]
-        return {key for key in true if true[key] != (held[key].version if key in held else None)}
+        known = self._store.objects[kind]
+        return {
+            key
+            for key in true
+            if true[key] != (known[key].resource_version if key in known else None)
+        }
 
     async def _check_nginx(self, plane: Plane) -> None:
-        pusher = plane.pusher
-        if not pusher.holding:
-            return
-        before = dict(pusher.held)
-        found = await plane.channel.entries()
-        async for name in paced(before.keys() | found.keys()):
-            settled = (
-                pusher.held.get(name) is before.get(name) and name not in plane.snapshot.pending
-            )
-            differs = (name in found) != (name in before) or found.get(name) != before.get(name)
-            if settled and differs and pusher.holding:
-                logs.warning("nginx holds another entry than we pushed", backend=name)
-                metrics.AUDIT_DIFFERENCES.labels("nginx").inc()
-                pusher.resynchronise()
-                return
+        if name := await plane.audit():
+            logs.warning("nginx holds another entry than we pushed", backend=name)
+            metrics.AUDIT_DIFFERENCES.labels("nginx").inc()

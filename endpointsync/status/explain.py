@@ -27,7 +27,7 @@ def _why_left_out(endpoint: Endpoint, each: Slice, target: Target | Reason, rule
 def explain(plane: Plane, name: str) -> Document:
     snapshot = plane.snapshot
     backend = snapshot.backends[name]
-    state, reason = report.state_of(plane, name, plane.pusher.holding)
+    state, reason = report.state_of(plane, name, plane.holding)
     ours = backend.entry.peers.split() if backend.entry else None
     used = set(map(peers.address_of, ours or ()))
     target = backend.target(snapshot.store)
@@ -56,9 +56,9 @@ def explain(plane: Plane, name: str) -> Document:
         "our_list": ours,
         "draining": backend.entry.draining.split() if backend.entry else [],
         "controller_list": backend.definition.peers.split(),
-        "in_use": report.in_use(plane, name),
+        "in_use": plane.in_use(name),
         "generations": [
-            {"generation": past.generation, "age_seconds": report.age(past.at), "peers": past.size}
+            {"generation": past.revision, "age_seconds": report.age(past.at), "peers": past.size}
             for past in reversed(backend.history)
         ],
     }

@@ -31,6 +31,8 @@ _FAMILIES = {
 
 
 class Gauges(Collector):
+    """Turns the sidecar's state into samples."""
+
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
 
@@ -60,8 +62,8 @@ class Gauges(Collector):
             for (state, reason), count in states.items():
                 yield "backends", [plane.name, state, reason or ""], count
             yield "backends_differing", [plane.name], len(report.differing(plane))
-            yield "lease_age_seconds", [plane.name], now - plane.pusher.renewed_at
-            if reply := plane.pusher.reply:
+            yield "lease_age_seconds", [plane.name], now - plane.renewed_at
+            if reply := plane.nginx_state:
                 yield "dict_capacity_bytes", [plane.name], reply.dict_bytes
                 yield "dict_used_bytes", [plane.name], reply.dict_bytes - reply.dict_free_bytes
                 yield "lua_errors_total", [plane.name], reply.errors

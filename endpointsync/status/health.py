@@ -1,4 +1,4 @@
-"""Whether nginx holds the current snapshot from a proven view, and if not, why."""
+"""Whether our view of the cluster is fresh and nginx has all of it, and if not, why."""
 
 import asyncio
 import time
@@ -25,17 +25,15 @@ def _view_problem(engine: Engine) -> str:
 
 
 def _plane_problem(plane: Plane, enforcing: bool) -> str:
-    pusher = plane.pusher
-    if error := pusher.error or plane.error:
-        return error
-    if not plane.version:
+    if plane.error:
+        return plane.error
+    if not plane.catalog_id:
         return "reading the controller's backends"
     if not enforcing:
         return ""
-    if not pusher.holding:
-        taken = pusher.reply and pusher.reply.lease_ms and not pusher.leased
-        return "another writer holds the lease" if taken else "taking the lease"
-    for name, reason in pusher.refused.items():
+    if not plane.holding:
+        return "another writer holds the lease" if plane.taken_by_other else "taking the lease"
+    for name, reason in plane.refused.items():
         return f"{name}: {MEANING[reason]}"
     return ""
 
@@ -57,11 +55,11 @@ def problem(sidecar: Sidecar) -> str:
 async def settled_problem(sidecar: Sidecar) -> str:
     """Like problem(), but also waits for nginx to acknowledge every change made before the call."""
     planes = sidecar.engine.planes if sidecar.engine and sidecar.settings.mode == "enforce" else []
-    goals = {plane: plane.snapshot.generation for plane in planes}
+    goals = {plane: plane.snapshot.revision for plane in planes}
     deadline = time.monotonic() + _SETTLE_SECONDS
     while not (found := problem(sidecar)):
         behind = sum(
-            change.generation <= goal
+            change.revision <= goal
             for plane, goal in goals.items()
             for change in plane.snapshot.pending.values()
         )

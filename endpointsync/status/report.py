@@ -12,7 +12,6 @@ from endpointsync.compute.backend import Backend
 from endpointsync.compute.reasons import Reason
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.plane import Plane
-from endpointsync.dataplane.push import UNSURE
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.status import health
 
@@ -29,24 +28,20 @@ def state_of(plane: Plane, name: str, holding: bool) -> tuple[str, Reason | None
     backend = plane.snapshot.backends[name]
     if backend.entry is None:
         return "controller", backend.reason
-    if holding and name in plane.pusher.refused:
-        return "controller", plane.pusher.refused[name]
+    if holding and name in plane.refused:
+        return "controller", plane.refused[name]
     return "held" if holding else "observed", backend.reason
 
 
 def states(plane: Plane) -> Iterator[tuple[str, tuple[str, Reason | None]]]:
-    holding = plane.pusher.holding
+    holding = plane.holding
     for name in plane.snapshot.backends:
         if name not in plane.snapshot.departed:
             yield name, state_of(plane, name, holding)
 
 
 def in_use(plane: Plane, name: str) -> list[str] | None:
-    """The peers that nginx may pick for a backend, or None while a push leaves that open."""
-    entry = plane.pusher.held.get(name) if plane.pusher.holding else None
-    if entry is None:
-        return plane.snapshot.backends[name].definition.peers.split()
-    return None if entry is UNSURE else f"{entry.peers} {entry.draining}".split()
+    return plane.in_use(name)
 
 
 def differing(plane: Plane) -> list[Backend]:
@@ -62,7 +57,7 @@ def differing(plane: Plane) -> list[Backend]:
 
 def _behind_seconds(backend: Backend) -> float | None:
     """How long ago we left the controller's list behind, as far back as we remember."""
-    shared = backend.held(backend.definition.peers)
+    shared = backend.last_had(backend.definition.peers)
     later = backend.history[backend.history.index(shared) + 1 :] if shared else backend.history
     return age(later[0].at) if later else None
 
@@ -88,19 +83,21 @@ def diff(sidecar: Sidecar) -> Document:
 
 
 def _plane_status(plane: Plane) -> Document:
-    pusher, listed, different = plane.pusher, dict(states(plane)), differing(plane)
+    listed = dict(states(plane))
+    different = differing(plane)
+    state = plane.nginx_state
     counts = collections.Counter(state for state, _ in listed.values())
     return {
         "url": plane.channel.url,
-        "error": pusher.error or plane.error,
-        "holding": pusher.holding,
-        "lease_age_seconds": age(pusher.renewed_at),
-        "nginx": pusher.reply and {k: v for k, v in vars(pusher.reply).items() if k != "accepted"},
-        "catalog": plane.version,
-        "generation": plane.snapshot.generation,
+        "error": plane.error,
+        "holding": plane.holding,
+        "lease_age_seconds": age(plane.renewed_at),
+        "nginx": state and {k: v for k, v in vars(state).items() if k != "accepted"},
+        "catalog": plane.catalog_id,
+        "generation": plane.snapshot.revision,
         "pending": len(plane.snapshot.pending),
-        "pushes": pusher.pushes,
-        "entries_pushed": pusher.entries_pushed,
+        "pushes": plane.pushes,
+        "entries_pushed": plane.entries_pushed,
         "backends": {state: counts[state] for state in ("held", "observed", "controller")},
         "departed": len(plane.snapshot.departed),
         "differing": len(different),

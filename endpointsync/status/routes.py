@@ -20,7 +20,6 @@ from endpointsync.support import logs, metrics
 
 _OPEN_ROUTES = frozenset({"/livez", "/healthz", "/metrics", "/wait"})
 _LONGEST_WAIT, _MOST_WAITERS, _WAIT_STEP = 600, 256, 0.025
-_WORKER_POLL_SECONDS = 1.2  # workers take up to a second to notice a post from the controller
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -41,6 +40,8 @@ async def _keep_local(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 class Routes:
+    """The HTTP server, with a method for each route."""
+
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar, self._waiters = sidecar, 0
         metrics.REGISTRY.register(Gauges(sidecar))
@@ -124,19 +125,14 @@ class Routes:
     def _has(self, name: str, address: str) -> bool | None:
         """Whether nginx may pick this address, or None while that is not certain."""
         plane = self._plane_of(name)
-        if plane is None or plane.pusher.error or (listed := report.in_use(plane, name)) is None:
+        if plane is None or not plane.is_certain(name):
             return None
-        if not (plane.pusher.holding and name in plane.pusher.held):
-            foreign = (
-                plane.pusher.reply and plane.pusher.reply.lease_ms and not plane.pusher.holding
-            )
-            known_for = time.monotonic() - plane.snapshot.backends[name].defined_at
-            if foreign or known_for < _WORKER_POLL_SECONDS:
-                return None
+        if (listed := plane.in_use(name)) is None:
+            return None
         return any(peers.address_of(peer).lower() == address for peer in listed)
 
     def _unknown(self, name: str, request: web.Request) -> web.Response:
-        if not self._planes() or not all(plane.version for plane in self._planes()):
+        if not self._planes() or not all(plane.catalog_id for plane in self._planes()):
             return _json({"error": f"no backends are known: {health.problem(self._sidecar)}"}, 503)
         message = f"nginx has no backend {name!r}; names are <namespace>-<service>-<port>"
         if _is_local(request):

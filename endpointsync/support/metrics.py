@@ -1,4 +1,4 @@
-"""Counters and histograms. No metric has a label for each backend. status/gauges.py has the rest."""
+"""Counters and histograms; status/gauges.py has the rest. None has a label for each backend."""
 
 import contextlib
 import time

@@ -17,18 +17,25 @@ def jitter(seconds: float) -> float:
 
 
 class Backoff:
+    """Delays that double, up to a limit."""
+
     def __init__(self, first: float, longest: float) -> None:
-        self._first, self._longest, self._next = first, longest, first
+        self._first = first
+        self._longest = longest
+        self._next = first
 
     def reset(self) -> None:
         self._next = self._first
 
     def delay(self) -> float:
-        delay, self._next = self._next, min(self._next * 2, self._longest)
+        delay = self._next
+        self._next = min(delay * 2, self._longest)
         return jitter(delay)
 
 
 class Alarm(asyncio.Event):
+    """Lets one task cut short the sleep of another."""
+
     async def sleep(self, seconds: float | None) -> None:
         """Sleeps until the time is up or the alarm has been set, and clears it."""
         timer = None

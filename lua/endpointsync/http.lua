@@ -1,6 +1,6 @@
 -- Attaches to the HTTP subsystem: the control routes, and the merge before each pick.
+local attach = require("cjson.endpointsync.attach")
 local control = require("cjson.endpointsync.control")
-local intake = require("cjson.endpointsync.intake")
 local merge = require("cjson.endpointsync.merge")
 local store = require("cjson.endpointsync.store")
 
@@ -43,8 +43,8 @@ local function refresh_route()
   return record
 end
 
--- Returns whether the host has a peer for this try, or would have none without us either.
-local function refresh_try()
+-- Brings the backend of this try up to date. Returns whether our list leaves it without a peer.
+local function is_emptied()
   local ctx = ngx.ctx
   local chosen = ctx.balancer
   if chosen then
@@ -53,11 +53,14 @@ local function refresh_try()
     end
     ctx.balancer = merge.successor(chosen)
     if ctx.balancer then
-      return true
+      return false
     end
   end
   local record = refresh_route() -- the host chooses afresh
-  return record and record.balancer or not (chosen or record and record.held)
+  if record and record.balancer then
+    return false
+  end
+  return chosen ~= nil or merge.is_held(record)
 end
 
 local function merge_before_picks(balancer)
@@ -70,7 +73,7 @@ local function merge_before_picks(balancer)
     return stock_rewrite()
   end
   function balancer.balance()
-    if not refresh_try() then
+    if is_emptied() then
       return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE) -- or nginx would try its placeholder server
     end
     return stock_balance()
@@ -79,15 +82,7 @@ end
 
 function _M.attach(balancer)
   local configuration = require("configuration")
-  assert(type(configuration.call) == "function", "unknown host: it exports no call")
-  control.open(configuration)
-  add_routes(configuration)
-  local ok, err =
-    pcall(intake.attach, balancer, configuration, { "init_worker", "rewrite", "balance" })
-  if not ok then
-    control.passive = tostring(err) -- the routes stay, to tell the sidecar why
-    error(err, 0)
-  end
+  attach(balancer, configuration, { "init_worker", "rewrite", "balance" }, add_routes)
   merge_before_picks(balancer)
 end
 

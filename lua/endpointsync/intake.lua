@@ -1,6 +1,6 @@
--- How a worker takes in the controller's list. The host's own timer and loop do the work.
--- Without a lease that is the stock path: decode all, rebuild all, in one go. With one, only the
--- backends that changed are decoded and rebuilt, in slices that give way to requests.
+-- How a worker takes in a post from the controller. The host's own timer and loop do the work.
+-- Without a lease, all backends are decoded and rebuilt in one go. With one, only those that
+-- changed are, in slices that give way to requests.
 local cjson = require("cjson.safe")
 local faults = require("cjson.endpointsync.faults")
 local host = require("cjson.endpointsync.host")
@@ -63,10 +63,13 @@ local function poll()
     faults.report("intake", err)
   end
   local in_timer = ngx.get_phase() == "timer"
-  local sliced, read_before = in_timer and leased, posts_read
-  polling, may_yield = in_timer and coroutine.running(), sliced
+  local sliced = in_timer and leased
+  local read_before = posts_read
+  polling = in_timer and coroutine.running()
+  may_yield = sliced
   ok, err = pcall(host.sync_backends)
-  polling, may_yield = nil, false
+  polling = nil
+  may_yield = false
   assert(ok, err)
   if sliced and posts_read ~= read_before then
     pace.collect() -- or copies of the list pile up, to be freed in one long stall

@@ -1,11 +1,12 @@
 -- Joins the controller's definitions with our entries, in each worker, just before they are used.
 --
--- A record holds, for one backend of the controller's last list:
+-- A record has, for one backend of the controller's last post:
 --   definition  the controller's object, which we never change
+--   source      whose addresses the balancer has: one of the three below
 --   stamp       the store's stamp when the record was last checked
---   text        the entry that the balancer was built from, false for none, nil before the build
+--   text        the entry as it was then, or "" for none
 --   balancer    what the host built
---   held        the balancer has our addresses;  touched: it has had them at some time
+--   touched     the source has been SIDECAR at some time
 --   ahead       the controller's list still has a peer that ours has dropped
 local cjson = require("cjson.safe")
 local faults = require("cjson.endpointsync.faults")
@@ -15,10 +16,16 @@ local peers = require("cjson.endpointsync.peers")
 local sticky = require("cjson.endpointsync.sticky")
 local store = require("cjson.endpointsync.store")
 
-local NONE = {}
+local UNBUILT, CONTROLLER, SIDECAR = "unbuilt", "controller", "sidecar"
+local NO_ENDPOINTS = {}
+
 local records = {}
 
 local _M = {}
+
+function _M.is_held(record)
+  return record ~= nil and record.source == SIDECAR
+end
 
 local function build(record, endpoints, draining)
   local balancer = host.build(record.definition, endpoints)
@@ -30,8 +37,9 @@ local function build(record, endpoints, draining)
 end
 
 local function restore(record)
-  record.held, record.ahead = false, false
-  build(record, record.definition.endpoints or NONE, "")
+  record.source = CONTROLLER
+  record.ahead = false
+  build(record, record.definition.endpoints or NO_ENDPOINTS, "")
 end
 
 local function confirms(entry, definition)
@@ -51,33 +59,38 @@ local function override(record, entry)
   if record.balancer then
     record.balancer.endpointsync_record = record -- a request under way may still have it
   end
-  record.held, record.touched = true, true
-  record.ahead = peers.has_extra(definition.endpoints or NONE, endpoints)
+  record.source = SIDECAR
+  record.touched = true
+  record.ahead = peers.has_extra(definition.endpoints or NO_ENDPOINTS, endpoints)
   build(record, endpoints, draining)
 end
 
 local function update(record)
   local stamp = store.stamp()
-  if stamp == record.stamp then
+  if record.source ~= UNBUILT and stamp == record.stamp then
     return
   end
   record.stamp = stamp
-  local text = stamp and store.entry(record.name) or false
-  if text == record.text or identity.is_external(record.definition) then
+  if identity.is_external(record.definition) then
+    return -- the host builds it, after a name lookup
+  end
+  local text = stamp and store.entry(record.name) or ""
+  if record.source ~= UNBUILT and text == record.text then
     return
   end
   record.text = text
-  local entry = text and assert(cjson.decode(text))
-  if entry and confirms(entry, record.definition) then
-    override(record, entry)
-  else
-    restore(record)
+  if text == "" then
+    return restore(record)
   end
+  local entry = assert(cjson.decode(text))
+  if not confirms(entry, record.definition) then
+    return restore(record)
+  end
+  override(record, entry)
 end
 
 local function fall_back(record)
-  if record.held or record.text == nil then
-    record.text = record.text or false
+  if record.source ~= CONTROLLER then
     host.drop(record.name) -- it may be half built
   end
   restore(record)
@@ -92,7 +105,8 @@ local function refresh(record)
 end
 
 local function invalidate(record)
-  record.stamp, record.text = nil, nil
+  record.source = UNBUILT
+  record.ahead = false
 end
 
 -- Brings one backend up to date. Returns its record, if the controller lists it. Never raises.
@@ -120,15 +134,15 @@ function _M.successor(balancer)
   return record.balancer
 end
 
--- Takes the controller's list and forgets the backends that it lacks. `between` is called after
+-- Takes the controller's post and forgets the backends that it lacks. `between` is called after
 -- each backend and may yield.
 function _M.define(definitions, between)
   local listed = {}
   for _, definition in ipairs(definitions) do
     local name = definition.name
-    local record = records[name] or { name = name }
+    local record = records[name] or { name = name, source = UNBUILT }
     if record.definition ~= definition then
-      record.definition, record.held, record.ahead = definition, false, false
+      record.definition = definition
       invalidate(record)
     end
     listed[name] = record
@@ -137,26 +151,34 @@ function _M.define(definitions, between)
   records = listed
 end
 
+-- The host goes on syncing a backend that once was ExternalName. Its DNS lookup yields, so an entry
+-- can arrive meanwhile.
+local function sync_external(definition)
+  if _M.is_held(records[definition.name]) then
+    return
+  end
+  host.sync_backend(definition)
+  local record = records[definition.name]
+  if not record or identity.is_external(record.definition) then
+    return
+  end
+  if record.touched then
+    host.drop(record.name)
+    invalidate(record)
+    refresh(record)
+  end
+end
+
 -- Stands in for the host's sync_backend.
 function _M.sync(definition)
   local record = records[definition.name]
-  if record and not identity.is_external(definition) then
-    if host.balancer(record.name) ~= record.balancer then
-      invalidate(record)
-    end
-    return refresh(record)
+  if not record or identity.is_external(definition) then
+    return sync_external(definition)
   end
-  -- The host goes on syncing a backend that once was ExternalName. Its DNS lookup yields, so an
-  -- entry can arrive meanwhile.
-  if not (record and record.held) then
-    host.sync_backend(definition)
-    record = records[definition.name]
-    if record and record.touched and not identity.is_external(record.definition) then
-      host.drop(record.name)
-      invalidate(record)
-      refresh(record)
-    end
+  if host.balancer(record.name) ~= record.balancer then
+    invalidate(record)
   end
+  refresh(record)
 end
 
 return _M

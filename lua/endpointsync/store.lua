@@ -6,7 +6,10 @@
 --  * An entry counts only while the lease is alive, and only if its epoch is at or above the floor.
 --  * A lapsed lease is final: no push revives it, and the next claim raises the floor.
 --  * claim, push and release run under the cross-worker lock.
+local ffi = require("ffi")
 local monotonic_ms = require("resty.core.time").monotonic_msec
+
+ffi.cdef([[int endpointsync_kill(int pid, int signal) asm("kill");]])
 
 local DICT_NAME = "endpointsync_" .. ngx.config.subsystem
 local RECORD = "%16s %16s %10.0f %10.0f %16.0f %16.0f"
@@ -15,6 +18,7 @@ local ENTRY = "backend:"
 
 local dict = ngx.shared[DICT_NAME]
 local cached_text, cached
+local load_number -- of the configuration that this Lua state belongs to
 
 local _M = {}
 
@@ -59,9 +63,10 @@ function _M.open()
   dict:safe_add("control", encode({
     instance = random_id(), writer = NOBODY, epoch = 0, floor = 0, generation = 0, deadline = 0,
   }))
-  for _, counter in ipairs({ "posts", "errors", "rescued" }) do
+  for _, counter in ipairs({ "posts", "errors", "rescued", "loads" }) do
     dict:safe_add(counter, 0)
   end
+  load_number = dict:incr("loads", 1) or 0
   read()
 end
 
@@ -100,7 +105,19 @@ function _M.counter(counter)
 end
 
 function _M.register_worker()
-  dict:safe_set("worker:" .. tostring(ngx.worker.id()), true)
+  dict:safe_set("worker:" .. tostring(ngx.worker.id()), ngx.worker.pid(), 0, load_number)
+end
+
+-- The keys outlive their workers. One counts only if its process is alive and not an old worker.
+local function count_attached_workers()
+  local count = 0
+  for id = 0, ngx.worker.count() - 1 do
+    local pid, load = dict:get("worker:" .. id)
+    if load and load >= load_number and ffi.C.endpointsync_kill(pid, 0) == 0 then
+      count = count + 1
+    end
+  end
+  return count
 end
 
 function _M.describe()
@@ -108,10 +125,8 @@ function _M.describe()
   state.lease_ms, state.deadline = math.max(0, state.deadline - now), nil
   state.dict_bytes, state.dict_free_bytes = dict:capacity(), dict:free_space()
   state.errors, state.rescued = dict:get("errors"), dict:get("rescued")
-  state.workers, state.attached_workers = ngx.worker.count(), 0
-  for id = 0, state.workers - 1 do
-    state.attached_workers = state.attached_workers + (dict:get("worker:" .. id) and 1 or 0)
-  end
+  state.workers = ngx.worker.count()
+  state.attached_workers = count_attached_workers()
   return state
 end
 

@@ -1,7 +1,7 @@
 -- Attaches to the stream subsystem. Its control routes have a loopback listener of their own,
 -- which speaks just enough HTTP for the sidecar.
+local attach = require("cjson.endpointsync.attach")
 local control = require("cjson.endpointsync.control")
-local intake = require("cjson.endpointsync.intake")
 local merge = require("cjson.endpointsync.merge")
 local store = require("cjson.endpointsync.store")
 
@@ -31,33 +31,37 @@ function _M.serve()
   })
 end
 
-function _M.attach(balancer)
-  if not ngx.shared.endpointsync_stream then
-    return -- TCP and UDP are opt-in
-  end
-  local configuration = require("tcp_udp_configuration")
-  assert(type(configuration.call) == "function", "unknown host: it exports no call")
-  control.open(configuration)
-  local ok, err = pcall(intake.attach, balancer, configuration, { "init_worker", "balance" })
-  if not ok then
-    control.passive = tostring(err)
-    error(err, 0)
-  end
-
-  local stock_call, stock_balance = configuration.call, balancer.balance
+local function count_posts(configuration)
+  local stock_call = configuration.call
   function configuration.call()
     stock_call()
     pcall(store.count, "posts")
   end
+end
+
+local function merge_before_picks(balancer)
+  local stock_balance = balancer.balance
   function balancer.balance()
     local record = merge.refresh(ngx.var.proxy_upstream_name)
-    if record and record.held and not record.balancer then
+    if not merge.is_held(record) then
+      return stock_balance()
+    end
+    if not record.balancer then
       return ngx.exit(ngx.ERROR) -- or nginx would try its placeholder server
-    elseif record and record.ahead then
+    end
+    if record.ahead then
       store.count("rescued")
     end
     return stock_balance()
   end
+end
+
+function _M.attach(balancer)
+  if not ngx.shared.endpointsync_stream then
+    return -- TCP and UDP are opt-in
+  end
+  attach(balancer, require("tcp_udp_configuration"), { "init_worker", "balance" }, count_posts)
+  merge_before_picks(balancer)
 end
 
 return _M

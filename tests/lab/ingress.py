@@ -2,6 +2,7 @@
 which is as slow as a test likes: it acts only in sync()."""
 
 import contextlib
+import glob
 import json
 import signal
 import socket
@@ -22,6 +23,18 @@ server {
         ngx.print(require("cjson").encode({ assert(loadstring(ngx.req.get_body_data()))() }))
     } }
 }
+"""
+_COUNT_BUILDS = """
+local host = require("cjson.endpointsync.host")
+if not host.builds then
+  local sync_backend = host.sync_backend
+  host.builds = {}
+  function host.sync_backend(backend)
+    host.builds[backend.name] = (host.builds[backend.name] or 0) + 1
+    return sync_backend(backend)
+  end
+end
+return host.builds
 """
 
 
@@ -109,6 +122,25 @@ class Ingress:
         by_worker = self.on_each_worker(self.probe_port, "/", code)
         assert all(each[0].status == 200 for each in by_worker.values()), self.log()[-2000:]
         return [next(iter(each[0].json), None) for _, each in sorted(by_worker.items())]
+
+    def builds(self):
+        """For each worker, how often it has had each backend built since the first call."""
+        return self.lua(_COUNT_BUILDS)
+
+    def fake_wall_clock(self, file):
+        """Call it before the start. The file then sets the time: "+60", or a date to stop at."""
+        (library,) = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
+        file.write_text("+0")
+        self.env = {"LD_PRELOAD": library, "FAKETIME_TIMESTAMP_FILE": str(file)}
+        self.env |= {"FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+        return file
+
+    def stop_wall_clock(self, file):
+        file.write_text("2100-01-01 00:00:00")
+        until(lambda: min(self.wall_clock()) > 4e9)
+
+    def wall_clock(self):
+        return self.lua("return ngx.time()")
 
     def fill_dict(self):
         """Takes all the room that is left in our HTTP dict."""

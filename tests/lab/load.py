@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 from tests.lab import web
+from tests.lab.process import until
 
 
 class Sample(NamedTuple):
@@ -17,19 +18,30 @@ class Sample(NamedTuple):
 
 
 class Load:
+    """As a context, it has a sample of each host from before the block and from after it."""
+
     def __init__(self, port, hosts, pause=0.002, seconds=150, most=2_000_000, reconnect=20):
-        self.samples = []
+        self.samples, self._hosts = [], set(hosts)
         self._stopped = threading.Event()
         arguments = (port, hosts, pause, time.monotonic() + seconds, most, reconnect)
         self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
 
     def __enter__(self):
         self._thread.start()
+        self._await_round()
         return self
 
-    def __exit__(self, *_):
-        self._stopped.set()
-        self._thread.join()
+    def __exit__(self, failure=None, *_):
+        try:
+            if not failure:
+                self._await_round()
+        finally:
+            self._stopped.set()
+            self._thread.join()
+
+    def _await_round(self):
+        goal = len(self.samples) + len(self._hosts) + 1  # one request may be under way
+        until(lambda: len(self.samples) >= goal or not self._thread.is_alive(), 120, 0.002)
 
     def outcomes(self, host=None, since=0):
         return {s.outcome for s in self.samples if host in (None, s.host) and s.began > since}

@@ -1,5 +1,7 @@
 """Running an nginx: Debian's, or the one from the prepared directory."""
 
+import subprocess
+
 from tests.lab import UPSTREAM
 from tests.lab.process import Process
 
@@ -7,9 +9,18 @@ _MODULES = """
 load_module /usr/lib/nginx/modules/ndk_http_module.so;
 load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;
 """
-TEMP_PATHS = "".join(
-    f"{name}_temp_path {name};" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-)
+
+
+def _program(upstream):
+    return UPSTREAM / "usr/bin/nginx" if upstream else "nginx"
+
+
+def temp_paths(upstream=False):
+    """Keeps temporary files in the prefix. The image's nginx lacks some of these modules."""
+    built = subprocess.run([_program(upstream), "-V"], capture_output=True, text=True).stderr
+    names = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    present = [name for name in names if f"--without-http_{name}_module" not in built]
+    return "".join(f"{name}_temp_path {name};" for name in present)
 
 
 def upstream_environment():
@@ -25,7 +36,6 @@ def write_conf(directory, body, upstream=False):
 
 
 def start(directory, upstream=False, env=None):
-    program = UPSTREAM / "usr/bin/nginx" if upstream else "nginx"
-    command = [program, "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
+    command = [_program(upstream), "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
     env = (upstream_environment() if upstream else {}) | (env or {})
     return Process(command, directory / "nginx.log", env)

@@ -84,7 +84,7 @@ class Pods:
     def __enter__(self):
         hosts = ["0.0.0.0", *(["[::]"] if has_ipv6() else [])]
         listen = "".join(f"listen {h}:{p} backlog=4096;" for h in hosts for p in (80, 8080, 9090))
-        values = {"temp": nginx.TEMP_PATHS, "listen": listen, "control": CONTROL}
+        values = {"temp": nginx.temp_paths(), "listen": listen, "control": CONTROL}
         nginx.write_conf(self.directory, _CONF % values)
         self._process = nginx.start(self.directory)
         self._process.wait_until(lambda: web.request(CONTROL, "/"))

@@ -7,14 +7,20 @@ import socketserver
 import threading
 
 from tests.lab.cluster import PORT
+from tests.lab.process import until
 
 
 class _Handler(socketserver.BaseRequestHandler):
     def handle(self):
-        relay, client = self.server, self.request
+        self.server.connections.add(self)
+        try:
+            if not self.server.refusing:
+                self._relay(self.server, self.request)
+        finally:
+            self.server.connections.remove(self)
+
+    def _relay(self, relay, client):
         era = relay.era
-        if relay.refusing:
-            return
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", PORT)) as server:
             if relay.as_proxy:
                 relay.proxied.append(client.recv(4096).split(b" HTTP/")[0].decode())
@@ -36,6 +42,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.port, self.as_proxy, self.proxied = self.server_address[1], as_proxy, []
         self.url = f"https://127.0.0.1:{self.port}"
         self.era, self.silent, self.refusing = 0, False, False
+        self.connections = set()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -49,8 +56,10 @@ class Relay(socketserver.ThreadingTCPServer):
 
     @contextlib.contextmanager
     def outage(self):
+        """When the block begins, no connection is left that could still carry an event."""
         self.refusing = True
         try:
+            until(lambda: not self.connections)
             yield
         finally:
             self.refusing = False

@@ -249,7 +249,7 @@ class ScriptedIngress(Ingress):
             **shared,
             "main": self.snippet("main", self.mount),
             "workers": WORKERS,
-            "temp": nginx.TEMP_PATHS,
+            "temp": nginx.temp_paths(bool(UPSTREAM)),
             "snippet": self.snippet("http", self.mount),
             "routes": "\n".join(f"{host} {name};" for host, name in sorted(routes.items())),
             "error_routes": "\n".join(f"{host} {name};" for host, name in error_routes.items()),

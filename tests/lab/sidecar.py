@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -36,6 +37,20 @@ def account(cluster, name, cluster_rules, own_rules):
     return cluster.account_token(NAMESPACE, name)
 
 
+def own_pod(lab, sidecar, *flags, tag="v1.15.1", namespace=NAMESPACE, container=None):
+    field = {"fieldRef": {"fieldPath": "metadata.namespace"}}
+    container = container or {
+        "name": "proxy",
+        "image": f"images.test:5000/controller:{tag}@sha256:{'0' * 64}",
+        "args": ["/nginx-ingress-controller", *flags],
+        "env": [{"name": "POD_NAMESPACE", "valueFrom": field}],
+    }
+    spec = {"nodeName": "node", "containers": [{"name": "other", "image": "other"}, container]}
+    metadata = {"namespace": namespace, "name": "own"}
+    lab.cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})
+    sidecar.env |= {"POD_NAME": "own", "POD_NAMESPACE": namespace}
+
+
 class Sidecar:
     program = (sys.executable, "-m", "endpointsync")
     patience = 60  # seconds, for it to start
@@ -43,6 +58,7 @@ class Sidecar:
     def __init__(self, directory, ingress, token):
         self.directory, self.ingress, self.token = directory, ingress, token
         self.port, self.process = 10271 + 100 * ingress.slot, None
+        self.expected_error = None  # a text that the errors in its log must have
         self.env = {"PYTHONPATH": str(ROOT), "POD_NAME": "", "POD_NAMESPACE": ""}
         self.set(lua_dir=ingress.mount, health_addr=f"127.0.0.1:{self.port}")
         if ingress.slot:
@@ -59,6 +75,22 @@ class Sidecar:
     def set(self, **settings):
         self.env |= {f"ENDPOINTSYNC_{name.upper()}": str(value) for name, value in settings.items()}
         return self
+
+    def prelude(self, code):
+        """Has the process run this Python first."""
+        self.program = (
+            sys.executable,
+            "-c",
+            f"{textwrap.dedent(code)}\nimport endpointsync.__main__",
+        )
+
+    def rely_on_file_events(self):
+        """Turns off the timed rereading that would cover for them."""
+        self.prelude("""
+            from endpointsync.cluster import credentials
+            from endpointsync.runtime import sidecar
+            credentials._REREAD_SECONDS = sidecar._REREAD_FILES_SECONDS = 3600
+        """)
 
     def command(self, *arguments):
         return subprocess.run(

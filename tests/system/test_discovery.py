@@ -8,24 +8,10 @@ import yaml
 
 from tests.lab import CHART, TOOLS
 from tests.lab.apps import A, B, C, endpoint
-from tests.lab.sidecar import CLUSTER_RULES, NAMESPACE, OWN_RULES, account
+from tests.lab.sidecar import CLUSTER_RULES, NAMESPACE, OWN_RULES, account, own_pod
 
 TOPOLOGY = {"service.kubernetes.io/topology-mode": "auto"}
 ZONED = [endpoint(A, zone="zone-a"), endpoint(B, zone="zone-b")]
-
-
-def own_pod(lab, sidecar, *flags, tag="v1.15.1", namespace=NAMESPACE, container=None):
-    field = {"fieldRef": {"fieldPath": "metadata.namespace"}}
-    container = container or {
-        "name": "proxy",
-        "image": f"images.test:5000/controller:{tag}@sha256:{'0' * 64}",
-        "args": ["/nginx-ingress-controller", *flags],
-        "env": [{"name": "POD_NAMESPACE", "valueFrom": field}],
-    }
-    spec = {"nodeName": "node", "containers": [{"name": "other", "image": "other"}, container]}
-    metadata = {"namespace": namespace, "name": "own"}
-    lab.cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})
-    sidecar.env |= {"POD_NAME": "own", "POD_NAMESPACE": namespace}
 
 
 @pytest.mark.parametrize(("tag", "close"), [("v1.15.1", {A}), ("v1.12.8", {A, B})])

@@ -1,7 +1,6 @@
 """Hard cases for the request path: retries, reloads, canaries, affinity and limits."""
 
 import collections
-import glob
 import time
 
 import pytest
@@ -26,13 +25,15 @@ def test_changes_land_while_the_controller_posts_nothing(lab, ingress, sidecar, 
 
 def test_the_second_of_two_changes_in_one_second_is_served(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
+    clock = ingress.fake_wall_clock(lab.shared / "clock")
     start()
-    time.sleep(1 - time.time() % 1)
-    app.set([B])
-    ingress.served(app.host, 1)
-    app.set([C])
-    sidecar.acknowledged(app.backend, C)
-    assert ingress.served(app.host) == {C}
+    ingress.stop_wall_clock(clock)
+    second = ingress.wall_clock()
+    for pod in (B, C):
+        app.set([pod])
+        sidecar.acknowledged(app.backend, pod)
+        assert ingress.served(app.host) == {pod}
+    assert ingress.wall_clock() == second
 
 
 @pytest.mark.parametrize("backend", ["kept", "removed", "removed before the reload"])
@@ -160,8 +161,8 @@ def test_load_stays_even_under_many_pushes(lab, ingress, sidecar, start):
     counts = collections.Counter()
     for number in range(300):
         app.set([*steady, address(number)])
+        sidecar.acknowledged(app.backend, *steady, address(number))
         counts.update(ingress.get(app.host).outcome for _ in range(3))
-    assert sidecar.plane()["pushes"] > 100
     assert all(120 < counts[pod] < 240 for pod in steady), counts
 
 
@@ -190,25 +191,21 @@ def test_a_full_dict_is_named_and_affects_no_other_backend(lab, ingress, sidecar
 
 
 def test_wall_clock_steps_affect_neither_updates_nor_the_lease(lab, ingress, sidecar, start):
-    (library,) = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
-    offset = lab.shared / "clock"
-    offset.write_text("+0")
-    ingress.env = {"LD_PRELOAD": library, "FAKETIME_TIMESTAMP_FILE": str(offset)}
-    ingress.env |= {"FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    offset = ingress.fake_wall_clock(lab.shared / "clock")
     sidecar.env |= ingress.env | {"FAKETIME_FORCE_MONOTONIC_FIX": "0"}
     app = lab.app("web", [A])
-    start(lease_seconds=5)
+    start(lease_seconds=8)
     epoch = sidecar.control("state").json["epoch"]
     for step, pod in ((7200, B), (-7200, C)):
         offset.write_text(f"{step:+}")
-        until(lambda step=step: abs(max(ingress.lua("return ngx.time()")) - time.time() - step) < 9)
+        until(lambda step=step: abs(max(ingress.wall_clock()) - time.time() - step) < 9)
         app.set([pod])
         sidecar.acknowledged(app.backend, pod)
         with Load(ingress.port, [app.host]) as load:
             time.sleep(1.5)
         assert load.outcomes() == {pod}
         state = sidecar.control("state").json
-        assert state["epoch"] == epoch and 0 < state["lease_ms"] <= 5000
+        assert state["epoch"] == epoch and 0 < state["lease_ms"] <= 8000
     sidecar.stop()
     offset.write_text("-20000")
-    until(lambda: ingress.served(app.host) == {A}, 20)
+    until(lambda: ingress.served(app.host) == {A})

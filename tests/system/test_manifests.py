@@ -4,41 +4,17 @@ import json
 import os
 import re
 import subprocess
-import sys
-import tomllib
 
 import pytest
 import yaml
 
 from endpointsync.config import settings
+from tests.commands.values import IMAGE, MANIFESTS, OWN_VALUES, VARIANTS, merged
 from tests.lab import CHART, ROOT, TOOLS
 from tests.lab.apps import A
 from tests.lab.cluster import path
 
-MANIFESTS = ROOT / "manifests"
-VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-IMAGE = f"endpointsync:{VERSION}"
 NEEDS_CHART = pytest.mark.skipif(not CHART, reason="set LAB_CHART to the ingress-nginx chart")
-VARIANTS = {
-    "values": ("{}", []),
-    "plain-sidecar": ("{}", ["--sidecar", "plain"]),
-    "stream": ("{}", ["--stream"]),
-    "metrics": ("{}", ["--metrics"]),
-    "chroot": ("controller: {image: {chroot: true}}", []),
-    "host-network": ("controller: {hostNetwork: true, dnsPolicy: ClusterFirstWithHostNet}", []),
-}
-OWN_VALUES = """
-tcp: {5432: "shop/db:5432"}
-controller:
-  podAnnotations: &notes {short: "y", window: 22:22, large: "1e3", mode: 0755, day: 2020-01-01}
-  podLabels: {team: edge}
-  config:
-    http-snippet: |
-      map $a $b { default 1; } # mine
-  extraVolumes: [{name: mine, emptyDir: {}}]
-  extraVolumeMounts: [{name: mine, mountPath: /mine}]
-  extraInitContainers: [{name: mine, image: mine}]
-"""
 # As much of the static manifests as the components depend on.
 SKELETON = """
 {apiVersion: v1, kind: ConfigMap, metadata: {name: ingress-nginx-controller}}
@@ -58,17 +34,6 @@ spec:
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
 """
-
-
-def helm_values(values, *arguments):
-    command = [sys.executable, "-m", "endpointsync", "helm-values", "-", *arguments]
-    return subprocess.run(command, input=values, capture_output=True, text=True)
-
-
-def merged(values, *arguments):
-    result = helm_values(values, *arguments)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def documents(command, text=None):
@@ -130,62 +95,12 @@ def check(lab, objects, variant):
         assert answer.status == 201, answer.text
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_each_values_file_is_what_the_command_makes(variant):
-    values, flags = VARIANTS[variant]
-    text = (MANIFESTS / f"helm/{variant}.yaml").read_text()
-    assert yaml.safe_load(text) == yaml.safe_load(merged(values, "--image", IMAGE, *flags))
-    assert yaml.safe_load(merged(text)) == yaml.safe_load(text)
-
-
-def test_merging_keeps_the_users_values_and_can_be_repeated():
-    once = merged(OWN_VALUES, "--image", IMAGE)
-    assert merged(once) == merged(once, "--image", IMAGE) == once
-    for spelling in ('short: "y"', "window: 22:22", 'large: "1e3"', "mode: 0755"):
-        assert spelling in once
-    before, after = (yaml.safe_load(text)["controller"] for text in (OWN_VALUES, once))
-    for key in ("extraVolumes", "extraVolumeMounts", "extraInitContainers"):
-        assert after[key][0] == before[key][0] and len(after[key]) > 1
-    assert after["config"]["http-snippet"].startswith(before["config"]["http-snippet"])
-    assert "stream-snippet" in after["config"]
-
-    tuned = merged(once.replace("256Mi", "1Gi"), "--image", "newer", "--sidecar", "plain")
-    (sidecar,) = yaml.safe_load(merged(tuned))["controller"]["extraContainers"]
-    assert (sidecar["image"], sidecar["resources"]["limits"]["memory"]) == ("newer", "1Gi")
-
-
-def test_merging_finds_the_chart_inside_another_and_in_helms_own_output():
-    text = merged("USER-SUPPLIED VALUES:\r\ningress-nginx:\r\n  controller:\r\n", "--image", IMAGE)
-    assert list(yaml.safe_load(text)) == ["ingress-nginx"] and "endpointsync-install" in text
-
-
-@pytest.mark.parametrize(
-    ("values", "cause"),
-    [
-        ("controller: {extraVolumes: oops}", "extraVolumes in your values must be a list"),
-        ("controller:\n\tkind: x", "line 2"),
-        ("[1]", "does not hold a map"),
-        ("null", "--image is needed"),
-        ("\n", "is empty"),
-    ],
-)
-def test_values_that_cannot_be_merged_are_refused_with_the_cause(values, cause):
-    result = helm_values(values)
-    assert (result.returncode, result.stdout) == (1, "") and cause in result.stderr
-
-
 @pytest.mark.parametrize("variant", [*VARIANTS, "stream metrics plain-sidecar"])
 @pytest.mark.parametrize("base", ["skeleton", pytest.param("upstream", marks=NEEDS_CHART)])
 def test_the_components_give_a_pod_that_is_accepted(lab, tmp_path, base, variant):
     static = CHART and CHART / "../../deploy/static/provider/cloud/deploy.yaml"
     text = SKELETON if base == "skeleton" else static.read_text()
     check(lab, kustomize(tmp_path, text, variant), variant)
-
-
-def test_the_component_and_the_values_have_the_same_containers():
-    patch = yaml.safe_load((MANIFESTS / "kustomize/endpointsync/deployment.yaml").read_text())
-    values = yaml.safe_load((MANIFESTS / "helm/values.yaml").read_text())["controller"]
-    assert patch["spec"]["template"]["spec"]["initContainers"] == values["extraInitContainers"]
 
 
 @NEEDS_CHART

@@ -1,45 +1,15 @@
-"""Our lists against the real controller's, live and from a recording of it."""
+"""Our lists against the real controller's."""
 
-import collections
 import json
 import os
-from pathlib import Path
 
 import pytest
 
-from endpointsync.compute import catalog, objects, peers
-from endpointsync.compute.cache import Store
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Rules
-from endpointsync.compute.snapshot import Snapshot
+from tests.agreement.compare import EMPTY, NEVER_OURS, SAMPLE, compare
 from tests.agreement.generate import NAMESPACES, Generator
 from tests.lab import REAL_CONTROLLER
 
-SAMPLE = Path(__file__).with_name("sample.jsonl")
 NEEDS_CONTROLLER = pytest.mark.skipif(not REAL_CONTROLLER, reason="set LAB_CONTROLLER=real")
-# In these states the controller's own list is empty, and we have no earlier one to keep.
-EMPTY = {"no-service", "port-gone", "no-slices", "port-mismatch"}
-NEVER_OURS = {"default-backend", "external-name", "service-upstream", "ambiguous"}
-
-
-def listed(backend):
-    return {peers.join(each["address"], each["port"]) for each in backend.get("endpoints", ())}
-
-
-def compare(backends, ours):
-    """`ours` gives a backend's list, or None, and the reason. Returns a tally of the outcomes."""
-    tally = collections.Counter()
-    for backend in {each["name"]: each for each in backends}.values():  # in nginx, the last wins
-        our_list, reason = ours(backend["name"])
-        if our_list is None:
-            assert reason in NEVER_OURS or (reason in EMPTY and not listed(backend)), (
-                reason,
-                backend,
-            )
-        else:
-            assert set(our_list) == listed(backend), backend["name"]
-        tally[reason or ("equal" if our_list else "equal and empty")] += 1
-    return tally
 
 
 def run_controller(lab, ingress, sidecar, seed, count, topology):
@@ -81,7 +51,7 @@ def test_no_list_differs_from_the_controllers(lab, ingress, sidecar, seed, topol
     code = f"""
         local merge, ignored = require("cjson.endpointsync.merge"), {{}}
         for name in ("{" ".join(held)}"):gmatch("%S+") do
-          ignored[#ignored + 1] = not merge.refresh(name).held and name or nil
+          ignored[#ignored + 1] = not merge.is_held(merge.refresh(name)) and name or nil
         end
         return table.concat(ignored, " ")
     """
@@ -104,27 +74,4 @@ def test_record_the_sample(lab, ingress, sidecar):
         kept = ("name", "service", "endpoints")
         rows += [[plane, {key: each[key] for key in kept if key in each}] for each in backends]
     SAMPLE.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
-    test_no_list_differs_from_the_recorded_ones()
-
-
-def test_no_list_differs_from_the_recorded_ones():
-    rows, store = collections.defaultdict(list), Store()
-    for kind, each in map(json.loads, SAMPLE.read_text().splitlines()):
-        rows[kind].append(each)
-    for kind, name in ((Kind.SERVICE, "Service"), (Kind.SLICE, "EndpointSlice")):
-        for raw in rows[name]:
-            key, version = objects.locate(raw)
-            store.put(kind, key, objects.parse(kind, raw, key, version))
-
-    def tally(plane):
-        snapshot = Snapshot(store, Rules("zone-a", (1, 15, 1)), stream=plane == "stream")
-        for definition in catalog.read(json.dumps(rows[plane]), {}):
-            snapshot.define(definition, 0)
-
-        def ours(name):
-            backend = snapshot.backends[name]
-            return backend.entry and backend.entry.peers.split(), backend.reason
-
-        return compare(rows[plane], ours)
-
-    assert tally("http")["equal"] > 60 and tally("stream")["equal"] > 3
+    assert len(http) > 60 and len(stream) > 3

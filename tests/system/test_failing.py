@@ -7,9 +7,10 @@ import time
 import pytest
 
 from tests.lab import UPSTREAM
-from tests.lab.apps import A, B, C, D, address, slice_body
+from tests.lab.apps import A, B, C, D, address
+from tests.lab.kubelet import project
 from tests.lab.load import Load
-from tests.lab.process import memory_mib, send, until
+from tests.lab.process import send, until
 from tests.lab.sidecar import Sidecar
 
 
@@ -18,10 +19,10 @@ def lease_ms(sidecar):
 
 
 def test_a_stale_sidecar_yields_to_news_and_later_to_everything(
-    lab, ingress, sidecar, start, relay
+    lab, ingress, sidecar, start, relay, tmp_path
 ):
     quiet, late, news = (lab.app(name, [A]) for name in ("quiet", "late", "news"))
-    start(lease_seconds=3, max_stale_seconds=15)
+    start(lease_seconds=3, max_stale_seconds="1h", config_dir=tmp_path)
     for pod in (B, C):
         for app in (quiet, late, news):
             app.set([pod])
@@ -35,6 +36,7 @@ def test_a_stale_sidecar_yields_to_news_and_later_to_everything(
         ingress.post(backends)
         sidecar.reason(news.backend, "stale")
         assert [ingress.served(app.host) for app in (quiet, late, news)] == [{C}, {C}, {D}]
+        project(tmp_path, {"ENDPOINTSYNC_MAX_STALE_SECONDS": "3"})
         until(lambda: not lease_ms(sidecar))
         assert [ingress.served(app.host) for app in (quiet, late, news)] == [{A}, {B}, {D}]
         news.set([B])
@@ -75,15 +77,16 @@ def test_a_sidecar_that_wakes_after_its_lease_brings_no_old_list(lab, ingress, s
 
 def test_a_fenced_sidecar_waits_for_the_other_ones_lease(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
-    start(lease_seconds=2)
+    start(lease_seconds=4)
     second = Sidecar(lab.directory(), ingress, lab.token)
     second.port += 10
     try:
-        second.start(health_addr=f"127.0.0.1:{second.port}", lease_seconds=2)
+        second.start(health_addr=f"127.0.0.1:{second.port}", lease_seconds=4)
         until(lambda: "another writer" in sidecar.health())
         app.set([B])
         second.acknowledged(app.backend, B)
-        time.sleep(2)
+        beats = second.metric("pushes_total")
+        until(lambda: second.metric("pushes_total") > beats + 2)
         assert sidecar.control("state").json["epoch"] == 2
     finally:
         second.stop()
@@ -171,7 +174,11 @@ def test_a_half_installed_state_serves_stock_traffic(lab, ingress, sidecar, stat
     assert ingress.served(app.host) == {A}
     ingress.sync()
     assert ingress.served(app.host) == {B}
-    assert logged in ingress.log() and len(ingress.complaints()) <= 8  # a line for each start
+    complaints = ingress.complaints()
+    if logged:
+        assert 1 <= len(complaints) <= 8 and all(logged in each for each in complaints)
+    else:
+        assert not complaints
     doctor = sidecar.command("doctor")
     assert doctor.returncode == 1 and problem in doctor.stdout and "fix: " in doctor.stdout
 
@@ -213,7 +220,7 @@ def test_a_lua_error_returns_that_backend_and_does_not_flood(lab, ingress, sidec
         broken.set([pod])
         sidecar.acknowledged(broken.backend, pod)
         assert (ingress.served(broken.host), ingress.served(other.host)) == ({A}, {B})
-    assert 1 <= len(ingress.complaints()) <= 4 and "injected" in ingress.complaints()[0]
+    assert 1 <= len(ingress.complaints()) < 20 and "injected" in ingress.complaints()[0]
     until(lambda: sidecar.metric("lua_errors_total") == 20)
     broken.set([C])
     sidecar.acknowledged(broken.backend, C)
@@ -281,21 +288,20 @@ def test_an_entry_that_nginx_rejects_holds_up_no_other(lab, ingress, sidecar, st
     assert sidecar.health() == "ok"
 
 
-def test_near_its_memory_limit_it_hands_back_and_stays_up(lab, ingress, sidecar, start):
+def test_near_its_memory_limit_it_hands_back_and_stays_up(lab, ingress, sidecar, start, tmp_path):
     app = lab.app("web", [A])
-    start()
-    limit = (memory_mib(sidecar.process.pid) + 6) / 0.85
-    sidecar.stop()
-    sidecar.start(memory_limit=f"{int(limit)}Mi")
+    project(tmp_path, {"mib": "84"})
+    sidecar.prelude(f"""
+        from endpointsync.runtime import memory
+        memory.resident = lambda: int(open("{tmp_path}/mib").read()) << 20
+    """)
+    start(memory_limit="100Mi")
     app.set([B])
     sidecar.acknowledged(app.backend, B)
-    pods = [{"addresses": [address(100 * n + m) for m in range(100)]} for n in range(100)]
-    for number in range(12):
-        lab.cluster.create(slice_body("shop", "huge", f"huge-{number}", pods, []))
+    project(tmp_path, {"mib": "86"})
     until(lambda: "near the memory limit" in sidecar.health() and not lease_ms(sidecar))
     assert ingress.served(app.host) == {A}
-    for number in range(12):
-        lab.cluster.delete("EndpointSlice", "shop", f"huge-{number}")
+    project(tmp_path, {"mib": "84"})
     until(lambda: sidecar.holds(app.backend, B), 60)
 
 

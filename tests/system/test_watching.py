@@ -55,7 +55,6 @@ def test_a_slice_deleted_before_a_410_is_gone_after_the_relist(lab, ingress, sid
     before = sidecar.plane()["entries_pushed"]
     with Load(ingress.port, [bystander.host]) as load:
         with relay.outage():
-            until(lambda: sidecar.health() != "ok")
             app.delete("EndpointSlice")
             lab.cluster.restart_apiserver()
         sidecar.acknowledged(app.backend, C)

@@ -1,13 +1,14 @@
 """Modes, the pause, live settings, and what the commands and routes tell an operator."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.lab.apps import UNREADY, A, B, C, endpoint
 from tests.lab.kubelet import project
 from tests.lab.process import until
-from tests.test_discovery import own_pod
+from tests.lab.sidecar import own_pod
 
 
 def test_shadow_mode_measures_and_changes_nothing(lab, ingress, sidecar, start):
@@ -47,13 +48,14 @@ def test_a_pause_needs_nothing_else_and_outlives_a_restart(lab, ingress, sidecar
 def test_the_config_directory_changes_a_running_sidecar(lab, ingress, sidecar, start, tmp_path):
     shop, bank = lab.app("web", [A]), lab.app("web", [A], namespace="bank")
     project(tmp_path, {"ENDPOINTSYNC_MODE": "shadow"})
+    sidecar.rely_on_file_events()
     start(config_dir=tmp_path)
     shop.set([B])
     bank.set([B])
 
     def expect(files, *pods):
         project(tmp_path, files)
-        until(lambda: [ingress.served(app.host) for app in (shop, bank)] == [{p} for p in pods], 8)
+        until(lambda: [ingress.served(app.host) for app in (shop, bank)] == [{p} for p in pods])
 
     expect({"ENDPOINTSYNC_MODE": "shadow"}, A, A)
     expect({"ENDPOINTSYNC_MODE": ' "Enforce"\n', "ENDPOINTSYNC_ALLOW_NAMESPACES": "Shop\n"}, B, A)
@@ -122,6 +124,18 @@ def test_doctor_passes_a_good_installation_and_finds_a_lost_snippet(lab, sidecar
     assert bad.returncode == 1 and "fix: add `include /etc/nginx/lua/cjson/http*" in bad.stdout
 
 
+def test_doctor_finds_workers_that_have_not_attached(ingress, sidecar, start):
+    start()
+    assert "attached in 2 of 2" in sidecar.command("doctor").stdout
+    store = ingress.mount / "endpointsync/store.lua"
+    start_of = "function _M.register_worker()"
+    store.write_text(
+        store.read_text().replace(start_of, f"{start_of} assert(ngx.worker.id() == 0)")
+    )
+    ingress.reload()
+    assert re.search("failed +http module +attached in 1 of 2", sidecar.command("doctor").stdout)
+
+
 def test_wait_returns_once_nginx_has_the_change(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
     start()
@@ -181,9 +195,8 @@ def test_a_taken_health_port_does_not_stop_the_sync(lab, ingress, sidecar):
     app = lab.app("web", [A])
     ingress.sync()
     app.set([B])
+    sidecar.expected_error = "address already in use"
     with socket.create_server(("127.0.0.1", sidecar.port)):
         sidecar.launch()
         until(lambda: ingress.served(app.host) == {B})
     until(lambda: sidecar.health() == "ok")
-    assert "address already in use" in str(sidecar.logs())
-    (sidecar.directory / "sidecar.log").unlink()  # that error was expected

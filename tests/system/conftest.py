@@ -40,7 +40,9 @@ def pod(lab):
         sidecar.install()
         yield ingress, sidecar
         print(*sidecar.logs()[-40:], sep="\n")
-        assert not [line for line in sidecar.logs() if line["level"] == "error"]
+        errors = [str(line) for line in sidecar.logs() if line["level"] == "error"]
+        assert bool(errors) == bool(sidecar.expected_error), errors
+        assert all(sidecar.expected_error in each for each in errors), errors
         if ingress.process:
             print(ingress.log()[-3000:])
             assert ingress.expect_complaints or not ingress.complaints()

@@ -1,47 +1,10 @@
 """The logic between the store and the pusher, which HTTP, TCP and UDP share."""
 
-import json
-
 import pytest
 
-from endpointsync.compute import backend, catalog, objects
-from endpointsync.compute.cache import Store
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Rules
-from endpointsync.compute.snapshot import Snapshot
-from tests.lab.apps import UNREADY, A, B, C, endpoint, slice_body
-
-PORTS = [
-    {"name": "tcp", "port": 53, "targetPort": 1053, "protocol": "TCP"},
-    {"name": "udp", "port": 53, "targetPort": 2053, "protocol": "UDP"},
-]
-SLICE_PORTS = [port | {"port": port["targetPort"]} for port in PORTS]
-SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
-
-
-class World:
-    def __init__(self, stream=False):
-        self.snapshot = Snapshot(Store(), Rules(), stream)
-
-    def put(self, kind, key, raw):
-        parsed = raw and objects.parse(kind, raw, key, "1")
-        for service in self.snapshot.store.put(kind, key, parsed):
-            self.snapshot.touch(kind, service, 0)
-
-    def service(self, key, spec):
-        self.put(Kind.SERVICE, key, spec and {"metadata": {}, "spec": spec})
-
-    def pods(self, key, pods):
-        self.put(Kind.SLICE, f"{key}-1", slice_body(*key.split("/"), "", pods, SLICE_PORTS))
-
-    def post(self, name, spec, *pods):
-        listed = [{"address": pod, "port": "1053"} for pod in pods]
-        text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed}])
-        self.snapshot.define(next(catalog.read(text, {})), 0)
-
-    def outcome(self, name):
-        found = self.snapshot.backends[name]
-        return found.entry.peers if found.entry else found.reason
+from endpointsync.compute import backend
+from tests.lab.apps import UNREADY, A, B, C, endpoint
+from tests.unit.world import SPEC, World
 
 
 @pytest.mark.parametrize(
@@ -71,11 +34,11 @@ def test_an_event_costs_only_the_backends_that_it_touches(monkeypatch):
     updated, update = [], backend.Backend.update
     spy = lambda self, *rest: updated.append(self.definition.name) or update(self, *rest)  # noqa: E731
     monkeypatch.setattr(backend.Backend, "update", spy)
-    generation = world.snapshot.generation
+    revision = world.snapshot.revision
     world.pods("a/s1", [A])
     world.service("a/s2", None)
     assert updated == ["a-s1-53", "a-s2-53"]
-    assert world.snapshot.generation == generation + 1
+    assert world.snapshot.revision == revision + 1
 
 
 def test_a_reused_cluster_ip_does_not_move_a_backend_to_another_tenant():

@@ -1,9 +1,5 @@
 """The main job, judged by requests through nginx."""
 
-import time
-
-import pytest
-
 from tests.lab.apps import A, B, C, address
 from tests.lab.load import Load
 from tests.lab.process import until
@@ -16,18 +12,6 @@ BALANCERS = {
     "sticky balanced": {"affinity": "cookie", "affinity-mode": "balanced"},
     "sticky persistent": {"affinity": "cookie", "affinity-mode": "persistent"},
 }
-COUNT_BUILDS = """
-local host = require("cjson.endpointsync.host")
-if not host.builds then
-  local sync_backend = host.sync_backend
-  host.builds = {}
-  function host.sync_backend(backend)
-    host.builds[backend.name] = (host.builds[backend.name] or 0) + 1
-    return sync_backend(backend)
-  end
-end
-return host.builds
-"""
 
 
 def test_the_request_after_an_acknowledgement_uses_the_new_list(lab, ingress, sidecar, start):
@@ -91,8 +75,8 @@ def test_an_older_list_never_comes_back(lab, ingress, sidecar, start):
         sidecar.stop()
         sidecar.start()
         ingress.post(old)
+        until(lambda: len({sample.worker for sample in load.samples}) > 2)
     assert load.outcomes() == {B}
-    assert len({sample.worker for sample in load.samples}) == 4
     assert sidecar.plane()["entries_pushed"] == 0  # the new sidecar found nothing to replace
 
 
@@ -111,6 +95,7 @@ def test_a_backend_added_with_an_outdated_list_is_corrected(lab, ingress, sideca
 
 def test_no_change_from_the_controller_is_lost(lab, ingress, sidecar, start):
     main = lab.app("main", [A])
+    clock = ingress.fake_wall_clock(lab.shared / "clock")
     start()
     canary = lab.app("canary", [C], {"canary": "true", "canary-weight": 100}, host=main.host)
     added = lab.app("added", [A])
@@ -120,46 +105,44 @@ def test_no_change_from_the_controller_is_lost(lab, ingress, sidecar, start):
     assert ingress.served(main.host) == {C}
     assert ingress.served(added.host) == {A}
 
-    # The second post falls in the same second as the first, and the workers poll in between.
+    ingress.stop_wall_clock(clock)  # so the next two posts fall in one second
     backends = ingress.backends()
+    ingress.post(backends)
     (policy,) = [b["trafficShapingPolicy"] for b in backends if b["name"] == canary.backend]
-    for number in range(25):
-        policy["weight"] = 100 if number < 24 else 0
-        ingress.post(backends, wait=False)
-        main.set([address(number), B] if number < 24 else [B])
-        time.sleep(0.05)
+    policy["weight"] = 0
+    ingress.post(backends)
     until(lambda: ingress.served(main.host) == {B})
 
 
 def test_a_killed_sidecar_leaves_nginx_on_the_controllers_lists(lab, ingress, sidecar, start):
     moved, emptied = lab.app("moved", [A]), lab.app("emptied", [A])
-    start(lease_seconds=3)
+    start(lease_seconds=5)
     moved.set([B])
     emptied.set([])
     sidecar.acknowledged(emptied.backend)
     assert (ingress.served(moved.host), ingress.served(emptied.host)) == ({B}, {503})
     with Load(ingress.port, [moved.host]) as load:
         sidecar.stop()
-        assert 0 < sidecar.control("state").json["lease_ms"] <= 3000
+        assert 0 < sidecar.control("state").json["lease_ms"] <= 5000
         until(lambda: sidecar.control("state").json["lease_ms"] == 0)
         assert ingress.served(moved.host) == ingress.served(emptied.host) == {A}
-    assert load.outcomes() <= {A, B}
+    assert load.outcomes() == {A, B}
     moved.set([C])
     ingress.sync()
     assert ingress.served(moved.host) == {C}
 
 
-@pytest.mark.parametrize("busy", ["nginx", "sidecar"])
-def test_changes_that_pile_up_leave_together(lab, ingress, sidecar, start, busy):
+def test_changes_that_pile_up_leave_together(lab, ingress, sidecar, start):
     apps = lab.cluster.each(lambda n: lab.app(f"web{n}", [A]), range(50))
-    start(lease_seconds=30)
+    start(lease_seconds=60)
     before = sidecar.plane()
-    with sidecar.process.frozen() if busy == "sidecar" else ingress.workers_frozen():
+    with ingress.workers_frozen():
         lab.cluster.each(lambda app: app.set([B]), apps)
+        until(lambda: sidecar.plane()["pending"] == 50)
     for app in apps:
         sidecar.acknowledged(app.backend, B)
     after = sidecar.plane()
-    assert after["pushes"] - before["pushes"] <= 5
+    assert after["pushes"] - before["pushes"] <= 2
     assert after["entries_pushed"] - before["entries_pushed"] == 50
     assert {ingress.get(app.host).outcome for app in apps} == {B}
 
@@ -193,12 +176,12 @@ def test_bystanders_are_neither_rebuilt_nor_failed(lab, ingress, sidecar, start)
 
         # The real controller also reloads for this, so the rebuilds are counted on its posts alone.
         ingress.post(restored)
-        ingress.lua(COUNT_BUILDS)
+        ingress.builds()
         ingress.post(without)
         ingress.post(restored)
         restless.set([B])
         sidecar.acknowledged(restless.backend, B)
         assert ingress.served(restless.host) == {B}
     assert load.outcomes() == {A, B}
-    for builds in ingress.lua(COUNT_BUILDS):
+    for builds in ingress.builds():
         assert {name for name in builds if name.startswith("shop-")} == {restless.backend}

@@ -5,7 +5,7 @@ import copy
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from endpointsync.cluster import events
@@ -14,10 +14,9 @@ from endpointsync.cluster.watch import ApiError, Watcher
 from endpointsync.compute import catalog, objects
 from endpointsync.compute.cache import Store
 from endpointsync.compute.objects import Kind
+from tests.fuzz import FUZZ, JSON
 from tests.lab.apps import A, endpoint, slice_body
-from tests.test_lock import JSON
 
-FUZZ = settings(max_examples=500, deadline=None, derandomize=True, database=None)
 SLICE = slice_body("shop", "web", "web-1", [endpoint(A, zone="a")], [{"name": "x", "port": 80}])
 SLICE["metadata"] |= {"resourceVersion": "7", "annotations": {"note": "€ \n }{"}}
 SERVICE = {

@@ -6,7 +6,6 @@ import pytest
 
 from tests.lab.apps import A, B
 from tests.lab.process import until
-from tests.test_promises import COUNT_BUILDS
 
 SPLIT = """
 local cjson, splitter = require("cjson.safe"), require("cjson.endpointsync.splitter")
@@ -58,29 +57,28 @@ def test_every_post_arrives_and_only_a_lease_skips_rebuilds(lab, ingress, sideca
     ingress.post([ours, *filler])
     last_built = 'return require("cjson.endpointsync.host").balancer("filler-1999") ~= nil'
     until(lambda: all(ingress.lua(last_built)))
-    ingress.lua(COUNT_BUILDS)
+    ingress.builds()
     ingress.post([*filler, ours | {"endpoints": [{"address": B, "port": "8080"}]}])
     until(lambda: ingress.served(app.host) == {B})
-    assert [len(each) for each in ingress.lua(COUNT_BUILDS)] == [
-        1 if state == "leased" else 2001
-    ] * 2
+    assert [len(each) for each in ingress.builds()] == [1 if state == "leased" else 2001] * 2
     ingress.post(filler)
     until(lambda: ingress.served(app.host) == {503})
     ingress.post([*filler, ours])
     until(lambda: ingress.served(app.host) == {A})
 
 
-def test_copies_of_the_list_do_not_pile_up_in_a_worker(lab, ingress, start):
-    app = lab.app("web", [A])
+def test_a_worker_collects_its_garbage_after_a_post(lab, ingress, start):
+    lab.app("web", [A])
     start()
-    (ours,) = [each for each in ingress.backends() if each["name"] == app.backend]
-    ours.pop("service")
-    filler = [ours | {"name": f"filler-{number}"} for number in range(4000)]
-    post_kib = len(json.dumps(filler)) / 1024
-    ingress.post([ours, *filler])
-    until(lambda: ingress.served(app.host) == {A})
-    live = max(ingress.lua('collectgarbage() return collectgarbage("count")'))
-    for pod in (B, A, B):
-        ingress.post([ours | {"endpoints": [{"address": pod, "port": "8080"}]}, *filler])
-    # Few tries, or their own garbage would bring a collection about.
-    until(lambda: max(ingress.lua('return collectgarbage("count")')) < live + post_kib, 10, 1)
+    ingress.await_poll()
+    # With the collector stopped, only a collection that we ask for can empty the weak table.
+    ingress.lua("""
+        collectgarbage()
+        collectgarbage("stop")
+        package.loaded.weak = setmetatable({ {} }, { __mode = "v" })
+    """)
+    collected = "return package.loaded.weak[1] == nil"
+    ingress.await_poll()
+    assert ingress.lua(collected) == [False, False]
+    ingress.post(ingress.backends())
+    until(lambda: all(ingress.lua(collected)))

@@ -189,7 +189,7 @@ class Walk:
         await self.lapse()
         await self.slice_event()
         survivor = self.writers[-1]
-        survivor.pusher.renewed_at = float("-inf")  # its heartbeat is due
+        survivor.pusher.lease.renewed_at = float("-inf")  # its heartbeat is due
         for _ in range(8):
             await self.writer_step(plane=survivor)
         if self.acknowledged != self.truth:

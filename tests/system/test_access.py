@@ -3,7 +3,6 @@
 import http.client
 import shutil
 import ssl
-import sys
 
 import pytest
 
@@ -43,13 +42,14 @@ def test_a_swapped_token_and_ca_are_used(lab, sidecar, start, tamper, secrets, t
         in_cluster(sidecar, "127.0.0.1", tamper.server_address[1])
     else:
         sidecar.use(tamper.url, secrets / "ca.crt", tokenFile=str(secrets / "token"))
+    sidecar.rely_on_file_events()
     start(lease_seconds=3)
 
     # The old token and CA stay valid, so no failure prompts the reread.
     token = lab.cluster.account_token("ingress", "sidecar")
     ca, certificate = make_certificate(tmp_path, "next")
     project(secrets, {"token": token, "ca.crt": tamper.ca.read_text() + ca.read_text()})
-    until(lambda: tamper.requests[-1].headers["Authorization"].endswith(token), 8)
+    until(lambda: tamper.requests[-1].headers["Authorization"].endswith(token))
     tamper.certificate, seen = certificate, len(tamper.requests)
     until(lambda: len(tamper.requests) > seen + 2)
     assert follows(app, sidecar)
@@ -110,22 +110,6 @@ def test_a_proxy_carries_only_calls_to_the_api_server(lab, sidecar, start, no_pr
     assert set(proxy.proxied) == (set() if no_proxy else {f"CONNECT 127.0.0.1:{cluster.PORT}"})
 
 
-@pytest.mark.parametrize(
-    ("server", "no_proxy", "direct"),
-    [
-        ("https://[fd00:19::1]:443", "fd00:19::/112", True),
-        ("https://198.19.0.1", "198.18.0.0/16", False),
-        ("https://198.19.0.1:443", "198.19.0.1:443", True),
-        ("https://api.lab.test", ".LAB.test", True),
-        ("https://api.otherlab.test", "lab.test", False),
-        ("https://api.lab.test", "*", True),
-    ],
-)
-def test_no_proxy_is_honoured(server, no_proxy, direct):
-    proxy = credentials.proxy_for(server, {"https_proxy": "proxy.test:3128", "no_proxy": no_proxy})
-    assert proxy == (None if direct else "http://proxy.test:3128")
-
-
 @pytest.mark.skipif(not has_ipv6(), reason="this kernel has no IPv6")
 def test_the_api_server_may_have_an_ipv6_address(lab, sidecar, start, secrets, tmp_path):
     app = lab.app("web", [A])
@@ -140,15 +124,13 @@ def test_the_api_server_may_have_an_ipv6_address(lab, sidecar, start, secrets, t
 def test_the_host_may_have_no_ipv6(lab, sidecar, start):
     """The sidecar's sockets fail as they do under a kernel that is built without it."""
     app = lab.app("web", [A])
-    code = """if True:
+    sidecar.prelude("""
         import errno, socket, sys
         def refuse(event, arguments):
             if event == "socket.__new__" and arguments[1] == socket.AF_INET6:
                 raise OSError(errno.EAFNOSUPPORT, "Address family not supported by protocol")
         sys.addaudithook(refuse)
-        import endpointsync.__main__
-    """
-    sidecar.program = (sys.executable, "-c", code)
+    """)
     start(health_addr=f"localhost:{sidecar.port}")
     assert follows(app, sidecar)
 

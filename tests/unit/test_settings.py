@@ -1,7 +1,4 @@
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -12,11 +9,6 @@ from tests.lab import ROOT
 
 def load(**values):
     return settings.from_environment({f"ENDPOINTSYNC_{k}": v for k, v in values.items()})[0]
-
-
-def run(command, **environ):
-    program = [sys.executable, "-m", "endpointsync", command]
-    return subprocess.run(program, env=os.environ | environ, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -63,33 +55,10 @@ def test_an_invalid_value_is_named(name, text):
         load(**{name: text})
 
 
-def test_invalid_variables_exit_2_and_are_all_named():
-    result = run("run", ENDPOINTSYNC_MODE="enfroce", ENDPOINTSYNC_STREAM_PORT="tcp")
-    assert result.returncode == 2
-    assert "ENDPOINTSYNC_MODE is 'enfroce', but must be enforce, shadow or off" in result.stderr
-    assert "ENDPOINTSYNC_STREAM_PORT is 'tcp'" in result.stderr
-
-
-def test_an_unknown_variable_gets_the_nearest_known_one(tmp_path):
-    result = run("install", ENDPOINTSYNC_LEASE="5", ENDPOINTSYNC_LUA_DIR=str(tmp_path))
-    assert result.returncode == 0
-    assert "the nearest one is ENDPOINTSYNC_LEASE_SECONDS" in result.stderr
-
-
-def test_install_keeps_the_token_and_names_a_directory_it_cannot_use(tmp_path):
-    tokens = set()
-    for _ in range(2):
-        assert run("install", ENDPOINTSYNC_LUA_DIR=str(tmp_path)).returncode == 0
-        tokens.add((tmp_path / "token").read_text())
-    assert len(tokens) == 1
-    result = run("install", ENDPOINTSYNC_LUA_DIR=str(tmp_path / "token"))
-    assert result.returncode == 1 and "cannot install into ENDPOINTSYNC_LUA_DIR" in result.stderr
-
-
 def test_live_files_that_cannot_apply_are_reported_and_change_nothing(tmp_path):
     base = load(CONFIG_DIR=str(tmp_path))
-    (tmp_path / "log-level").write_text("debug", "utf-16")
-    (tmp_path / "ENDPOINTSYNC_MODE").write_bytes(b"\xff\x00")
+    (tmp_path / "log-level").write_text("debug\r\n", "utf-8-sig")
+    (tmp_path / "ENDPOINTSYNC_MODE").write_text("off", "utf-16")
     (tmp_path / "ENDPOINTSYNC_DICT_SIZE").write_text("1m")
     (tmp_path / "ENDPOINTSYNC_MOOD").write_text("off")
     result, problems = live.read(base, base.model_copy(update={"mode": "shadow"}))

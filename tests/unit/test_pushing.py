@@ -1,0 +1,173 @@
+"""The lease, the outbox and the pusher that drives them."""
+
+import asyncio
+import json
+import math
+import time
+
+import pytest
+
+from endpointsync.compute.objects import Kind
+from endpointsync.compute.reasons import Reason
+from endpointsync.dataplane.lease import Lease, Phase
+from endpointsync.dataplane.nginx import NginxError, Reply
+from endpointsync.dataplane.outbox import UNSURE, Outbox
+from endpointsync.dataplane.plane import Plane
+from endpointsync.dataplane.push import Stance
+from tests.lab.apps import A, B, C, address
+from tests.unit.clock import running
+from tests.unit.world import SPEC, World
+
+NAME = "a-dns-53"
+STICKY = {"sessionAffinityConfig": {"name": "cookie"}}
+
+
+class Nginx:
+    """Accepts every request, and keeps a lease."""
+
+    def __init__(self):
+        self.writer, self.ends_at, self.routes, self.unreadable = "", 0, [], False
+
+    async def call(self, route, message=None):
+        self.routes.append(route)
+        if route == "claim":
+            self.writer = message["writer"]
+        if route in ("claim", "push"):
+            self.ends_at = time.monotonic() + message["lease_ms"] / 1000
+        left = max(0, int((self.ends_at - time.monotonic()) * 1000))
+        return Reply(True, "0", self.writer, 1, 0, left, "post", 0, 0, 0, 0, 1, 1, [])
+
+    async def catalog(self):
+        return json.dumps([{"name": NAME, "service": {"spec": SPEC}}])
+
+    async def entries(self):
+        if self.unreadable:
+            raise NginxError("failed", "unreadable")
+        return {}
+
+
+def world_with(pods, **definition):
+    world = World()
+    world.service("a/dns", SPEC)
+    world.pods("a/dns", pods)
+    world.post(NAME, SPEC, **definition)
+    return world
+
+
+def holding_lease():
+    lease = Lease("us")
+    lease.observe("us", 10, 0)
+    lease.renewed(0)
+    lease.compared()
+    return lease
+
+
+def test_a_lease_is_in_effect_only_from_the_comparison_to_its_end():
+    lease = Lease("us")
+    lease.observe("us", 10, 0)
+    lease.compared()  # out of turn
+    assert lease.phase is Phase.CLAIMED
+    lease.renewed(0)
+    assert not lease.in_effect(1)
+    lease.compared()
+    assert lease.in_effect(9.9) and not lease.in_effect(10)
+    lease.doubt()
+    assert lease.ours and not lease.in_effect(1)
+
+
+def test_only_a_first_claim_takes_a_live_lease_over():
+    new, fenced = Lease("us"), holding_lease()
+    for lease in (new, fenced):
+        lease.observe("them", 10, 1)
+        assert lease.taken_by_other and not lease.ours
+    assert new.may_claim and not fenced.may_claim
+    fenced.observe("them", 0, 11)
+    assert fenced.may_claim and not fenced.taken_by_other
+
+
+@pytest.mark.parametrize(
+    ("size", "definition", "due"),
+    [
+        (100, STICKY, math.inf),
+        (1000, {}, 0.05),
+        (1000, STICKY, 0.15),
+        (1000, {"upstreamHashByConfig": {"upstream-hash-by": "$host"}}, 0.15),
+    ],
+)
+def test_pushes_are_spaced_by_what_a_rebuild_costs(size, definition, due):
+    world = world_with(map(address, range(size)), **definition)
+    outbox = Outbox(world.snapshot)
+    outbox.accept(outbox.take(0), [], 0)
+    world.pods("a/dns", map(address, range(1, size + 1)))
+    assert outbox.next_due() == pytest.approx(due)
+    assert bool(outbox.take(0).entries) == (due == math.inf)
+    assert outbox.take(0.16).entries
+
+
+def test_changes_that_pile_up_leave_together_in_bounded_pieces():
+    world = World()
+    for number in range(300):
+        spec = SPEC | {"clusterIP": address(number)}
+        world.service(f"a/s{number}", spec)
+        world.post(f"a-s{number}-53", spec)
+    outbox, sizes = Outbox(world.snapshot), []
+    while (batch := outbox.take(0)).entries:
+        sizes.append(len(outbox.accept(batch, [], 0)))
+    assert sizes == [250, 50]
+
+
+def test_a_change_during_a_push_goes_in_the_next():
+    world = world_with([A])
+    outbox = Outbox(world.snapshot)
+    batch = outbox.take(0)
+    world.pods("a/dns", [B])
+    outbox.accept(batch, [], 0)
+    assert outbox.acknowledged[NAME].peers == f"{A}:1053"
+    assert outbox.take(0).entries[NAME].peers == f"{B}:1053"
+
+
+def test_a_push_without_a_reply_is_repeated_even_if_the_list_has_changed_back():
+    world = world_with([A])
+    outbox = Outbox(world.snapshot)
+    outbox.accept(outbox.take(0), [], 0)
+    world.pods("a/dns", [B])
+    outbox.take(0)
+    world.pods("a/dns", [A])
+    assert outbox.acknowledged[NAME] is UNSURE
+    assert outbox.take(0).entries[NAME].peers == f"{A}:1053"
+
+
+def test_an_entry_without_room_is_tried_again_after_five_seconds():
+    outbox = Outbox(world_with([A]).snapshot)
+    assert outbox.accept(outbox.take(0), [NAME], 0) == []
+    outbox.refuse(NAME, Reason.NO_ROOM, 0)
+    assert not outbox.take(4.9).entries
+    outbox.accept(outbox.take(5), [], 5)
+    assert NAME in outbox.acknowledged and not outbox.refused
+
+
+@pytest.mark.parametrize(("stance", "requests"), [(Stance.HOLD, ["push"]), (Stance.WATCH, [])])
+async def test_a_change_wakes_only_a_pusher_with_a_lease(stance, requests):
+    world, nginx = world_with([A]), Nginx()
+    plane = Plane("http", world.snapshot, nginx, lambda: stance)
+    async with running(plane.pusher.run(), plane.follow_catalog()):
+        await asyncio.sleep(5.5)
+        nginx.routes.clear()
+        world.pods("a/dns", [C])
+        plane.touch(Kind.SLICE, "a/dns", "")
+        await asyncio.sleep(0.01)
+    assert nginx.routes == requests
+
+
+async def test_a_lease_whose_entries_cannot_be_read_ends_and_is_claimed_anew():
+    nginx = Nginx()
+    nginx.unreadable = True
+    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: Stance.HOLD)
+    async with running(plane.pusher.run(), plane.follow_catalog()):
+        await asyncio.sleep(9)
+        assert (nginx.routes.count("claim"), nginx.routes.count("push")) == (1, 1)
+        await asyncio.sleep(3)
+        assert nginx.routes.count("claim") == 2 and not plane.holding
+        nginx.unreadable = False
+        await asyncio.sleep(1)
+        assert plane.holding

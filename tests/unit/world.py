@@ -1,0 +1,42 @@
+"""A snapshot with its cache, fed by hand."""
+
+import json
+
+from endpointsync.compute import catalog, objects
+from endpointsync.compute.cache import Store
+from endpointsync.compute.objects import Kind
+from endpointsync.compute.resolve import Rules
+from endpointsync.compute.snapshot import Snapshot
+from tests.lab.apps import slice_body
+
+PORTS = [
+    {"name": "tcp", "port": 53, "targetPort": 1053, "protocol": "TCP"},
+    {"name": "udp", "port": 53, "targetPort": 2053, "protocol": "UDP"},
+]
+SLICE_PORTS = [port | {"port": port["targetPort"]} for port in PORTS]
+SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
+
+
+class World:
+    def __init__(self, stream=False):
+        self.snapshot = Snapshot(Store(), Rules(), stream)
+
+    def put(self, kind, key, raw):
+        parsed = raw and objects.parse(kind, raw, key, "1")
+        for service in self.snapshot.store.put(kind, key, parsed):
+            self.snapshot.touch(kind, service, 0)
+
+    def service(self, key, spec):
+        self.put(Kind.SERVICE, key, spec and {"metadata": {}, "spec": spec})
+
+    def pods(self, key, pods):
+        self.put(Kind.SLICE, f"{key}-1", slice_body(*key.split("/"), "", pods, SLICE_PORTS))
+
+    def post(self, name, spec, *pods, **more):
+        listed = [{"address": pod, "port": "1053"} for pod in pods]
+        text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed, **more}])
+        self.snapshot.define(next(catalog.read(text, {})), 0)
+
+    def outcome(self, name):
+        found = self.snapshot.backends[name]
+        return found.entry.peers if found.entry else found.reason
