@@ -81,14 +81,14 @@ def cold_start(rig: Rig) -> Figures:
 
 
 def relist(rig: Rig) -> Figures:
-    """Restarting the API server expires both watches."""
+    """Restarting the API server expires the watches."""
     sidecar = rig.sidecar
     rig.switch(ours=True)
     Path(f"/proc/{sidecar.process.pid}/clear_refs").write_text("5")  # resets the peak
     before = memory_mib(sidecar.process.pid)
     rig.lab.cluster.namespace("later")  # so that the restart is at a newer version than the watches
     rig.lab.cluster.restart_apiserver()
-    until(lambda: sidecar.metric("lists_total") >= 4, 120, 1)
+    until(lambda: sidecar.metric("lists_total") >= 6, 120, 1)
     peak = memory_mib(sidecar.process.pid, "VmHWM")
     return {"services": len(rig.apps), "before_mib": round(before, 1), "peak_mib": round(peak, 1)}
 

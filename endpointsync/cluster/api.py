@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,19 @@ import aiohttp
 import orjson
 
 from endpointsync.cluster import credentials
-from endpointsync.compute.objects import Kind
+from endpointsync.cluster.events import MAX_EVENT_BYTES, salvage_page
+from endpointsync.compute.objects import Kind, order
 from endpointsync.support.timing import Alarm
 
 _REQUEST_SECONDS = 30
 _CONNECT_SECONDS = 5
 _LONGEST_RETRY_AFTER = 60
-# Decoding a page blocks the live path and takes several times the page's size in memory.
+# Decoding a page blocks the live path and takes several times the page's size in memory. A limit
+# counts objects, so a page that turns out too large is dropped unread and asked for in parts.
 _PAGE_BYTES = 512 * 1024
+_MOST_PAGE_BYTES = 3 * _PAGE_BYTES
 _FIRST_PAGE, _LARGEST_PAGE = 50, 500
+_PAGE_FACTOR = 8  # the most by which one page's limit differs from the last
 
 
 class ApiError(Exception):
@@ -33,22 +37,41 @@ def collection(kind: Kind, namespace: str | None) -> str:
     return f"{kind.group}{scope}/{kind.plural}"
 
 
-async def _refusal(response: aiohttp.ClientResponse, action: str) -> ApiError:
+def new_session(connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        headers={"User-Agent": "endpointsync", "Accept-Encoding": "identity"},
+        timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_SECONDS),
+    )
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    wait = headers.get("Retry-After", "")
+    return min(int(wait), _LONGEST_RETRY_AFTER) if wait.isdecimal() else 0
+
+
+async def refusal(response: aiohttp.ClientResponse, action: str) -> ApiError:
     body = await response.content.read(4096)
     try:
         detail = str(orjson.loads(body)["message"])
     except (ValueError, KeyError, TypeError):
         detail = body[:200].decode(errors="replace")
     cause = "no permission to" if response.status == 403 else "cannot"
-    wait = response.headers.get("Retry-After", "")
-    return ApiError(
-        f"{cause} {action}: HTTP {response.status}: {detail}",
-        response.status,
-        min(int(wait), _LONGEST_RETRY_AFTER) if wait.isdecimal() else 0,
-    )
+    message = f"{cause} {action}: HTTP {response.status}: {detail}"
+    return ApiError(message, response.status, retry_after(response.headers))
 
 
-def _document(action: str, body: bytes) -> dict[str, Any]:
+async def _read_just_past(most: int, response: aiohttp.ClientResponse) -> bytearray:
+    """The whole body, or a little more than `most` bytes of it."""
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > most:
+            break
+    return body
+
+
+def _document(action: str, body: bytearray) -> dict[str, Any]:
     try:
         document = orjson.loads(body)
     except ValueError:
@@ -59,20 +82,26 @@ def _document(action: str, body: bytes) -> dict[str, Any]:
 
 
 class Api:
-    """The connections to the API server, and the credentials for them."""
+    """The connections to the API server, and the credentials for them.
+
+    Each job has a lane: a connection that is kept alive until a request on it fails. Behind a load
+    balancer, it would otherwise stay on a broken server for good.
+    """
 
     def __init__(self) -> None:
         self.directories: frozenset[Path] = frozenset()
         self.directories_changed = Alarm()
         self._credentials: credentials.Credentials | None = None
         self._loading = asyncio.Lock()
-        self._session = aiohttp.ClientSession(
-            headers={"User-Agent": "endpointsync", "Accept-Encoding": "identity"},
-            timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_SECONDS),
-        )
+        self._lanes: dict[str, aiohttp.ClientSession] = {}
 
     async def close(self) -> None:
-        await self._session.close()
+        while self._lanes:
+            await self._lanes.popitem()[1].close()
+
+    async def disconnect(self, lane: str) -> None:
+        if session := self._lanes.pop(lane, None):
+            await session.close()
 
     def forget_credentials(self) -> None:
         self._credentials = None
@@ -89,30 +118,25 @@ class Api:
                     self.directories_changed.set()
             return self._credentials
 
-    @asynccontextmanager
-    async def open(
-        self, action: str, path: str, query: Mapping[str, str], seconds: float
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """`action` is the verb and resource, as RBAC names them. `seconds` bounds the body too."""
+    async def addressing(self) -> tuple[str, dict[str, Any]]:
+        """The server's URL, and the options that every request to it needs."""
         access = await self._access()
+        return access.server, {
+            "headers": {"Authorization": access.authorization} if access.authorization else {},
+            "ssl": access.tls,
+            "server_hostname": access.server_name,
+            "proxy": access.proxy,
+        }
+
+    @contextmanager
+    def failures(self, action: str) -> Iterator[None]:
+        """Turns each into an ApiError. `action` is the verb and resource, as RBAC names them."""
         try:
-            async with (
-                asyncio.timeout(seconds),
-                self._session.get(
-                    access.server + path,
-                    params=query,
-                    headers={"Authorization": access.authorization} if access.authorization else {},
-                    ssl=access.tls,
-                    server_hostname=access.server_name,
-                    proxy=access.proxy,
-                    allow_redirects=False,
-                ) as response,
-            ):
-                if response.status == 401:
-                    self.forget_credentials()
-                if response.status != 200:
-                    raise await _refusal(response, action)
-                yield response
+            yield
+        except ApiError as error:
+            if error.status == 401:
+                self.forget_credentials()
+            raise
         except TimeoutError as error:
             raise ApiError(f"cannot {action}: the API server has gone silent") from error
         except (aiohttp.ClientError, OSError) as error:
@@ -122,29 +146,64 @@ class Api:
             detail = error.message if isinstance(error, aiohttp.ClientResponseError) else error
             raise ApiError(f"cannot {action}: {type(error).__name__}: {detail}") from error
 
+    @asynccontextmanager
+    async def open(
+        self, action: str, path: str, query: Mapping[str, str], seconds: float, lane: str = ""
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """`seconds` bounds the body too."""
+        server, options = await self.addressing()
+        if lane not in self._lanes:
+            self._lanes[lane] = new_session()
+        request = self._lanes[lane].get(
+            server + path, params=query, allow_redirects=False, **options
+        )
+        try:
+            with self.failures(action):
+                async with asyncio.timeout(seconds), request as response:
+                    if response.status != 200:
+                        raise await refusal(response, action)
+                    yield response
+        except ApiError:
+            await self.disconnect(lane)
+            raise
+
     async def get(
-        self, action: str, path: str, query: Mapping[str, str] | None = None
+        self,
+        action: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        seconds: float = _REQUEST_SECONDS,
+        lane: str = "",
     ) -> tuple[dict[str, Any], int]:
         """Returns an object and its size in bytes."""
-        async with self.open(action, path, query or {}, _REQUEST_SECONDS) as response:
-            body = await response.read()
+        async with self.open(action, path, query or {}, seconds, lane) as response:
+            body = await _read_just_past(MAX_EVENT_BYTES, response)
         return _document(action, body), len(body)
 
     async def pages(
-        self, kind: Kind, namespace: str | None, **selectors: str
+        self, kind: Kind, namespace: str | None, *, lane: str = "", **selectors: str
     ) -> AsyncIterator[tuple[list[Any], str]]:
         """A consistent listing: the objects of each page, with the listing's resource version."""
-        action = f"list {kind.plural}"
+        action, path = f"list {kind.plural}", collection(kind, namespace)
         limit, token = _FIRST_PAGE, ""
         while True:
             query = {**selectors, "limit": str(limit), "continue": token}
-            page, size = await self.get(action, collection(kind, namespace), query)
+            most = _MOST_PAGE_BYTES if limit > 1 else MAX_EVENT_BYTES
+            async with self.open(action, path, query, _REQUEST_SECONDS, lane) as response:
+                body = await _read_just_past(most, response)
+            if len(body) > most and limit > 1:
+                limit = max(1, limit // _PAGE_FACTOR)
+                continue
+            page = salvage_page(body) if len(body) > most else _document(action, body)
+            if page is None:
+                raise ApiError(f"cannot {action}: a page of one object is over {most} bytes")
             items = page.get("items") or []
             position = page["metadata"].get("resourceVersion")
-            if not (isinstance(items, list) and position and isinstance(position, str)):
+            if not (isinstance(items, list) and order(position)):
                 raise ApiError(f"cannot {action}: the answer is not a list")
             yield items, position
             token = str(page["metadata"].get("continue") or "")
             if not token:
                 return
-            limit = max(1, min(_LARGEST_PAGE, max(len(items), 1) * _PAGE_BYTES // size))
+            fitting = max(len(items), 1) * _PAGE_BYTES // len(body)
+            limit = max(1, min(fitting, limit * _PAGE_FACTOR, _LARGEST_PAGE))

@@ -9,6 +9,8 @@ import orjson
 
 # etcd takes objects of up to 1.5 MB, which come to a few MB as JSON.
 MAX_EVENT_BYTES = 8 * 1024 * 1024
+OVERSIZED = "endpointsync/oversized"  # marks a listed object that has only its metadata
+_METADATA = re.compile(r'.{0,200}?"metadata":\s*', re.DOTALL)
 
 
 class BrokenStream(Exception):
@@ -21,12 +23,12 @@ class Event(NamedTuple):
     oversized: bool = False  # if so, the object has only its metadata
 
 
-def _decode(line: bytes | bytearray) -> Event:
+def decode(line: bytes | bytearray | str) -> Event:
     try:
         event = orjson.loads(line)
         return Event(str(event["type"]), event["object"])
     except (ValueError, KeyError, TypeError) as error:
-        raise BrokenStream(f"not a watch event: {bytes(line[:80])!r}") from error
+        raise BrokenStream(f"not a watch event: {line[:80]!r}") from error
 
 
 def _salvage(head: bytearray) -> Event:
@@ -38,6 +40,23 @@ def _salvage(head: bytearray) -> Event:
         except (ValueError, RecursionError):
             pass
     raise BrokenStream(f"an event is over the limit of {MAX_EVENT_BYTES} bytes")
+
+
+def salvage_page(head: bytearray) -> dict[str, Any] | None:
+    """From the start of a page whose one object is over the limit, a page that names it."""
+    text, decoder = head.decode(errors="replace"), json.JSONDecoder()
+    found, at = [], 0
+    try:
+        for _ in ("the page's", "the object's"):
+            if not (start := _METADATA.match(text, at)):
+                return None
+            metadata, at = decoder.raw_decode(text, start.end())
+            found.append(metadata)
+    except (ValueError, RecursionError):
+        return None
+    if text.find('"metadata":', at) >= 0:  # a second object: the server ignores our limit
+        return None
+    return {"metadata": found[0], "items": [{"metadata": found[1], OVERSIZED: True}]}
 
 
 class EventReader:
@@ -57,7 +76,7 @@ class EventReader:
             yield from self._add(part)
             line, self._line, self._skipping = self._line, bytearray(), False
             if line and not line.isspace():
-                yield _decode(line)
+                yield decode(line)
         yield from self._add(rest)
 
     def _add(self, part: bytes) -> Iterator[Event]:

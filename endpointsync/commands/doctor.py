@@ -74,6 +74,8 @@ async def _permissions(api: Api, namespace: str | None) -> AsyncIterator[Check]:
                 pass
         except ApiError as error:
             problem = str(error)
+        if problem and kind is Kind.INGRESS:
+            problem += "; all works but the canary hold"
         yield _check("permissions", problem, f"may list and watch {kind.plural}", fix)
 
 
@@ -121,16 +123,20 @@ async def _attachment(plane: str, url: str, settings: Settings) -> Check:
     return _check(name, problem, detail, "look for a failed worker start in nginx's log")
 
 
-async def _sidecar(settings: Settings) -> Check:
+async def _sidecar(settings: Settings) -> list[Check]:
     try:
         status = await ask(settings, "status")
     except CommandError as error:
         fix = "start `endpointsync run`, on an ENDPOINTSYNC_HEALTH_ADDR that nothing else uses"
-        return Check("sidecar", "failed", str(error), fix)
+        return [Check("sidecar", "failed", str(error), fix)]
     fix = "fix the failures above; `endpointsync status` tells more"
     if status["paused"] or status["mode"] == "off":
         fix = "run `endpointsync resume`" if status["paused"] else "set ENDPOINTSYNC_MODE"
-    return _check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix)
+    ignored = "; ".join(status["setting_problems"])
+    return [
+        _check("live settings", ignored, "none is ignored", "correct the ConfigMap endpointsync"),
+        _check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix),
+    ]
 
 
 async def _examine(settings: Settings) -> list[Check]:
@@ -147,7 +153,7 @@ async def _examine(settings: Settings) -> list[Check]:
     finally:
         await api.close()
     checks += [await _attachment(plane, url, settings) for plane, url in urls.items()]
-    return [*checks, await _sidecar(settings)]
+    return checks + await _sidecar(settings)
 
 
 def _lines(document: Any) -> Iterator[str]:

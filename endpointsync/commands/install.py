@@ -1,16 +1,18 @@
 """`endpointsync install`: fills the directory that the controller mounts."""
 
+import asyncio
 import secrets
 import socket
 from pathlib import Path
 
 from endpointsync.commands import CommandError
 from endpointsync.config.settings import MIB, Settings
-from endpointsync.support import logs
+from endpointsync.support import logs, loopback
 
 LOADER = "safe.lua"
 _PACKAGE = Path(__file__).parent.parent
 _STREAM_DICT_BYTES = 8 * MIB
+_ANSWER_SECONDS = 5
 _STREAM = """\
 lua_shared_dict endpointsync_stream {size};
 server {{
@@ -47,6 +49,19 @@ def _write(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
+def _is_our_listener(port: int, settings: Settings) -> bool:
+    """Whether nginx already runs from this volume, and has the port from an earlier install."""
+    conf = settings.lua_dir / "stream.conf"
+    if not (conf.exists() and f":{port};" in conf.read_text()):
+        return False
+    request = b"GET / HTTP/1.0\r\nContent-Length: 0\r\n\r\n"  # no token: it may be a stranger
+    try:
+        _, body = asyncio.run(loopback.exchange("127.0.0.1", port, request, _ANSWER_SECONDS))
+    except OSError:
+        return False
+    return b'"protocol":' in body
+
+
 def _port_problem(port: int, settings: Settings) -> str:
     ours = (settings.health_addr.port, int(settings.nginx_url.rpartition(":")[2]))
     if port in _CONTROLLER_PORTS or port in ours:
@@ -54,7 +69,7 @@ def _port_problem(port: int, settings: Settings) -> str:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
-        return str(error)
+        return "" if _is_our_listener(port, settings) else str(error)
     return ""
 
 

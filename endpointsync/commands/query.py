@@ -63,6 +63,8 @@ def _status_lines(status: Any) -> Iterator[str]:
     yield from (_row("ignored setting", problem) for problem in status["setting_problems"])
     for kind, watch in status["watches"].items():
         yield _row(kind, f"{watch['objects']}, last known current {_ago(watch['age_seconds'])}")
+    if ingresses := status["ingresses"]:
+        yield _row("ingresses", ingresses["error"] or ingresses["objects"])
     yield from _named("bad objects", status["bad_objects"])
     for name, plane in status["planes"].items():
         counts = plane["backends"]
@@ -106,6 +108,8 @@ def _explain_lines(story: Any) -> Iterator[str]:
     yield _row("our list", _peers(story["our_list"], "none"))
     if story["draining"]:
         yield _row("draining", " ".join(story["draining"]))
+    if story["last_resort"]:
+        yield _row("last resort", " ".join(story["last_resort"]))
     yield _row("controller's list", _peers(story["controller_list"], ""))
     for each in story["slices"]:
         yield _row("slice", f"{each['name']}  {each['problem']}")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from endpointsync.compute import peers
 from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
+from endpointsync.compute.objects import HEADLESS
 from endpointsync.compute.reasons import Reason
 
 _MAX_IDENTITIES = 6
@@ -29,13 +30,26 @@ def _has_listed_pod(definition: Definition, service: str, store: Store) -> bool:
     return any(e.address in listed for each in store.slices(service) for e in each.endpoints)
 
 
+def may_have_had_twin(identity: str, stem: str, unseen: bool, store: Store) -> bool:
+    """Whether the controller could mean a headless Service that no longer has this identity.
+
+    `unseen` says that one could have gone before we started to watch.
+    """
+    if not identity.startswith(HEADLESS) or stem.count("-") < 3:  # then the name has one reading
+        return False
+    return unseen or any(
+        theirs == identity and stem.startswith(key.replace("/", "-") + "-")
+        for key, theirs in store.former_headless
+    )
+
+
 def bind(
     definition: Definition, stem: str, previous: Binding | None, in_doubt: bool, store: Store
 ) -> Binding | Reason:
     """`stem` is the backend's name as "<namespace>-<service>-<port>".
 
-    `in_doubt` says that the identity has fitted two Services. The controller may still mean the one
-    that has gone, so the other then counts only once the controller lists one of its pods.
+    `in_doubt` says that the identity has fitted two Services, or may have. The controller may still
+    mean the one that has gone, so the other counts only once the controller lists one of its pods.
     """
     if definition.reason:
         return definition.reason
@@ -50,7 +64,7 @@ def bind(
         return Reason.AMBIGUOUS if in_doubt else Reason.UNCONFIRMED
     (service,) = matches
     if in_doubt and not _has_listed_pod(definition, service, store):
-        return Reason.AMBIGUOUS
+        return Reason.AMBIGUOUS if definition.peers else Reason.UNPROVEN
     earlier = previous.identities if previous and previous.service == service else ()
     known = dict.fromkeys((identity, candidates.pop(service, ""), *earlier))
     own = [each for each in known if each and each not in candidates.values()]

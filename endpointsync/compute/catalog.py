@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpointsync.compute import peers
-from endpointsync.compute.objects import NO_FIELDS, NO_ITEMS, field, identity
+from endpointsync.compute.objects import NO_FIELDS, NO_ITEMS, canary_rules, field, identity
 from endpointsync.compute.reasons import Reason
 
 _FIRST = re.compile(r"\s*\[\s*")
@@ -29,6 +29,7 @@ class Definition:
     size: int = 0  # with the fingerprint, recognises the same text in the next post
     fingerprint: int = 0
     hashed: bool = False  # its balancer has a hash ring, as a sticky one does
+    canary_rules: str = ""
 
 
 def _reason(name: str, spec: Any, listed: list[str]) -> Reason | None:
@@ -43,6 +44,13 @@ def _reason(name: str, spec: Any, listed: list[str]) -> Reason | None:
     return None
 
 
+def _canary_rules(raw: Any) -> str:
+    policy = field(raw, "trafficShapingPolicy", NO_FIELDS)
+    names = ("header", "headerValue", "headerPattern", "cookie")
+    matchers = [field(policy, name, "") for name in names]
+    return canary_rules(field(policy, "weight", 0), field(policy, "weightTotal", 0), *matchers)
+
+
 def _define(name: str, raw: Any, text: str) -> Definition:
     try:
         spec = field(field(raw, "service", NO_FIELDS), "spec", NO_FIELDS)
@@ -51,6 +59,7 @@ def _define(name: str, raw: Any, text: str) -> Definition:
             for endpoint in field(raw, "endpoints", NO_ITEMS)
         ]
         sticky = field(raw, "sessionAffinityConfig", NO_FIELDS).get("name") == "cookie"
+        canary = field(raw, "noServer", False)
         return Definition(
             name,
             identity=identity(spec) if spec else "",
@@ -58,7 +67,8 @@ def _define(name: str, raw: Any, text: str) -> Definition:
             reason=_reason(name, spec, listed),
             sticky=sticky,
             hashed=sticky or "upstream-hash-by" in field(raw, "upstreamHashByConfig", NO_FIELDS),
-            canary=field(raw, "noServer", False),
+            canary=canary,
+            canary_rules=_canary_rules(raw) if canary else "",
             size=len(text),
             fingerprint=hash(text),
         )

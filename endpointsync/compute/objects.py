@@ -1,4 +1,4 @@
-"""Services and EndpointSlices, cut down to what decides a list. No input makes parsing raise.
+"""Services, EndpointSlices and Ingresses, cut down to what we use. No input makes parsing raise.
 
 Nothing changes a parsed object. The classes are not frozen only because that makes them three
 times slower to create, and a start creates one for every Service, slice and pod.
@@ -6,6 +6,8 @@ times slower to create, and a start creates one for every Service, slice and pod
 
 import enum
 import hashlib
+import re
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +15,9 @@ from endpointsync.compute import peers
 
 T = TypeVar("T")
 SERVICE_LABEL = "kubernetes.io/service-name"
+ANNOTATION_PREFIX = "nginx.ingress.kubernetes.io"
+HEADLESS = "headless-"
+UNKNOWN_POD = 0
 _TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
 
 
@@ -21,6 +26,7 @@ class Kind(enum.Enum):
 
     SERVICE = "/api/v1", "services"
     SLICE = "/apis/discovery.k8s.io/v1", "endpointslices"
+    INGRESS = "/apis/networking.k8s.io/v1", "ingresses"
 
     def __init__(self, group: str, plural: str) -> None:
         self.group, self.plural = group, plural
@@ -29,6 +35,7 @@ class Kind(enum.Enum):
 class State(enum.Enum):
     READY = "ready"
     DRAINING = "terminating, but still serving"
+    STOPPING = "terminating, and not ready"
     UNREADY = "not ready"
     INVALID = "not a pod address"
 
@@ -45,6 +52,7 @@ class Endpoint:
     address: str
     state: State
     zones: tuple[str, ...]
+    pod: int = UNKNOWN_POD  # a digest of its uid, which tells it from the next at this address
 
 
 @dataclass(slots=True)
@@ -75,6 +83,13 @@ class Slice(Object):
     trigger_time: str = ""
 
 
+@dataclass(slots=True)
+class Ingress(Object):
+    hosts: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()  # as the controller names them
+    canary: str = ""  # its rules, if it is a canary
+
+
 def field(parent: Any, name: str, default: T) -> T:
     """A field of the default's type. Null counts as absent; any other type raises TypeError."""
     if type(parent) is not dict:
@@ -95,9 +110,9 @@ def _port(raw: Any) -> Port:
     name, protocol = field(raw, "name", ""), field(raw, "protocol", "TCP")
     target = raw.get("targetPort")
     return Port(
-        name,
+        sys.intern(name),  # with the protocol, that saves a megabyte in 5,000 Services
         field(raw, "port", 0),
-        protocol,
+        sys.intern(protocol),
         target if type(target) is str else field(raw, "targetPort", 0),
     )
 
@@ -113,7 +128,7 @@ def identity(spec: Any) -> str:
     for port in map(_port, field(spec, "ports", NO_ITEMS)):
         parts.append(f"{port.name}:{port.number}:{port.target}:{port.protocol}")
     text = ",".join(sorted(parts)).encode(errors="replace")
-    return "headless-" + hashlib.md5(text, usedforsecurity=False).hexdigest()
+    return HEADLESS + hashlib.md5(text, usedforsecurity=False).hexdigest()
 
 
 def _is_auto(annotations: dict[str, Any], name: str) -> bool:
@@ -138,8 +153,9 @@ def _service(raw: Any, key: str, resource_version: str) -> Service:
 def _state(conditions: Any) -> State:
     if field(conditions, "ready", True):
         return State.READY
-    draining = field(conditions, "serving", True) and field(conditions, "terminating", False)
-    return State.DRAINING if draining else State.UNREADY
+    if not field(conditions, "terminating", False):
+        return State.UNREADY
+    return State.DRAINING if field(conditions, "serving", True) else State.STOPPING
 
 
 def _zones(endpoint: Any) -> tuple[str, ...]:
@@ -166,9 +182,11 @@ def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
     for endpoint in field(raw, "endpoints", NO_ITEMS):
         state = _state(field(endpoint, "conditions", NO_FIELDS))
         zones = _zones(endpoint)
+        uid = field(field(endpoint, "targetRef", NO_FIELDS), "uid", "")
+        pod = hash(uid) if uid else UNKNOWN_POD
         for address in field(endpoint, "addresses", NO_ITEMS):
             usable = _is_usable(address, problems) and not is_fqdn
-            endpoints.append(Endpoint(address, state if usable else State.INVALID, zones))
+            endpoints.append(Endpoint(address, state if usable else State.INVALID, zones, pod))
     return endpoints
 
 
@@ -187,6 +205,57 @@ def _slice(raw: Any, key: str, resource_version: str, service: str) -> Slice:
     )
 
 
+def canary_rules(weight: int, total: int, *matchers: str) -> str:
+    """The rules as one text. The matchers are the header, its value or pattern, and the cookie.
+
+    identity.lua must agree. Like the host, it takes a total under 100 for 100.
+    """
+    return "\n".join([str(weight), str(max(total, 100)), *matchers])
+
+
+def _canary(notes: dict[str, Any], prefix: str) -> str:
+    def note(name: str) -> str:
+        return field(notes, f"{prefix}/canary{name}", "")
+
+    def number(name: str) -> int:
+        return int(note(name)) if re.fullmatch(r"[-+]?[0-9]{1,18}", note(name)) else 0
+
+    if note("") not in ("1", "t", "T", "true", "True", "TRUE"):
+        return ""
+    matchers = ("-by-header", "-by-header-value", "-by-header-pattern", "-by-cookie")
+    texts = [note(name).strip() for name in matchers]
+    return canary_rules(number("-weight"), number("-weight-total"), *texts)
+
+
+def _ingress(raw: Any, key: str, resource_version: str, prefix: str) -> Ingress:
+    spec = field(raw, "spec", NO_FIELDS)
+    rules = field(spec, "rules", NO_ITEMS)
+    targets = [field(spec, "defaultBackend", NO_FIELDS)]
+    for rule in rules:
+        paths = field(field(rule, "http", NO_FIELDS), "paths", NO_ITEMS)
+        targets += [field(path, "backend", NO_FIELDS) for path in paths]
+    backends = []
+    for target in targets:
+        if service := field(target, "service", NO_FIELDS):
+            port = field(service, "port", NO_FIELDS)
+            wanted = field(port, "number", 0) or field(port, "name", "")
+            backends.append(f"{key.partition('/')[0]}-{field(service, 'name', '')}-{wanted}")
+    return Ingress(
+        key,
+        resource_version,
+        service="",
+        hosts=tuple(dict.fromkeys(field(rule, "host", "") for rule in rules)),
+        backends=tuple(dict.fromkeys(backends)),
+        canary=_canary(field(raw["metadata"], "annotations", NO_FIELDS), prefix),
+    )
+
+
+def order(resource_version: object) -> int:
+    """A resource version as a number that grows with each change, or 0 if it is none."""
+    text = resource_version if isinstance(resource_version, str) else ""
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 40 else 0
+
+
 def locate(raw: Any) -> tuple[str, str] | None:
     """An object's key and resource version, or None if it has none."""
     try:
@@ -196,21 +265,34 @@ def locate(raw: Any) -> tuple[str, str] | None:
         resource_version = field(metadata, "resourceVersion", "")
     except TypeError:
         return None
-    if namespace and name and resource_version:
+    if namespace and name and order(resource_version):
         return f"{namespace}/{name}", resource_version
     return None
 
 
-def parse(kind: Kind, raw: Any, key: str, version: str, refusal: str = "") -> Object:
+def parse(
+    kind: Kind,
+    raw: Any,
+    key: str,
+    version: str,
+    refusal: str = "",
+    annotation_prefix: str = ANNOTATION_PREFIX,
+) -> Object:
     """Takes an object and what `locate` gave. With a `refusal`, only finds its Service."""
-    is_slice = kind is Kind.SLICE
-    service = "" if is_slice else key
+    service = key if kind is Kind.SERVICE else ""
     try:
-        if is_slice:
+        if kind is Kind.SLICE:
             name = field(field(raw["metadata"], "labels", NO_FIELDS), SERVICE_LABEL, "")
             service = f"{key.partition('/')[0]}/{name}" if name else ""
         if not refusal:
-            return _slice(raw, key, version, service) if is_slice else _service(raw, key, version)
+            if kind is Kind.SLICE:
+                return _slice(raw, key, version, service)
+            if kind is Kind.SERVICE:
+                return _service(raw, key, version)
+            return _ingress(raw, key, version, annotation_prefix)
     except TypeError as error:
         refusal = str(error)
-    return (Slice if is_slice else Service)(key, version, service, refusal, False)
+    unreadable: type[Object] = {Kind.SERVICE: Service, Kind.SLICE: Slice, Kind.INGRESS: Ingress}[
+        kind
+    ]
+    return unreadable(key, version, service, refusal, False)

@@ -46,3 +46,12 @@ def size(peers: str) -> int:
 def digest(peers: str) -> int:
     """The same for lists that are equal as sets. It means nothing outside this process."""
     return hash(frozenset(peers.split()))
+
+
+def are_same(one: str, other: str) -> bool:
+    return one == other or set(one.split()) == set(other.split())
+
+
+def with_addresses(peers: str, addresses: str) -> list[str]:
+    wanted = set(addresses.split())
+    return [peer for peer in peers.split() if address_of(peer) in wanted]

@@ -10,6 +10,7 @@ class Reason(enum.StrEnum):
     NO_SERVICE = "no-service"
     UNCONFIRMED = "unconfirmed"
     AMBIGUOUS = "ambiguous"
+    UNPROVEN = "unproven"
     EXCLUDED = "namespace-excluded"
     TOPOLOGY_UNKNOWN = "topology-unknown"
     UNREADABLE = "unreadable"
@@ -21,6 +22,7 @@ class Reason(enum.StrEnum):
     PORT_GONE = "port-gone"
     NO_SLICES = "no-slices"
     PORT_MISMATCH = "port-mismatch"
+    CANARY_HOLD = "canary-hold"
 
 
 # Objects look like this halfway through a rename, so the last list stays, if there is one.
@@ -35,15 +37,17 @@ MEANING = {
     Reason.NO_SERVICE: "the controller found no Service for it",
     Reason.UNCONFIRMED: "no Service of that name has the spec that the controller sent",
     Reason.AMBIGUOUS: "more than one Service could be the one that the controller means",
+    Reason.UNPROVEN: "it is headless, and the controller has yet to list one of its pods",
     Reason.EXCLUDED: "the namespace allow or deny list leaves it out",
     Reason.TOPOLOGY_UNKNOWN: "it has zone hints, and the controller's flags or zone are unknown",
     Reason.UNREADABLE: "its Service, one of its slices or its definition cannot be read",
     Reason.TOO_LARGE: "it has more endpoints than the limit",
-    Reason.STALE: "the controller has changed it while we cannot reach the API server",
+    Reason.STALE: "the controller has news of it, and no read has confirmed our list",
     Reason.NO_ROOM: "its list does not fit in the shared dict",
     Reason.REJECTED: "nginx has rejected its entry",
     Reason.SERVICE_GONE: "its Service no longer exists",
     Reason.PORT_GONE: "its Service has no such port",
     Reason.NO_SLICES: "its Service has a selector but no slice",
     Reason.PORT_MISMATCH: "pods are ready, but no slice has the Service's port",
+    Reason.CANARY_HOLD: "new pods wait until the controller has posted the canary's rules",
 }

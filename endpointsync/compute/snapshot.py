@@ -11,13 +11,17 @@ import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from endpointsync.compute.backend import Backend, Entry, split_name
+from endpointsync.compute.backend import Backend, Sight, split_name
 from endpointsync.compute.binding import Binding
 from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
+from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
-from endpointsync.compute.reasons import Reason
-from endpointsync.compute.resolve import Lists, Rules
+from endpointsync.compute.resolve import Rules
+from endpointsync.compute.result import Entry
+
+# The post that we find at our start, and the one that the controller may be working on then.
+_POSTS_BEFORE_US = 2
 
 
 class Change(NamedTuple):
@@ -39,8 +43,9 @@ class Snapshot:
         self.revision = 0
         self.pending: dict[str, Change] = {}  # the oldest unacknowledged change of each backend
         self.departed: dict[str, float] = {}  # out of the catalog, but old workers may use them
-        self.suspects: set[str] = set()  # Services of which the controller knows something new
-        self._stale_since: float | None = None
+        self.contested: dict[str, Backend] = {}  # in the catalog, with another list than ours
+        self._sight = Sight()
+        self._posts = 0
         self._bound: dict[str, list[str]] = {}  # Service -> its backends
         self._names: list[str] = []  # sorted, to find those that a Service's name could give
 
@@ -48,37 +53,63 @@ class Snapshot:
         backend = self.backends.get(name)
         return backend.entry if backend else None
 
+    def standing(self, wanted: Standing) -> list[Backend]:
+        return [each for each in self.contested.values() if each.history.standing is wanted]
+
     def touch(self, kind: Kind, service: str, now: float, trigger_time: str = "") -> None:
-        """Takes note that a Service, or one of its slices, has changed in the cache."""
-        names = self._named_like(service) if kind is Kind.SERVICE else self._bound.get(service, ())
-        for name in list(names):
+        """Takes note of a change in the cache: of a Service, of its slices, or, for an Ingress, of
+        the backend that has this name."""
+        if kind is Kind.SERVICE:
+            names = list(self._named_like(service))
+        elif kind is Kind.SLICE:
+            names = list(self._bound.get(service, ()))
+        else:
+            names = [] if self.stream else [service]
+        for name in names:
             self.refresh(name, now, kind is Kind.SERVICE, (now, trigger_time))
 
     def define(self, definition: Definition, now: float) -> float | None:
         """Takes a definition from the controller. Returns by how long we were ahead of its list."""
         name = definition.name
         self.departed.pop(name, None)
-        old = self.backends[name].definition if name in self.backends else None
-        if old is definition:
-            return None
         backend = self.backends.get(name) or self._add(definition)
-        backend.definition = definition
+        had_history = bool(backend.history.steps)
+        moved = backend.define(definition, self.store, self._posts < _POSTS_BEFORE_US, now)
         self.refresh(name, now)
-        if old and old.peers == definition.peers:
-            return None
-        past = backend.last_had(definition.peers)
-        backend.defined_at = now
-        backend.overruled = bool(old) and not (past and definition.peers)
-        if past is None:
-            backend.news_at = now
-            if old and backend.entry:
-                self.suspects.add(backend.entry.service)
-        if past is None or backend.overruled:
-            self.refresh(name, now)
-        return now - past.at if old and past else None
+        if self._posts == 0 and not had_history and backend.contested:
+            backend.history.question(now)  # we have only just listed the cluster
+        past = backend.history.last_had(definition.peers) if moved and had_history else None
+        return now - past.at if past else None
 
     def depart(self, name: str, now: float) -> None:
         self.departed.setdefault(name, now)
+        self.contested.pop(name, None)
+
+    def end_post(self, now: float) -> None:
+        """Follows the last `define` and `depart` of a post."""
+        self._posts += 1
+        for backend in self.contested.values():
+            backend.history.post_ended(self._sight.blind, now)
+
+    def confirm(self, service: str, read_at: float, now: float) -> None:
+        """A read that began at `read_at` has shown that the cache is right about this Service."""
+        for name in list(self._bound.get(service, ())):
+            self.backends[name].history.trust(read_at)
+            self.refresh(name, now, rebind=False)
+
+    def overrule(self, name: str, now: float) -> None:
+        """Leaves a contested backend to the controller, until we agree or are confirmed."""
+        if backend := self.contested.get(name):
+            backend.history.overrule()
+            self.refresh(name, now, rebind=False)
+
+    def set_sight(self, sight: Sight, now: float) -> None:
+        if sight == self._sight:
+            return
+        self._sight = sight
+        canaries = [name for name, each in self.backends.items() if each.definition.canary]
+        for name in (*self.contested, *canaries):
+            self.refresh(name, now, rebind=False)
 
     def expire(self, departed_before: float) -> None:
         for name in [n for n, at in self.departed.items() if at <= departed_before]:
@@ -86,39 +117,24 @@ class Snapshot:
             backend = self.backends.pop(name)
             self._names.pop(bisect.bisect_left(self._names, name))
             self._index(name, backend.binding, None)
+            backend.forget(self.store)
             if backend.entry:
                 self._changed(name)
 
     def inherit(self, name: str, entry: Entry, now: float) -> None:
-        """Takes over what an earlier writer knew, where the cluster no longer tells us."""
-        backend = self.backends.get(name)
+        """Takes an entry that an earlier writer has left in nginx."""
         _, stem = split_name(name, self.stream)
         if not stem.startswith(entry.service.replace("/", "-") + "-"):
             return
-        if backend is None:
-            backend = self._add(Definition(name, entry.identities[0]))
+        backend = self.backends.get(name)
+        if backend is None:  # only old workers have it
+            rules = entry.canary
+            backend = self._add(Definition(name, entry.identities[0], canary_rules=rules))
             self.depart(name, now)
-        bound = backend.binding
-        inherited = Binding(entry.service, entry.identities)
-        if bound and bound.service == entry.service:
-            inherited = Binding(entry.service, bound.identities + entry.identities)
-        elif backend.definition.identity not in entry.identities:
-            return
-        else:
-            backend.lists = None
-        backend.binding = inherited
-        if backend.lists is None:
-            backend.lists = Lists(entry.peers, entry.draining)
-        self._index(name, bound, inherited)
+        before = backend.binding
+        backend.inherit(entry, self.store, now)
+        self._index(name, before, backend.binding)
         self.refresh(name, now)
-
-    def set_stale(self, last_proof: float | None, now: float) -> None:
-        """While stale, a backend goes back to the controller if that has had news of it since."""
-        before, self._stale_since = self._stale_since, last_proof
-        if before != last_proof:
-            since = min(at for at in (before, last_proof) if at is not None)
-            for name in [n for n, backend in self.backends.items() if backend.news_at > since]:
-                self.refresh(name, now)
 
     def refresh(
         self, name: str, now: float, rebind: bool = True, event: tuple[float, str] | None = None
@@ -128,11 +144,13 @@ class Snapshot:
             return
         binding, entry = backend.binding, backend.entry
         if rebind:
-            backend.rebind(self.store)
+            backend.rebind(self.store, now)
             self._index(name, binding, backend.binding)
-        backend.update(self.store, self.rules, self.revision + 1, now)
-        if backend.entry and self._stale_since is not None and backend.news_at > self._stale_since:
-            backend.entry, backend.reason = None, Reason.STALE
+        backend.update(self.store, self.rules, self._sight, self.revision + 1, now)
+        if backend.contested and name not in self.departed:
+            self.contested[name] = backend
+        else:
+            self.contested.pop(name, None)
         if backend.entry != entry:
             self._changed(name, *event or ())
 

@@ -15,6 +15,8 @@ from endpointsync.config.settings import (
 )
 
 _PAUSED = "paused"
+_LIMITS = frozenset({"mode", "allow_namespaces", "deny_namespaces"})
+_DIRECTORY = "config_dir"
 
 
 def pause_file(settings: Settings) -> Path:
@@ -26,31 +28,66 @@ def is_paused(settings: Settings) -> bool:
     return os.path.exists(pause_file(settings))  # unlike Path.exists, it never raises
 
 
-def read(base: Settings, current: Settings) -> tuple[Settings, list[str]]:
+def _field_of(path: Path) -> str:
+    """The setting that a file is named after. Raises SettingsError unless it is a live one."""
+    variable = PREFIX + path.name.upper().replace("-", "_").removeprefix(PREFIX)
+    if variable not in VARIABLES:
+        raise SettingsError(unknown(path.name))
+    if VARIABLES[variable] not in LIVE:
+        raise SettingsError(f"{variable} cannot change while running; set it in the environment")
+    return VARIABLES[variable]
+
+
+def _read_files(paths: list[Path]) -> tuple[dict[str, Any], dict[str, str], list[str]]:
+    """The valid values, what is wrong with each invalid one, and the files that are no setting."""
+    values: dict[str, Any] = {}
+    invalid, strays = {}, []
+    for path in paths:
+        try:
+            field = _field_of(path)
+        except SettingsError as error:
+            strays.append(str(error))
+            continue
+        try:
+            values |= parse(PREFIX + field.upper(), path.read_text("utf-8", errors="replace"))
+        except (SettingsError, OSError) as error:
+            invalid[field] = str(error)
+    return values, invalid, strays
+
+
+def _in_doubt(settings: Settings) -> Settings:
+    return (
+        settings.model_copy(update={"mode": "shadow"}) if settings.mode == "enforce" else settings
+    )
+
+
+def read(
+    base: Settings, current: Settings, once_valid: set[str] | None = None
+) -> tuple[Settings, list[str]]:
     """Lays the config directory over `base`, and returns the result with any problems.
 
-    A file that is invalid or unreadable leaves its setting as it is in `current`.
+    A file that is invalid or unreadable leaves its setting as it is in `current`. But if it limits
+    what we enforce, and has no valid value to go back to, the mode is at most shadow. `once_valid`
+    remembers from call to call which have one; without it, all count as having one.
     """
     if base.config_dir is None:
         return base, []
+    once_valid = {*_LIMITS, _DIRECTORY} if once_valid is None else once_valid
     try:
         # The kubelet keeps its own entries, such as ..data, beside the keys.
         paths = sorted(p for p in base.config_dir.iterdir() if not p.name.startswith("."))
     except OSError as error:
-        return current, [f"cannot read {PREFIX}CONFIG_DIR: {error}"]
-    values: dict[str, Any] = {}
-    problems = []
-    for path in paths:
-        variable = PREFIX + path.name.upper().replace("-", "_").removeprefix(PREFIX)
-        field = VARIABLES.get(variable)
-        if field is None:
-            problems.append(unknown(path.name))
-        elif field not in LIVE:
-            problems.append(f"{variable} cannot change while running; set it in the environment")
-        else:
-            try:
-                values |= parse(variable, path.read_text("utf-8", errors="replace"))
-            except (SettingsError, OSError) as error:
-                values[field] = getattr(current, field)
-                problems.append(f"{error}; the last value stays")
-    return base.model_copy(update=values), problems
+        settings = current if _DIRECTORY in once_valid else _in_doubt(current)
+        return settings, [f"cannot read {PREFIX}CONFIG_DIR: {error}"]
+    values, invalid, problems = _read_files(paths)
+    once_valid.intersection_update(invalid)
+    once_valid.update(values, [_DIRECTORY])
+    doubted = (invalid.keys() & _LIMITS) - once_valid
+    for field, problem in invalid.items():
+        values[field] = getattr(current, field)
+        outcome = (
+            "nothing is enforced until it is valid" if field in doubted else "the last value stays"
+        )
+        problems.append(f"{problem}; {outcome}")
+    settings = base.model_copy(update=values)
+    return _in_doubt(settings) if doubted else settings, problems

@@ -167,11 +167,21 @@ def unknown(name: str) -> str:
     return f"{name} is not a setting and is ignored; the nearest one is {PREFIX}{nearest}"
 
 
+def _is_service_link(name: str, text: str, environ: Mapping[str, str]) -> bool:
+    """The kubelet sets variables for each Service in our namespace, which may be named like us."""
+    if name.endswith("_PORT") and re.match(r"(tcp|udp|sctp)://", text):
+        return True
+    link = re.fullmatch(r"(\w+?)_(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)", name)
+    return bool(link and f"{link[1]}_SERVICE_HOST" in environ)
+
+
 def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
     """Returns the settings and any warnings. Raises SettingsError naming every invalid variable."""
     values: dict[str, Any] = {}
     warnings, errors = [], []
     for name, text in sorted(environ.items()):
+        if _is_service_link(name, text, environ):
+            continue
         if name in VARIABLES:
             try:
                 values |= parse(name, text)

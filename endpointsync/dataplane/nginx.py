@@ -6,12 +6,12 @@ from typing import Any
 
 import orjson
 
-from endpointsync.compute.backend import Entry
+from endpointsync.compute.result import Entry
 from endpointsync.config.settings import Settings
 from endpointsync.support import loopback
 from endpointsync.support.timing import paced
 
-PROTOCOL = 1  # control.lua must agree
+PROTOCOL = 2  # control.lua must agree
 _ROUTES = "/configuration/endpointsync/"
 # A worker can be busy with a large post from the controller for well over a second.
 _SHORT, _LONG = 3, 30
@@ -124,9 +124,7 @@ class Channel:
         try:
             async for line in paced(body.splitlines()):
                 name, raw = orjson.loads(line.decode(errors="replace"))
-                found[name] = raw and Entry(
-                    raw["service"], tuple(raw["identities"]), raw["peers"], raw["draining"]
-                )
+                found[name] = raw and Entry(**raw | {"identities": tuple(raw["identities"])})
         except (ValueError, KeyError, TypeError) as error:
             raise NginxError("failed", f"cannot read nginx's entries: {error!r}") from error
         return found

@@ -12,8 +12,8 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from endpointsync.compute import peers
-from endpointsync.compute.backend import Entry
 from endpointsync.compute.reasons import Reason
+from endpointsync.compute.result import Entry
 from endpointsync.compute.snapshot import Change, Snapshot
 
 UNSURE = Entry("", (), "", "")
@@ -63,8 +63,11 @@ class Outbox:
         """For when we have no lease. `start_from` finds every difference again."""
         self._snapshot.pending.clear()
 
+    def put_off(self, name: str, until: float) -> None:
+        self._not_before[name] = until
+
     def next_due(self) -> float:
-        """When a change that is being spaced out may go."""
+        """When a change that has been put off may go."""
         waiting = (at for name, at in self._not_before.items() if name in self._snapshot.pending)
         return min(waiting, default=math.inf)
 
@@ -145,4 +148,4 @@ class Outbox:
         backend = self._snapshot.backends.get(name)
         if backend and count >= _SPACED_FROM_PEERS:
             each = _SECONDS_PER_HASHED_PEER if backend.definition.hashed else _SECONDS_PER_PEER
-            self._not_before[name] = now + count * each
+            self.put_off(name, now + count * each)

@@ -4,8 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
-from endpointsync.compute import catalog
+from endpointsync.compute import catalog, peers
+from endpointsync.compute.backend import Sight
 from endpointsync.compute.catalog import Definition
+from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
 from endpointsync.compute.resolve import Rules
@@ -24,7 +26,12 @@ class Plane:
     question about what nginx is doing."""
 
     def __init__(
-        self, name: str, snapshot: Snapshot, channel: Channel, stance: Callable[[], Stance]
+        self,
+        name: str,
+        snapshot: Snapshot,
+        channel: Channel,
+        stance: Callable[[], Stance],
+        on_post: Callable[[], None] = lambda: None,
     ) -> None:
         self.name = name
         self.snapshot = snapshot
@@ -35,6 +42,7 @@ class Plane:
         self._definitions: dict[str, Definition] = {}
         self._posted = Alarm()
         self._wider_stance = stance
+        self._on_post = on_post
 
     @property
     def error(self) -> str:
@@ -71,18 +79,23 @@ class Plane:
         return self.pusher.entries_pushed
 
     def in_use(self, name: str) -> list[str] | None:
-        """The peers that nginx may pick for a backend, or None while a push leaves that open."""
+        """The peers that a request's first try may go to, or None while a push leaves that open."""
         entry = self.pusher.outbox.acknowledged.get(name) if self.holding else None
+        definition = self.snapshot.backends[name].definition
         if entry is None:
-            return self.snapshot.backends[name].definition.peers.split()
-        return None if entry is UNSURE else f"{entry.peers} {entry.draining}".split()
+            return definition.peers.split()
+        if entry is UNSURE:
+            return None
+        if entry.peers or entry.draining or definition.canary:
+            return f"{entry.peers} {entry.draining}".split()
+        return peers.with_addresses(definition.peers, entry.last_resort)
 
     def is_certain(self, name: str) -> bool:
         """Whether `in_use` is true of every worker by now."""
         if self.pusher.error or self.taken_by_other:
             return False
         if self.holding and name in self.pusher.outbox.acknowledged:
-            return True
+            return self.snapshot.entry(name) is not None
         if self.pusher.lease.ours and not self.holding:
             return False  # nginx may have entries that we do not know of
         return time.monotonic() - self.snapshot.backends[name].defined_at >= _WORKER_POLL_SECONDS
@@ -95,8 +108,16 @@ class Plane:
         self.snapshot.touch(kind, service, time.monotonic(), trigger_time)
         self._wake_pusher()
 
-    def set_stale(self, last_proof: float | None) -> None:
-        self.snapshot.set_stale(last_proof, time.monotonic())
+    def confirm(self, service: str, read_at: float) -> None:
+        self.snapshot.confirm(service, read_at, time.monotonic())
+        self._wake_pusher()
+
+    def overrule(self, name: str) -> None:
+        self.snapshot.overrule(name, time.monotonic())
+        self._wake_pusher()
+
+    def set_sight(self, sight: Sight) -> None:
+        self.snapshot.set_sight(sight, time.monotonic())
         self._wake_pusher()
 
     def expire(self, departed_before: float) -> None:
@@ -158,13 +179,23 @@ class Plane:
         posted = {each.name: each async for each in paced(catalog.read(text, known))}
         changed = [each for name, each in posted.items() if known.get(name) is not each]
         async for definition in paced(changed):
-            lead = self.snapshot.define(definition, time.monotonic())
-            if lead is not None:
-                metrics.LEAD.observe(lead)
-            self._wake_pusher()
+            self._define(definition)
         for name in known.keys() - posted.keys():
             self.snapshot.depart(name, time.monotonic())
         self._definitions = posted
+        self.snapshot.end_post(time.monotonic())
+        self._on_post()
+
+    def _define(self, definition: Definition) -> None:
+        name, now = definition.name, time.monotonic()
+        had_entry = self.snapshot.entry(name) is not None
+        lead = self.snapshot.define(definition, now)
+        if lead is not None:
+            metrics.LEAD.observe(lead)
+        if had_entry and self.snapshot.entry(name) is None:
+            # Without the entry, a worker that has yet to take this post would go back to the last.
+            self.pusher.outbox.put_off(name, now + _WORKER_POLL_SECONDS)
+        self._wake_pusher()
 
     def _wake_pusher(self) -> None:
         if self.snapshot.pending and self.pusher.lease.ours:  # without a lease, nothing is due
@@ -172,7 +203,11 @@ class Plane:
 
     def _stance(self) -> Stance:
         stance = self._wider_stance()
-        return Stance.KEEP if stance is Stance.HOLD and not self.catalog_id else stance
+        if stance is not Stance.HOLD or self.pusher.lease.ours:
+            return stance
+        # A claim puts our lists in place of the controller's, so first we must know those.
+        unread = self.nginx_state is None or self.nginx_state.catalog != self.catalog_id
+        return Stance.KEEP if unread or self.snapshot.standing(Standing.SUSPECT) else Stance.HOLD
 
     def _on_reply(self, reply: Reply) -> None:
         if reply.catalog != self.catalog_id:

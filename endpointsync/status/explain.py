@@ -8,6 +8,8 @@ from endpointsync.dataplane.plane import Plane
 from endpointsync.status import report
 from endpointsync.status.report import Document
 
+_GENERATIONS = 32
+
 
 def _why_left_out(endpoint: Endpoint, each: Slice, target: Target | Reason, rules: Rules) -> str:
     if not resolve.counts(each, rules):
@@ -29,6 +31,7 @@ def explain(plane: Plane, name: str) -> Document:
     backend = snapshot.backends[name]
     state, reason = report.state_of(plane, name, plane.holding)
     ours = backend.entry.peers.split() if backend.entry else None
+    last_resort = backend.entry.last_resort if backend.entry else ""
     used = set(map(peers.address_of, ours or ()))
     target = backend.target(snapshot.store)
     slices = []
@@ -55,10 +58,11 @@ def explain(plane: Plane, name: str) -> Document:
         "slices": slices,
         "our_list": ours,
         "draining": backend.entry.draining.split() if backend.entry else [],
+        "last_resort": peers.with_addresses(backend.definition.peers, last_resort),
         "controller_list": backend.definition.peers.split(),
         "in_use": plane.in_use(name),
         "generations": [
             {"generation": past.revision, "age_seconds": report.age(past.at), "peers": past.size}
-            for past in reversed(backend.history)
+            for past in reversed(backend.history.steps[-_GENERATIONS:])
         ],
     }

@@ -24,7 +24,7 @@ _FAMILIES = {
     "dict_used_bytes": ("The pages in use in our shared dict.", ["plane"]),
     "lua_errors_total": ("Errors in our Lua module.", ["plane"]),
     "rescued_requests_total": (
-        "Requests served while the controller's list still held a pod that ours had dropped.",
+        "Requests served while the controller's list still had a pod that ours had dropped.",
         ["plane"],
     ),
 }

@@ -15,7 +15,7 @@ def _view_problem(engine: Engine) -> str:
     for kind, watcher in engine.watchers.items():
         if watcher.error:
             return watcher.error
-        if not watcher.listed.is_set():
+        if watcher.freshness.needs_listing:
             return f"listing {kind.plural}"
     if engine.stale:
         return (

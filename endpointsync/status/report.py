@@ -9,6 +9,7 @@ from typing import Any
 
 from endpointsync.compute import peers
 from endpointsync.compute.backend import Backend
+from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.plane import Plane
@@ -49,16 +50,16 @@ def differing(plane: Plane) -> list[Backend]:
         backend
         for name, backend in plane.snapshot.backends.items()
         if backend.entry
-        and backend.entry.peers != backend.definition.peers
         and name not in plane.snapshot.departed
-        and peers.digest(backend.entry.peers) != peers.digest(backend.definition.peers)
+        and not peers.are_same(backend.entry.peers, backend.definition.peers)
     ]
 
 
 def _behind_seconds(backend: Backend) -> float | None:
     """How long ago we left the controller's list behind, as far back as we remember."""
-    shared = backend.last_had(backend.definition.peers)
-    later = backend.history[backend.history.index(shared) + 1 :] if shared else backend.history
+    shared = backend.history.last_had(backend.definition.peers)
+    steps = backend.history.steps
+    later = steps[steps.index(shared) + 1 :] if shared else steps
     return age(later[0].at) if later else None
 
 
@@ -124,6 +125,7 @@ def status(sidecar: Sidecar) -> Document:
         "nginx_url": sidecar.nginx_url,
         "controller": None,
         "watches": {},
+        "ingresses": None,
         "bad_objects": {},
         "planes": {},
     }
@@ -135,6 +137,10 @@ def status(sidecar: Sidecar) -> Document:
                 "age_seconds": age(watcher.proven_at),
                 "error": watcher.error,
             }
+        document["ingresses"] = {
+            "objects": len(engine.store.objects[Kind.INGRESS]),
+            "error": "" if engine.ingresses.is_current else engine.ingresses.error,
+        }
         for (kind, key), what in engine.store.problems.items():
             document["bad_objects"][f"{kind.plural}/{key}"] = what
         document["planes"] = {plane.name: _plane_status(plane) for plane in engine.planes}

@@ -1,10 +1,15 @@
 """One JSON object a line, on standard error. Fields come from `extra={"fields": {...}}`."""
 
+import contextlib
 import json
 import logging
+import queue
+import time
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
 
 _logger = logging.getLogger("endpointsync")
+_unwritten = queue.Queue[logging.LogRecord](maxsize=1000)
 
 
 class _Formatter(logging.Formatter):
@@ -20,6 +25,12 @@ class _Formatter(logging.Formatter):
         return json.dumps(line, default=str)  # escapes all that is not printable ASCII
 
 
+class _DroppingHandler(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(queue.Full):
+            self.queue.put_nowait(record)
+
+
 def configure() -> None:
     """Libraries stay at the warning level: below it, some of them log credentials."""
     handler = logging.StreamHandler()
@@ -27,6 +38,20 @@ def configure() -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     set_level("info")
+
+
+def never_block() -> None:
+    """Has a thread do the writing. While nobody reads standard error, lines are lost."""
+    handler = _DroppingHandler(_unwritten)
+    handler.setFormatter(_Formatter())
+    QueueListener(_unwritten, logging.StreamHandler()).start()
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+
+
+def flush(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while _unwritten.unfinished_tasks and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def set_level(level: str) -> None:

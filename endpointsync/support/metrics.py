@@ -34,14 +34,14 @@ TRIGGER_TO_ACK = _histogram(
 LEAD = _histogram("controller_lag_seconds", "How long after us the controller reached a list.")
 PUSHES = _counter("pushes", "Pushes to nginx.", "plane", "result")
 LISTS = _counter("lists", "Finished lists, the first included.", "kind")
-API_ERRORS = _counter("api_errors", "Failed lists and watches.", "kind")
+API_ERRORS = _counter("api_errors", "Failed listings, watches and reads.", "kind")
 BAD_OBJECTS = _counter("bad_objects", "Objects found to be partly or wholly unusable.", "kind")
 AUDITS = _counter("audits", "Finished audits.")
 AUDIT_DIFFERENCES = _counter("audit_differences", "Differences that a check found.", "source")
 TASK_FAILURES = _counter("task_failures", "Internal errors that restarted a task.")
 
 # A series that first appears with its first event would hide that event from increase().
-for _kind in ("services", "endpointslices"):
+for _kind in ("services", "endpointslices", "ingresses"):
     for _metric in (LISTS, API_ERRORS, BAD_OBJECTS):
         _metric.labels(_kind)
 for _source in ("api", "nginx"):

@@ -6,17 +6,14 @@ local messages = require("cjson.endpointsync.messages")
 local pace = require("cjson.endpointsync.pace")
 local store = require("cjson.endpointsync.store")
 
-local PROTOCOL = 1
+local PROTOCOL = 2
+-- Protocol 1 lacks the optional fields of an entry, so its writers work as they are.
+local ACCEPTED = { ["1"] = 1, ["2"] = PROTOCOL }
 local MAX_BODY_BYTES = 4 * 1024 * 1024
 
 local configuration, expected_digest
 
 local _M = { PREFIX = "/configuration/endpointsync/" }
-
-local function reply(status, fields)
-  fields.protocol = PROTOCOL
-  return status, cjson.encode(fields)
-end
 
 local function with_state(status, extra)
   local state = store.describe()
@@ -24,22 +21,23 @@ local function with_state(status, extra)
   for key, value in pairs(extra) do
     state[key] = value
   end
-  return reply(status, state)
+  return status, state
 end
 
 local function change(action, message, err, backend)
   if not message then
-    return reply(400, { error = err, backend = backend })
+    return 400, { error = err, backend = backend }
   end
   local accepted, detail = files.locked(action, message)
   if accepted == nil then
-    return reply(503, { error = "another worker holds the lock" })
+    return 503, { error = "another worker holds the lock" }
   elseif not accepted then
     return with_state(409, { error = detail })
   end
   return with_state(200, { no_room = detail and detail[1] and detail })
 end
 
+-- Each returns a status, and a text or the fields of a JSON object.
 local ROUTES = {
   ["GET state"] = function()
     return with_state(200, {})
@@ -69,24 +67,24 @@ local ROUTES = {
 
 local function handle(method, path, headers, read_body)
   if not expected_digest then
-    return reply(503, { error = "the module is passive: it has not attached", passive = true })
+    return 503, { error = "the module is passive: it has not attached", passive = true }
   end
   -- Comparing digests keeps the time taken from telling anything about the token.
   if ngx.sha1_bin(tostring(headers["authorization"])) ~= expected_digest then
-    return reply(401, { error = "the token is missing or wrong" })
-  elseif headers["endpointsync-protocol"] ~= tostring(PROTOCOL) then
-    return reply(426, { error = "this module speaks protocol " .. PROTOCOL })
+    return 401, { error = "the token is missing or wrong" }
+  elseif not ACCEPTED[headers["endpointsync-protocol"]] then
+    return 426, { error = "this module speaks protocol " .. PROTOCOL }
   elseif _M.passive then
-    return reply(503, { error = "the module is passive: " .. _M.passive, passive = true })
+    return 503, { error = "the module is passive: " .. _M.passive, passive = true }
   end
   local route = path:sub(1, #_M.PREFIX) == _M.PREFIX
     and ROUTES[method .. " " .. path:sub(#_M.PREFIX + 1)]
   if not route then
-    return reply(404, { error = "no such route" })
+    return 404, { error = "no such route" }
   end
   local length = tonumber(tostring(headers["content-length"]):match("^%d+$")) or 0
   if length > MAX_BODY_BYTES then
-    return reply(413, { error = "a body may have at most " .. MAX_BODY_BYTES .. " bytes" })
+    return 413, { error = "a body may have at most " .. MAX_BODY_BYTES .. " bytes" }
   end
   return route(length > 0 and read_body(length) or "")
 end
@@ -97,13 +95,17 @@ function _M.open(host_configuration)
 end
 
 -- Returns a status and a body, and never raises.
-function _M.serve(...)
-  local ok, status, body = pcall(handle, ...)
-  if ok then
+function _M.serve(method, path, headers, read_body)
+  local ok, status, body = pcall(handle, method, path, headers, read_body)
+  if not ok then
+    faults.report("control", status)
+    status, body = 500, { error = tostring(status) }
+  end
+  if type(body) == "string" then
     return status, body
   end
-  faults.report("control", status)
-  return reply(500, { error = tostring(status) })
+  body.protocol = ACCEPTED[headers["endpointsync-protocol"]] or PROTOCOL
+  return status, cjson.encode(body)
 end
 
 return _M

@@ -1,5 +1,8 @@
 -- All that we assume about the host's balancer module. The host reaches its own functions through
 -- locals, so wrapping exported names would intercept nothing: we replace its upvalues.
+-- We have it build and drop only backends that are ours, or that were and go back to its list.
+local peers = require("cjson.endpointsync.peers")
+
 local IS_STREAM = ngx.config.subsystem == "stream"
 
 local slots = {}
@@ -34,7 +37,6 @@ function _M.check(balancer, exports)
   _M.sync_backends = find(balancer.init_worker, "sync_backends", "function")
   _M.sync_backend = find(_M.sync_backends, "sync_backend", "function")
   find(_M.sync_backends, "balancers", "table")
-  find(_M.sync_backends, "backends_last_synced_at", "number")
   find(_M.sync_backends, "cjson", "table")
 end
 
@@ -42,11 +44,6 @@ function _M.intercept(poll, decode, sync_backend)
   set("sync_backends", poll)
   set("cjson", setmetatable({ decode = decode }, { __index = require("cjson.safe") }))
   set("sync_backend", sync_backend)
-end
-
--- Makes the next sync_backends read the list, whatever its whole-second timestamp says.
-function _M.forget_last_sync()
-  set("backends_last_synced_at", 0)
 end
 
 function _M.balancer(name)
@@ -65,7 +62,7 @@ local function sync_copy(definition, endpoints)
   end
   copy.endpoints = {}
   for i, endpoint in ipairs(endpoints) do
-    copy.endpoints[i] = { address = endpoint.address, port = endpoint.port }
+    copy.endpoints[i] = { address = peers.bare(endpoint.address), port = endpoint.port }
   end
   _M.sync_backend(copy)
 end

@@ -2,6 +2,7 @@
 local attach = require("cjson.endpointsync.attach")
 local control = require("cjson.endpointsync.control")
 local merge = require("cjson.endpointsync.merge")
+local retry = require("cjson.endpointsync.retry")
 local store = require("cjson.endpointsync.store")
 
 local _M = {}
@@ -63,20 +64,50 @@ local function is_emptied()
   return chosen ~= nil or merge.is_held(record)
 end
 
+-- The record of the backend that this request has been given to.
+local function chosen_record()
+  local chosen = ngx.ctx.balancer
+  return chosen and chosen.endpointsync_record
+end
+
+local function choose_retry()
+  local peer = retry.choose(chosen_record())
+  if peer ~= retry.PRIMARY then
+    return peer
+  end
+  local primary = refresh_route()
+  if primary and primary.balancer and not primary.definition.noServer then
+    ngx.ctx.balancer = primary.balancer
+    ngx.var.proxy_alternative_upstream_name = ""
+  end
+end
+
 local function merge_before_picks(balancer)
   local stock_rewrite, stock_balance = balancer.rewrite, balancer.balance
   function balancer.rewrite()
+    if merge.is_dormant() then
+      return stock_rewrite()
+    end
     local record = refresh_route()
     if record and record.ahead then
       store.count("rescued")
     end
-    return stock_rewrite()
+    stock_rewrite()
+    if record and record.closed and chosen_record() == record then
+      ngx.status = ngx.HTTP_SERVICE_UNAVAILABLE
+      return ngx.exit(ngx.status)
+    end
   end
   function balancer.balance()
+    if merge.is_dormant() then
+      return stock_balance()
+    end
     if is_emptied() then
       return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE) -- or nginx would try its placeholder server
     end
-    return stock_balance()
+    if not retry.send_to(choose_retry()) then
+      return stock_balance()
+    end
   end
 end
 

@@ -33,4 +33,13 @@ function _M.of(definition)
   return "headless-" .. ngx.md5(table.concat(parts, ","))
 end
 
+-- A canary's rules as one text. objects.py must agree.
+function _M.canary_rules(definition)
+  local policy = definition.trafficShapingPolicy or {}
+  return table.concat({
+    policy.weight or 0, math.max(policy.weightTotal or 0, 100), policy.header or "",
+    policy.headerValue or "", policy.headerPattern or "", policy.cookie or "",
+  }, "\n")
+end
+
 return _M

@@ -1,6 +1,9 @@
--- How a worker takes in a post from the controller. The host's own timer and loop do the work.
--- Without a lease, all backends are decoded and rebuilt in one go. With one, only those that
--- changed are, in slices that give way to requests.
+-- How a worker takes in a post from the controller. The host's own timer and loop do the work, and
+-- only the host decides when: its store may have lost the post, and a sync would then drop every
+-- backend.
+--
+-- Without a lease, all backends are decoded and rebuilt in one go, as in stock. With one, only
+-- those that changed are and, for HTTP, in slices that give way to requests.
 local cjson = require("cjson.safe")
 local faults = require("cjson.endpointsync.faults")
 local host = require("cjson.endpointsync.host")
@@ -9,33 +12,39 @@ local pace = require("cjson.endpointsync.pace")
 local splitter = require("cjson.endpointsync.splitter")
 local store = require("cjson.endpointsync.store")
 
-local polling -- the coroutine that is inside poll
-local leased, may_yield, posts_stored, posts_read
+-- The stream host waits for DNS inside its sync, and counts on its next tick to run meanwhile.
+local MAY_SLICE = ngx.config.subsystem == "http"
+
+local slicing -- the coroutine of the poll that is giving way, if there is one
+local posts_read = 0
 
 local _M = {}
 
 local function between()
-  if may_yield and coroutine.running() == polling then
+  if slicing and coroutine.running() == slicing then
     pace.breathe()
   end
 end
 
+local function split(text)
+  local ok, definitions = pcall(splitter.decode, text, between)
+  if ok then
+    return definitions
+  end
+  faults.report("splitter", definitions)
+end
+
 local function decode(text)
-  posts_read = posts_stored
   local definitions, err
-  if leased then
-    local ok, result = pcall(splitter.decode, text, between)
-    if ok then
-      definitions = result
-    else
-      faults.report("splitter", result)
-    end
+  if not merge.is_dormant() then
+    definitions = split(text)
   end
   if not definitions then
     splitter.forget()
     definitions, err = cjson.decode(text)
   end
-  if definitions then
+  if type(definitions) == "table" then
+    posts_read = posts_read + 1
     merge.define(definitions, between)
   end
   return definitions, err
@@ -46,34 +55,25 @@ local function sync_backend(definition)
   between()
 end
 
-local function look_at_store()
-  leased, posts_stored = store.stamp(), store.counter("posts")
-  if leased and posts_stored ~= posts_read then
-    host.forget_last_sync() -- stock misses the second of two posts within one second
+local function poll_in_slices()
+  local read_before = posts_read
+  slicing = coroutine.running()
+  local ok, err = pcall(host.sync_backends)
+  slicing = nil
+  assert(ok, err)
+  if posts_read ~= read_before then
+    pace.collect() -- or copies of the post pile up, to be freed in one long stall
   end
 end
 
 local function poll()
-  if polling then
-    return
+  if slicing then
+    return -- in stock, this tick would have had to wait too
   end
-  local ok, err = pcall(look_at_store)
-  if not ok then
-    leased = false
-    faults.report("intake", err)
+  if merge.settle() or not MAY_SLICE or ngx.get_phase() ~= "timer" then
+    return host.sync_backends()
   end
-  local in_timer = ngx.get_phase() == "timer"
-  local sliced = in_timer and leased
-  local read_before = posts_read
-  polling = in_timer and coroutine.running()
-  may_yield = sliced
-  ok, err = pcall(host.sync_backends)
-  polling = nil
-  may_yield = false
-  assert(ok, err)
-  if sliced and posts_read ~= read_before then
-    pace.collect() -- or copies of the list pile up, to be freed in one long stall
-  end
+  poll_in_slices()
 end
 
 -- Hooks into the host, or raises having changed nothing.

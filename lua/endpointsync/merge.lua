@@ -1,119 +1,82 @@
 -- Joins the controller's definitions with our entries, in each worker, just before they are used.
 --
--- A record has, for one backend of the controller's last post:
---   definition  the controller's object, which we never change
---   source      whose addresses the balancer has: one of the three below
---   stamp       the store's stamp when the record was last checked
---   text        the entry as it was then, or "" for none
---   balancer    what the host built
---   touched     the source has been SIDECAR at some time
---   ahead       the controller's list still has a peer that ours has dropped
-local cjson = require("cjson.safe")
-local faults = require("cjson.endpointsync.faults")
+-- Without a lease the merge is dormant: it has no records, and only remembers the host's last post
+-- so that it can wake up inside any request. The first poll after a lease has ended puts it back.
 local host = require("cjson.endpointsync.host")
 local identity = require("cjson.endpointsync.identity")
-local peers = require("cjson.endpointsync.peers")
-local sticky = require("cjson.endpointsync.sticky")
+local Record = require("cjson.endpointsync.record")
 local store = require("cjson.endpointsync.store")
 
-local UNBUILT, CONTROLLER, SIDECAR = "unbuilt", "controller", "sidecar"
-local NO_ENDPOINTS = {}
+local dormant = true
+local posted = {} -- the definitions in the last post that the host has read
+local records = {} -- by name
 
-local records = {}
+local _M = { is_held = Record.is_held }
 
-local _M = {}
-
-function _M.is_held(record)
-  return record ~= nil and record.source == SIDECAR
-end
-
-local function build(record, endpoints, draining)
-  local balancer = host.build(record.definition, endpoints)
-  if balancer and record.touched then
-    sticky.avoid(balancer, draining)
-    balancer.endpointsync_record = record
+local function index(between)
+  local listed = {}
+  for _, definition in ipairs(posted) do
+    local record = records[definition.name] or Record.new(definition)
+    if record.definition ~= definition then
+      record.definition = definition
+      Record.invalidate(record)
+    end
+    listed[record.name] = record
+    between()
   end
-  record.balancer = balancer
+  records = listed
 end
 
-local function restore(record)
-  record.source = CONTROLLER
-  record.ahead = false
-  build(record, record.definition.endpoints or NO_ENDPOINTS, "")
+local function has_lease()
+  local ok, stamp = pcall(store.stamp)
+  return ok and stamp ~= false
 end
 
-local function confirms(entry, definition)
-  local wanted = identity.of(definition)
-  for _, confirmed in ipairs(entry.identities) do
-    if confirmed == wanted then
-      return true
+local function wake()
+  dormant = false
+  index(function() end)
+  for name, record in pairs(records) do
+    record.balancer = host.balancer(name)
+  end
+end
+
+-- Whether the host is to be left alone. This is all that a request costs without a lease.
+function _M.is_dormant()
+  if dormant and has_lease() then
+    wake()
+  end
+  return dormant
+end
+
+-- Like is_dormant, but also ends what is left of a lease that is over.
+function _M.settle()
+  if dormant or has_lease() then
+    return _M.is_dormant()
+  end
+  for _, record in pairs(records) do
+    if record.differs or identity.is_external(record.definition) then
+      Record.refresh(record)
     end
   end
-  return false
+  records = {}
+  dormant = true
+  return true
 end
 
-local function override(record, entry)
-  local definition = record.definition
-  local draining = sticky.applies(definition) and entry.draining or ""
-  local endpoints = peers.endpoints(entry.peers .. " " .. draining)
-  if record.balancer then
-    record.balancer.endpointsync_record = record -- a request under way may still have it
+-- Takes a post and forgets the backends that it lacks. `between` is called after each backend and
+-- may yield.
+function _M.define(definitions, between)
+  posted = definitions
+  if not dormant then
+    index(between)
   end
-  record.source = SIDECAR
-  record.touched = true
-  record.ahead = peers.has_extra(definition.endpoints or NO_ENDPOINTS, endpoints)
-  build(record, endpoints, draining)
-end
-
-local function update(record)
-  local stamp = store.stamp()
-  if record.source ~= UNBUILT and stamp == record.stamp then
-    return
-  end
-  record.stamp = stamp
-  if identity.is_external(record.definition) then
-    return -- the host builds it, after a name lookup
-  end
-  local text = stamp and store.entry(record.name) or ""
-  if record.source ~= UNBUILT and text == record.text then
-    return
-  end
-  record.text = text
-  if text == "" then
-    return restore(record)
-  end
-  local entry = assert(cjson.decode(text))
-  if not confirms(entry, record.definition) then
-    return restore(record)
-  end
-  override(record, entry)
-end
-
-local function fall_back(record)
-  if record.source ~= CONTROLLER then
-    host.drop(record.name) -- it may be half built
-  end
-  restore(record)
-end
-
-local function refresh(record)
-  local ok, err = pcall(update, record)
-  if not ok then
-    faults.report(record.name, err)
-    pcall(fall_back, record)
-  end
-end
-
-local function invalidate(record)
-  record.source = UNBUILT
-  record.ahead = false
 end
 
 -- Brings one backend up to date. Returns its record, if the controller lists it. Never raises.
 function _M.refresh(name)
   local record = records[name]
   if record then
-    refresh(record)
+    Record.refresh(record)
   end
   return record
 end
@@ -129,56 +92,41 @@ function _M.successor(balancer)
   if listed then
     return listed.balancer
   end
-  refresh(record) -- the controller has removed the backend: rebuild it for this request alone
+  Record.refresh(record) -- the controller has removed the backend: rebuild it for this request
   host.drop(record.name)
   return record.balancer
 end
 
--- Takes the controller's post and forgets the backends that it lacks. `between` is called after
--- each backend and may yield.
-function _M.define(definitions, between)
-  local listed = {}
-  for _, definition in ipairs(definitions) do
-    local name = definition.name
-    local record = records[name] or { name = name, source = UNBUILT }
-    if record.definition ~= definition then
-      record.definition = definition
-      invalidate(record)
-    end
-    listed[name] = record
-    between()
-  end
-  records = listed
-end
-
 -- The host goes on syncing a backend that once was ExternalName. Its DNS lookup yields, so an entry
 -- can arrive meanwhile.
-local function sync_external(definition)
-  if _M.is_held(records[definition.name]) then
+local function let_the_host_sync(definition)
+  if records[definition.name] and Record.is_held(_M.refresh(definition.name)) then
     return
   end
   host.sync_backend(definition)
   local record = records[definition.name]
-  if not record or identity.is_external(record.definition) then
-    return
-  end
-  if record.touched then
+  if record and record.touched and not identity.is_external(record.definition) then
     host.drop(record.name)
-    invalidate(record)
-    refresh(record)
+    Record.invalidate(record)
+    Record.refresh(record)
   end
+end
+
+-- Like refresh, but also notices if the host has dropped or replaced the balancer.
+function _M.verify(name)
+  local record = records[name]
+  if record and host.balancer(name) ~= record.balancer then
+    Record.invalidate(record)
+  end
+  return _M.refresh(name)
 end
 
 -- Stands in for the host's sync_backend.
 function _M.sync(definition)
-  local record = records[definition.name]
-  if not record or identity.is_external(definition) then
-    return sync_external(definition)
+  if not records[definition.name] or identity.is_external(definition) then
+    return let_the_host_sync(definition)
   end
-  if host.balancer(record.name) ~= record.balancer then
-    invalidate(record)
-  end
-  refresh(record)
+  _M.verify(definition.name)
 end
 
 return _M

@@ -4,9 +4,14 @@ local ffi = require("ffi")
 ffi.cdef([[int endpointsync_inet_pton(int family, const char *text, void *out) asm("inet_pton");]])
 
 local AF_INET6 = 10
+local BRACKET = ("["):byte()
 local bytes = ffi.new("uint8_t[16]")
 
 local _M = {}
+
+local function join(address, port)
+  return (address:find(":", 1, true) and "[" .. address .. "]" or address) .. ":" .. port
+end
 
 local function split(peer)
   local address, port = peer:match("^([%d.]+):(%d+)$")
@@ -56,18 +61,50 @@ function _M.endpoints(list)
   return endpoints
 end
 
--- Whether `theirs` has an endpoint that `ours` lacks.
-function _M.has_extra(theirs, ours)
-  local known = {}
-  for _, endpoint in ipairs(ours) do
-    known[endpoint.address .. " " .. endpoint.port] = true
-  end
-  for _, endpoint in ipairs(theirs) do
-    if not known[endpoint.address .. " " .. endpoint.port] then
-      return true
+-- Whether a list of addresses, without ports, has only those of pods.
+function _M.check_addresses(list)
+  for address in list:gmatch("[^ ]+") do
+    if not port_of_pod(join(address, 1)) then
+      return false
     end
   end
-  return false
+  return true
+end
+
+function _M.set(list)
+  local set = {}
+  for item in list:gmatch("[^ ]+") do
+    set[item] = true
+  end
+  return set
+end
+
+-- Without the brackets that the host puts around an IPv6 address, in its own tables.
+function _M.bare(address)
+  return address:byte() == BRACKET and address:sub(2, -2) or address
+end
+
+local function name_of(endpoint)
+  return join(_M.bare(endpoint.address), endpoint.port)
+end
+
+-- The endpoints as a set of peers.
+function _M.names(endpoints)
+  local names = {}
+  for _, endpoint in ipairs(endpoints) do
+    names[name_of(endpoint)] = true
+  end
+  return names
+end
+
+-- Those of `endpoints` that are in `others` too, and the rest.
+function _M.divide(endpoints, others)
+  local names, common, rest = _M.names(others), {}, {}
+  for _, endpoint in ipairs(endpoints) do
+    local part = names[name_of(endpoint)] and common or rest
+    part[#part + 1] = endpoint
+  end
+  return common, rest
 end
 
 return _M

@@ -1,5 +1,7 @@
 -- Draining peers stay in a sticky balancer, so their cookies still find them, but are never chosen
 -- for a new session.
+local peers = require("cjson.endpointsync.peers")
+
 local TRIES = 50 -- the balanced mode draws at random and gives up after a few misses
 
 local _M = {}
@@ -9,17 +11,14 @@ function _M.applies(definition)
   return type(affinity) == "table" and affinity.name == "cookie"
 end
 
--- `draining` is a list of peers, and empty to give the balancer its own choice back.
+-- `draining` is a list of endpoints, and empty to give the balancer its own choice back.
 function _M.avoid(balancer, draining)
   balancer.pick_new_upstream = nil
-  if draining == "" then
+  if #draining == 0 then
     return
   end
   local pick = assert(balancer.pick_new_upstream, "unknown host: it has no pick_new_upstream")
-  local avoided = {}
-  for peer in draining:gmatch("[^ ]+") do
-    avoided[peer] = true
-  end
+  local avoided = peers.names(draining)
   function balancer.pick_new_upstream(self, failed)
     for peer in pairs(avoided) do
       failed[peer] = true

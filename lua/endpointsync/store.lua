@@ -6,8 +6,8 @@
 --  * An entry counts only while the lease is alive, and only if its epoch is at or above the floor.
 --  * A lapsed lease is final: no push revives it, and the next claim raises the floor.
 --  * claim, push and release run under the cross-worker lock.
+local clock = require("cjson.endpointsync.clock")
 local ffi = require("ffi")
-local monotonic_ms = require("resty.core.time").monotonic_msec
 
 ffi.cdef([[int endpointsync_kill(int pid, int signal) asm("kill");]])
 
@@ -41,19 +41,16 @@ local function decode(text)
 end
 
 local function read()
-  ngx.update_time()
-  return decode(dict:get("control")), monotonic_ms()
+  return decode(dict:get("control")), clock.ms()
 end
 
 local function write(state)
   assert(dict:safe_set("control", encode(state)))
 end
 
-local function random_id()
-  local source = assert(io.open("/dev/urandom", "rb"))
-  local bytes = source:read(16)
-  source:close()
-  return ngx.md5(bytes):sub(1, 16)
+-- It must differ from that of every earlier dict in this pod, but need not be secret.
+local function new_instance()
+  return ngx.md5(table.concat({ ngx.worker.pid(), clock.ms(), os.time() }, " ")):sub(1, 16)
 end
 
 -- Creates the control keys unless an earlier configuration has: the dict outlives a reload.
@@ -61,7 +58,7 @@ function _M.open()
   assert(dict, "no shared dict " .. DICT_NAME .. ": the ConfigMap lacks the "
     .. ngx.config.subsystem .. "-snippet")
   dict:safe_add("control", encode({
-    instance = random_id(), writer = NOBODY, epoch = 0, floor = 0, generation = 0, deadline = 0,
+    instance = new_instance(), writer = NOBODY, epoch = 0, floor = 0, generation = 0, deadline = 0,
   }))
   for _, counter in ipairs({ "posts", "errors", "rescued", "loads" }) do
     dict:safe_add(counter, 0)
@@ -76,7 +73,7 @@ function _M.stamp()
   if text ~= cached_text then
     cached_text, cached = text, decode(text)
   end
-  return monotonic_ms() < cached.deadline and text
+  return clock.ms() < cached.deadline and text
 end
 
 -- The live entry of a backend, as of the last stamp().

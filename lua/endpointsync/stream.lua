@@ -3,6 +3,7 @@
 local attach = require("cjson.endpointsync.attach")
 local control = require("cjson.endpointsync.control")
 local merge = require("cjson.endpointsync.merge")
+local retry = require("cjson.endpointsync.retry")
 local store = require("cjson.endpointsync.store")
 
 local MAX_HEAD_BYTES = 4096
@@ -42,12 +43,19 @@ end
 local function merge_before_picks(balancer)
   local stock_balance = balancer.balance
   function balancer.balance()
-    local record = merge.refresh(ngx.var.proxy_upstream_name)
+    if merge.is_dormant() then
+      return stock_balance()
+    end
+    -- A tick of the host that has waited for DNS ends by dropping what it did not see.
+    local record = merge.verify(ngx.var.proxy_upstream_name)
     if not merge.is_held(record) then
       return stock_balance()
     end
     if not record.balancer then
       return ngx.exit(ngx.ERROR) -- or nginx would try its placeholder server
+    end
+    if retry.send_to(retry.choose(record)) then
+      return
     end
     if record.ahead then
       store.count("rescued")

@@ -7,7 +7,7 @@ from endpointsync.compute import peers
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 # In these states the controller's own list is empty, and we have no earlier one to keep.
-EMPTY = {"no-service", "port-gone", "no-slices", "port-mismatch"}
+EMPTY = {"no-service", "port-gone", "no-slices", "port-mismatch", "unproven"}
 NEVER_OURS = {"default-backend", "external-name", "service-upstream", "ambiguous"}
 
 

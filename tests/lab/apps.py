@@ -11,6 +11,7 @@ V6_A, V6_B = "fd00:18::a", "fd00:18::b"
 READY = {"ready": True}
 UNREADY = {"ready": False}
 DRAINING = {"ready": False, "serving": True, "terminating": True}
+STOPPING = DRAINING | {"serving": False}
 
 
 def address(number):
@@ -97,6 +98,11 @@ class App:
 
     def patch(self, kind, body):
         return self.cluster.patch(kind, self.namespace, self.name, body)
+
+    def route_to(self, other):
+        """Points this application's Ingress at the other one's Service."""
+        spec = ingress_body(self.namespace, self.name, self.host, other.name, other.port)["spec"]
+        self.patch("Ingress", {"spec": spec})
 
     def annotate(self, annotations):
         notes = {PREFIX + key: str(value) for key, value in annotations.items()}

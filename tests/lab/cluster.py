@@ -1,5 +1,6 @@
 """A real etcd, kube-apiserver and EndpointSlice controller."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -12,10 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.lab import TOOLS, web
 from tests.lab.process import Process, until
 
-PORT = 6443
+PORT, ETCD_PORT = 6443, 2379
+_FLOW_CONTROL = "flowcontrol.apiserver.k8s.io/v1"
 _GROUPS = {
     "EndpointSlice": "discovery.k8s.io/v1",
     "Ingress": "networking.k8s.io/v1",
+    "FlowSchema": _FLOW_CONTROL,
+    "PriorityLevelConfiguration": _FLOW_CONTROL,
     "IngressClass": "networking.k8s.io/v1",
     **dict.fromkeys(
         ("Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), "rbac.authorization.k8s.io/v1"
@@ -54,7 +58,8 @@ class Cluster:
 
     def __enter__(self):
         here = self.directory
-        (here / "tokens").write_text(f"{self.token},admin,admin,system:masters\n")
+        users = f"{self.token},admin,admin,system:masters\n{self.token}-neighbour,neighbour,n\n"
+        (here / "tokens").write_text(users)
         subprocess.run(
             ["openssl", "genrsa", "-out", here / "accounts.key", "2048"],
             check=True,
@@ -79,11 +84,27 @@ class Cluster:
             process.stop()
 
     def start_apiserver(self):
+        self.apiserver = self._launch_apiserver(PORT, ETCD_PORT)
+        self.apiserver.wait_until(lambda: self.send("/readyz").status == 200, 120)
+
+    @contextlib.contextmanager
+    def second_apiserver(self, etcd_port):
+        """Another one for the same cluster. Gives its port."""
+        process = self._launch_apiserver(PORT + 1, etcd_port)
+        try:
+            headers = {"Authorization": f"Bearer {self.token}"}
+            ready = lambda: web.exchange(self.connect(PORT + 1), "/readyz", None, headers)  # noqa: E731
+            process.wait_until(lambda: ready().status == 200, 120)
+            yield PORT + 1
+        finally:
+            process.stop()
+
+    def _launch_apiserver(self, port, etcd_port):
         here = self.directory
-        self.apiserver = Process(
+        return Process(
             [
-                *(TOOLS / "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379"),
-                *("--bind-address=127.0.0.1", f"--secure-port={PORT}", f"--cert-dir={here}/certs"),
+                *(TOOLS / "kube-apiserver", f"--etcd-servers=http://127.0.0.1:{etcd_port}"),
+                *("--bind-address=127.0.0.1", f"--secure-port={port}", f"--cert-dir={here}/certs"),
                 *("--advertise-address=198.18.255.254", "--endpoint-reconciler-type=none"),
                 *("--service-cluster-ip-range=198.19.0.0/16,fd00:19::/112",),
                 *(f"--token-auth-file={here}/tokens", "--authorization-mode=RBAC"),
@@ -92,9 +113,8 @@ class Cluster:
                 "--delete-collection-workers=8",
                 *("--service-account-issuer=lab", "--disable-admission-plugins=ServiceAccount"),
             ],
-            here / "apiserver.log",
+            here / f"apiserver-{port}.log",
         )
-        self.apiserver.wait_until(lambda: self.send("/readyz").status == 200, 120)
 
     def restart_apiserver(self):
         """Its watch cache starts empty, so every watch that resumes gets 410."""
@@ -117,10 +137,10 @@ class Cluster:
             self.manager.stop()
         self.manager = None
 
-    def connect(self):
+    def connect(self, port=PORT):
         context = ssl.create_default_context(cafile=self.ca)
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        return http.client.HTTPSConnection("127.0.0.1", PORT, timeout=300, context=context)
+        return http.client.HTTPSConnection("127.0.0.1", port, timeout=300, context=context)
 
     def send(self, target, body=None, method=None):
         if getattr(self._local, "owner", None) != (owner := (os.getpid(), self.apiserver.pid)):
@@ -165,6 +185,41 @@ class Cluster:
     def account_token(self, namespace, name):
         target = path("ServiceAccount", namespace, name) + "/token"
         return self.call(target, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
+
+    @contextlib.contextmanager
+    def throttled(self, user):
+        """Puts the user in a priority level whose one seat another account has taken."""
+        limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0}
+        limited["limitResponse"] = {"type": "Reject"}
+        everything = {key: ["*"] for key in ("verbs", "apiGroups", "resources", "namespaces")}
+        subjects = [{"kind": "User", "user": {"name": name}} for name in (user, "neighbour")]
+        rule = {"subjects": subjects, "resourceRules": [everything | {"clusterScope": True}]}
+        schema = {"priorityLevelConfiguration": {"name": "full"}, "matchingPrecedence": 2}
+        specs = {
+            "PriorityLevelConfiguration": {"type": "Limited", "limited": limited},
+            "FlowSchema": schema | {"rules": [rule]},
+        }
+        for kind, spec in specs.items():
+            self.create({"kind": kind, "metadata": {"name": "full"}, "spec": spec})
+        seats = []
+
+        def is_full():
+            """A request whose body never comes keeps its seat."""
+            headers = {"Authorization": f"Bearer {self.token}-neighbour"}
+            seats.append(seat := self.connect())
+            review = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+            seat.request("POST", review, headers=headers | {"Content-Length": "2"})
+            with contextlib.closing(self.connect()) as connection:
+                return web.exchange(connection, path("Service"), None, headers).status == 429
+
+        try:
+            until(is_full, step=0.2)
+            yield
+        finally:
+            for kind in specs:
+                self.delete(kind, None, "full")
+            for seat in seats:
+                seat.close()
 
     def clear(self):
         """Deletes what tests create. Namespaces stay, since no controller finishes them off."""

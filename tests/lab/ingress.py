@@ -15,6 +15,7 @@ WORKERS = 2
 # The probe runs a test's Lua inside a worker.
 _LAB_SNIPPET = """
 add_header X-Worker $pid always;
+add_header X-Backend $proxy_upstream_name always;
 server {
     listen 127.0.0.1:%d reuseport;
     client_body_buffer_size 1m;
@@ -47,6 +48,7 @@ class Ingress:
         self.mount = directory / "etc/nginx/lua/cjson"
         self.mount.mkdir(parents=True)
         self.snippets = True
+        self.post_limit_mib = 128  # the size of the host's dict for posts
         self.env = {}  # for nginx and its workers
         self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
         self.process = None
@@ -193,10 +195,16 @@ class Ingress:
         if wait:
             self.await_poll()
 
+    def post_too_much(self):
+        """Posts more than the host's dict takes, which also destroys the post that it had."""
+        body = json.dumps([{"name": "x" * (self.post_limit_mib << 20)}])
+        assert web.request(self.status_port, "/configuration/backends", body).status == 400
+
     def post_streams(self, backends):
         with socket.create_connection(("127.0.0.1", self.stream_port)) as connection:
             connection.sendall(json.dumps(backends, separators=(",", ":")).encode() + b"\r\n")
             connection.recv(1)
+        self._posted_in = int(time.time())
 
     def await_poll(self):
         self.lua("ngx.timer.at(1.05, function() package.loaded.polled = true end)")

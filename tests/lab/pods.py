@@ -44,6 +44,7 @@ http {
             ngx.req.read_body()
             local pods, key = ngx.shared.pods, ngx.req.get_body_data()
             if ngx.var.uri == "/set" then pods:set(key, true) end
+            if ngx.var.uri == "/delete" then pods:delete(key) end
             if ngx.var.uri == "/clear" then pods:flush_all() end
             ngx.print(key and pods:get(key) and "set" or "")
         } }
@@ -120,6 +121,9 @@ class Pods:
     def stop(self, address):
         """From now on this pod drops every request."""
         web.request(CONTROL, "/set", f"dead {address}")
+
+    def start(self, address):
+        web.request(CONTROL, "/delete", f"dead {address}")
 
     def reset(self):
         web.request(CONTROL, "/clear")

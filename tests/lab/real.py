@@ -53,7 +53,7 @@ class RealIngress(Ingress):
                 "disable-access-log": "true",
                 "keep-alive-requests": "1000000",
                 "error-log-level": "warn",
-                "lua-shared-dicts": "configuration_data: 128",
+                "lua-shared-dicts": f"configuration_data: {self.post_limit_mib}",
                 "http-snippet": self.snippet("http", _MOUNT),
                 "stream-snippet": self.snippet("stream", _MOUNT),
             },
@@ -105,6 +105,14 @@ class RealIngress(Ingress):
     def _signal(self, number):
         for pid in children(self.process.pid):
             send(pid, number)
+
+    @contextlib.contextmanager
+    def controller_frozen(self):
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
 
     def _await_marker(self):
         """Moves a pod of our own, and waits for the controller to post that."""

@@ -1,4 +1,4 @@
-"""A TCP relay in front of the real API server, which can go silent or refuse."""
+"""A TCP relay in front of the real API server, or of etcd, which can go silent or refuse."""
 
 import contextlib
 import select
@@ -21,7 +21,10 @@ class _Handler(socketserver.BaseRequestHandler):
 
     def _relay(self, relay, client):
         era = relay.era
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", PORT)) as server:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection(("127.0.0.1", relay.target)) as server,
+        ):
             if relay.as_proxy:
                 relay.proxied.append(client.recv(4096).split(b" HTTP/")[0].decode())
                 client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
@@ -37,12 +40,12 @@ class _Handler(socketserver.BaseRequestHandler):
 class Relay(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
-    def __init__(self, as_proxy=False):
+    def __init__(self, as_proxy=False, target=PORT):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port, self.as_proxy, self.proxied = self.server_address[1], as_proxy, []
         self.url = f"https://127.0.0.1:{self.port}"
         self.era, self.silent, self.refusing = 0, False, False
-        self.connections = set()
+        self.connections, self.target = set(), target  # a new target gets the new connections
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -53,6 +56,16 @@ class Relay(socketserver.ThreadingTCPServer):
     def silence_open_connections(self):
         """They stay open and carry nothing more. New ones work."""
         self.era += 1
+
+    @contextlib.contextmanager
+    def silence(self):
+        """Nothing passes. The connections of that time never recover, as they have lost bytes."""
+        self.silent = True
+        try:
+            yield
+        finally:
+            self.silence_open_connections()
+            self.silent = False
 
     @contextlib.contextmanager
     def outage(self):

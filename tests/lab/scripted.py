@@ -19,10 +19,11 @@ http {
     %(temp)s
     access_log off;
     keepalive_requests 1000000;
+    uninitialized_variable_warn off;
     map_hash_max_size 262144;
     map_hash_bucket_size 256;
     lua_package_path "%(path)s";
-    lua_shared_dict configuration_data 128m;
+    lua_shared_dict configuration_data %(post_limit)dm;
     lua_shared_dict balancer_ewma 4m;
     lua_shared_dict balancer_ewma_last_touched_at 4m;
     lua_shared_dict balancer_ewma_locks 1m;
@@ -180,16 +181,20 @@ class View:
             if not backend["noServer"]:
                 routes[host] = name
             if fallback := notes.get("default-backend"):
-                error_routes[host] = f"custom-default-backend-{namespace}-{fallback}"
+                custom = f"custom-default-backend-{namespace}-{fallback}"
                 pods = self.endpoints((namespace, fallback), 80)
-                backends[error_routes[host]] = backend | {
-                    "name": error_routes[host],
-                    "endpoints": pods,
-                }
-        for name, backend in backends.items():
+                backends[custom] = backend | {"name": custom, "endpoints": pods}
+                if "endpoints" not in backend:
+                    routes[host] = custom
+                if "custom-http-errors" in notes:
+                    error_routes[host] = custom
+        for name, backend in list(backends.items()):
             if backend["noServer"]:
                 (host,) = backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"]
-                backends[routes[host]]["alternativeBackends"] = [name]
+                if host in routes:
+                    backends[routes[host]]["alternativeBackends"] = [name]
+                else:
+                    del backends[name]
         return [backends[name] for name in sorted(backends)], routes, error_routes
 
     def streams(self, wanted):
@@ -217,8 +222,8 @@ class ScriptedIngress(Ingress):
     def log(self):
         return (self.directory / "nginx.log").read_text(errors="replace")
 
-    def sync(self):
-        view = View(self.cluster)
+    def sync(self, view=None):
+        view = view or View(self.cluster)
         backends, routes, error_routes = view.http()
         streams = list(view.streams(self.streams))
         conf, running = self._render(routes, error_routes, streams), bool(self.process)
@@ -249,6 +254,7 @@ class ScriptedIngress(Ingress):
             **shared,
             "main": self.snippet("main", self.mount),
             "workers": WORKERS,
+            "post_limit": self.post_limit_mib,
             "temp": nginx.temp_paths(bool(UPSTREAM)),
             "snippet": self.snippet("http", self.mount),
             "routes": "\n".join(f"{host} {name};" for host, name in sorted(routes.items())),

@@ -8,7 +8,7 @@ from tests.lab import INSIDE, REAL_CONTROLLER
 from tests.lab.apps import App
 from tests.lab.cluster import Cluster
 from tests.lab.pods import Pods
-from tests.lab.real import RealIngress
+from tests.lab.real import NAMESPACE, RealIngress
 from tests.lab.scripted import ScriptedIngress
 from tests.lab.sidecar import CLUSTER_RULES, OWN_RULES, Sidecar, account
 
@@ -42,6 +42,8 @@ class Lab(contextlib.ExitStack):
         """An ingress pod's nginx and sidecar, neither of them started nor installed yet."""
         ingress = (RealIngress if real else ScriptedIngress)(self.directory(), self.cluster, slot)
         sidecar = Sidecar(self.directory(), ingress, self.token)
+        if real:  # or sync() would wait for a frozen sidecar's lease to end, to see its marker move
+            sidecar.set(deny_namespaces=NAMESPACE)
         try:
             yield ingress, sidecar
         finally:

@@ -13,10 +13,12 @@ from tests.lab.cluster import write_kubeconfig
 from tests.lab.process import Process, until
 
 NAMESPACE = "ingress"
+USER = f"system:serviceaccount:{NAMESPACE}:sidecar"
 _READ = ["get", "list", "watch"]
 CLUSTER_RULES = [
     {"apiGroups": [""], "resources": ["services"], "verbs": _READ},
     {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": _READ},
+    {"apiGroups": ["networking.k8s.io"], "resources": ["ingresses"], "verbs": _READ},
     {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
 ]
 OWN_RULES = [{"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["get"]}]
@@ -154,8 +156,10 @@ class Sidecar:
 
     def caught_up(self):
         """Waits until it has read the controller's last post and pushed what follows from it."""
-        version = self.control("state").json["catalog"]
-        until(lambda: self.plane()["catalog"] == version)
+        any_release = {"Endpointsync-Protocol": "1"}
+        until(
+            lambda: self.control("state", **any_release).json["catalog"] == self.plane()["catalog"]
+        )
         until(lambda: self.health() == "ok")
 
     def reason(self, backend, reason):
@@ -173,7 +177,7 @@ class Sidecar:
     def control(self, route, body=None, port=None, **headers):
         """A request to the Lua module, as a sidecar would make it."""
         token = (self.ingress.mount / "token").read_text().strip()
-        headers = {"Authorization": f"Bearer {token}", "Endpointsync-Protocol": "1"} | headers
+        headers = {"Authorization": f"Bearer {token}", "Endpointsync-Protocol": "2"} | headers
         headers = {name: value for name, value in headers.items() if value is not None}
         target = f"/configuration/endpointsync/{route}"
         return web.request(port or self.ingress.status_port, target, body, headers)

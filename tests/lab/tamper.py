@@ -2,6 +2,7 @@
 the real one cannot be made to show."""
 
 import contextlib
+import http.client
 import http.server
 import socket
 import ssl
@@ -41,6 +42,12 @@ class Exchange(http.server.BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.resource, self.query = url.path.rpartition("/")[2], dict(parse_qsl(url.query))
         self.is_watch, self.at = "watch" in self.query, time.monotonic()
+        self.is_probe = "endpointsync-probe" in url.query
+        self.is_listing = not self.is_watch and "Selector" not in url.query
+        if "Upgrade" in self.headers:  # as some proxies do, and so the watches can be edited
+            self.server.upgrades_refused += 1
+            self.refuse(400)
+            return
         self.server.requests.append(self)
         with contextlib.suppress(OSError):
             if not self.server.script(self):
@@ -57,16 +64,20 @@ class Exchange(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b'{"kind":"Status","message":"scripted"}')
         return True
 
-    def forward(self, edit=lambda line: [line]):
+    def forward(self, edit=None):
         """`edit` gives the pieces to send for each line of the real answer."""
         with contextlib.closing(self.server.cluster.connect()) as connection:
             token = self.headers.get("Authorization", "")
             connection.request("GET", self.path, headers={"Authorization": token})
-            response = connection.getresponse()
+            upstream, response = connection.sock, connection.getresponse()
             self.begin(response.status)
-            for line in response:
-                for piece in edit(line):
-                    self.wfile.write(piece)
+            if self.is_watch:
+                self.server.watches.append(upstream)
+            with contextlib.suppress(http.client.HTTPException):
+                for line in response:
+                    chosen = self.server.edits.get(self.resource) if self.is_watch else edit
+                    for piece in chosen(line) if chosen else [line]:
+                        self.wfile.write(piece)
         return True
 
 
@@ -79,10 +90,12 @@ class Tamper(http.server.ThreadingHTTPServer):
         self.cluster, self.certificate, self.requests = cluster, certificate, []
         self.url = f"https://127.0.0.1:{self.server_address[1]}"
         self.script = lambda exchange: False
+        self.edits, self.watches, self.upgrades_refused = {}, [], 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
+        self.cut_watches()
         self.server_close()
 
     def finish_request(self, request, address):
@@ -92,14 +105,11 @@ class Tamper(http.server.ThreadingHTTPServer):
             Exchange(secured, address, self)
 
     def edit_watch(self, edit, resource="endpointslices"):
-        """Takes effect from the next watch on, and waits for that."""
-        edited = threading.Event()
+        """`edit` gives the pieces to send for each event from now on."""
+        self.edits[resource] = edit
 
-        def script(exchange):
-            if exchange.is_watch and exchange.resource == resource:
-                edited.set()
-                return exchange.forward(edit)
-            return False
-
-        self.script = script
-        assert edited.wait(30)
+    def cut_watches(self):
+        """Ends those that are open, so that the script gets to see the next."""
+        while self.watches:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self.watches.pop(), socket.SHUT_RDWR)

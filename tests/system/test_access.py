@@ -43,7 +43,7 @@ def test_a_swapped_token_and_ca_are_used(lab, sidecar, start, tamper, secrets, t
     else:
         sidecar.use(tamper.url, secrets / "ca.crt", tokenFile=str(secrets / "token"))
     sidecar.rely_on_file_events()
-    start(lease_seconds=3)
+    start(lease_seconds=4)
 
     # The old token and CA stay valid, so no failure prompts the reread.
     token = lab.cluster.account_token("ingress", "sidecar")

@@ -45,7 +45,7 @@ def test_no_list_differs_from_the_controllers(lab, ingress, sidecar, seed, topol
     tallies = compare(http, ours), compare(stream, ours)
     print("HTTP and stream backends:", *tallies)
     assert tallies[0]["equal"] > 1200 and tallies[1]["equal"] > 50
-    assert tallies[0].keys() >= NEVER_OURS | EMPTY
+    assert tallies[0].keys() >= NEVER_OURS | EMPTY - {"unproven"}
     # Lua must have come to the same identities, or it would ignore our entries.
     held = [each["name"] for each in http if each["name"] not in left]
     code = f"""

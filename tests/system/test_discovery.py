@@ -61,7 +61,7 @@ def test_without_a_pod_hinted_backends_stay_with_the_controller(lab, sidecar, st
 
 
 def test_a_scoped_account_watches_only_its_namespace(lab, ingress, sidecar, start):
-    token = account(lab.cluster, "scoped", [], OWN_RULES + CLUSTER_RULES[:2])
+    token = account(lab.cluster, "scoped", [], OWN_RULES + CLUSTER_RULES[:3])
     sidecar.use(lab.cluster.url, lab.cluster.ca, token=token)
     app = lab.app("web", [C], notes=TOPOLOGY, namespace=NAMESPACE)
     own_pod(lab, sidecar, "--watch-namespace=$(POD_NAMESPACE)", "--enable-topology-aware-routing")

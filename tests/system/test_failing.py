@@ -22,7 +22,7 @@ def test_a_stale_sidecar_yields_to_news_and_later_to_everything(
     lab, ingress, sidecar, start, relay, tmp_path
 ):
     quiet, late, news = (lab.app(name, [A]) for name in ("quiet", "late", "news"))
-    start(lease_seconds=3, max_stale_seconds="1h", config_dir=tmp_path)
+    start(lease_seconds=4, max_stale_seconds="1h", config_dir=tmp_path)
     for pod in (B, C):
         for app in (quiet, late, news):
             app.set([pod])
@@ -47,9 +47,9 @@ def test_a_stale_sidecar_yields_to_news_and_later_to_everything(
 
 def test_a_stale_sidecar_makes_no_claim_on_a_new_nginx(lab, ingress, sidecar, start, relay):
     app = lab.app("web", [A])
-    start(lease_seconds=3)
+    start(lease_seconds=4)
     with relay.outage():
-        until(lambda: sidecar.status()["watches"]["services"]["age_seconds"] > 3)
+        until(lambda: sidecar.status()["watches"]["services"]["age_seconds"] > 4)
         app.set([B])
         ingress.restart()
         sidecar_saw = lambda: (sidecar.plane()["nginx"] or {}).get("instance")  # noqa: E731
@@ -62,7 +62,7 @@ def test_a_stale_sidecar_makes_no_claim_on_a_new_nginx(lab, ingress, sidecar, st
 
 def test_a_sidecar_that_wakes_after_its_lease_brings_no_old_list(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
-    start(lease_seconds=3)
+    start(lease_seconds=4)
     with sidecar.process.frozen():
         until(lambda: not lease_ms(sidecar))
         for number in range(50):
@@ -151,8 +151,8 @@ HALF_INSTALLED = {
         "stays passive",
     ),
     "protocol mismatch": (
-        lambda mount: edit(mount / "endpointsync/control.lua", "PROTOCOL = 1", "PROTOCOL = 2"),
-        "speaks protocol 2, the sidecar 1",
+        lambda mount: edit(mount / "endpointsync/control.lua", "PROTOCOL = 2", "PROTOCOL = 3"),
+        "speaks protocol 3, the sidecar 2",
         "",
     ),
 }

@@ -109,6 +109,8 @@ def test_a_malformed_push_gets_400_and_none_of_it_is_applied(ingress, writer):
     bad_lists += [f"{A}:0", f"{A}:70000", A, "256.0.0.1:80", "example.test:80", f"{A}:80\n", 7]
     bad_lists += ["[fd00::1::2]:80", " ".join(f"{A}:{1 + n}" for n in range(20001))]
     bad_entries = [writer.entry(each) for each in bad_lists]
+    bad_entries += [writer.entry("") | {"last_resort": x} for x in ("127.0.0.1", f"{A}:80", 7)]
+    bad_entries += [writer.entry("") | {"canary": 7}]
     bad_entries += [writer.entry("") | {"identities": []}, {"peers": ""}, 5]
     bodies = [good | {"entries": good["entries"] | {"other": each}} for each in bad_entries]
     bodies += [b"", b"{", b"[]", b"null", good | {"entries": [1]}, good | {"generation": 0}]
@@ -125,10 +127,16 @@ def test_the_routes_need_the_token_and_the_protocol(ingress, sidecar, writer):
             assert sidecar.control(route, body, Authorization=token).status == 401
     for route in ("catalog", "entries"):
         assert sidecar.control(route, Authorization=None).status == 401
-    assert writer.push(writer.draft(C), **{"Endpointsync-Protocol": "2"}) == 426
+    assert writer.push(writer.draft(C), **{"Endpointsync-Protocol": "3"}) == 426
     assert sidecar.control("nothing").status == 404
     assert writer.stored() == before
     assert ingress.served(writer.app.host) == {B}
+
+
+def test_a_writer_of_protocol_1_still_works(ingress, sidecar, writer):
+    reply = sidecar.control("push", writer.draft(C), **{"Endpointsync-Protocol": "1"})
+    assert (reply.status, reply.json["protocol"]) == (200, 1)
+    assert ingress.served(writer.app.host) == {C}
 
 
 def test_an_oversized_push_is_refused_before_it_is_read(ingress, writer):

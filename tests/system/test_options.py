@@ -41,7 +41,11 @@ def test_sticky_sessions_stay_on_a_terminating_pod(lab, ingress, sidecar, start,
     app.set([endpoint(A, DRAINING)])
     sidecar.acknowledged(app.backend, A)
     assert ingress.served(app.host, Cookie=cookie) == {A}
-    assert ingress.served(app.host) <= {500, 503}
+    assert ingress.served(app.host) == {A}  # the last resort, until the controller drops it
+    ingress.sync()
+    sidecar.caught_up()
+    assert ingress.served(app.host, Cookie=cookie) == {A}
+    assert ingress.served(app.host) in ({500}, {503})
 
     app.set([endpoint(A, {"ready": False, "serving": False, "terminating": True}), C])
     sidecar.acknowledged(app.backend, C)

@@ -95,23 +95,14 @@ def test_a_backend_added_with_an_outdated_list_is_corrected(lab, ingress, sideca
 
 def test_no_change_from_the_controller_is_lost(lab, ingress, sidecar, start):
     main = lab.app("main", [A])
-    clock = ingress.fake_wall_clock(lab.shared / "clock")
     start()
-    canary = lab.app("canary", [C], {"canary": "true", "canary-weight": 100}, host=main.host)
+    lab.app("canary", [C], {"canary": "true", "canary-weight": 100}, host=main.host)
     added = lab.app("added", [A])
     main.set([B])
     sidecar.acknowledged(main.backend, B)
     ingress.sync()
     assert ingress.served(main.host) == {C}
     assert ingress.served(added.host) == {A}
-
-    ingress.stop_wall_clock(clock)  # so the next two posts fall in one second
-    backends = ingress.backends()
-    ingress.post(backends)
-    (policy,) = [b["trafficShapingPolicy"] for b in backends if b["name"] == canary.backend]
-    policy["weight"] = 0
-    ingress.post(backends)
-    until(lambda: ingress.served(main.host) == {B})
 
 
 def test_a_killed_sidecar_leaves_nginx_on_the_controllers_lists(lab, ingress, sidecar, start):

@@ -12,6 +12,7 @@ import contextlib
 import json
 import os
 import random
+import time
 
 import pytest
 
@@ -38,8 +39,13 @@ local function upvalue(owner, wanted)
   error("no upvalue " .. wanted)
 end
 local poll = upvalue(require("cjson.endpointsync.intake").attach, "poll")
-while upvalue(poll, "polling") do ngx.sleep(0.001) end
-require("cjson.endpointsync.host").forget_last_sync()
+while upvalue(poll, "slicing") do ngx.sleep(0.001) end
+local sync_backends = require("cjson.endpointsync.host").sync_backends
+for index = 1, debug.getinfo(sync_backends, "u").nups do
+  if debug.getupvalue(sync_backends, index) == "backends_last_synced_at" then
+    debug.setupvalue(sync_backends, index, 0)
+  end
+end
 poll()
 """
 
@@ -119,6 +125,8 @@ class Walk:
         with contextlib.suppress(NginxError):
             await plane.pusher.step()
             await plane.read_catalog()
+        for app in self.apps:  # a writer here always has the truth, so every read confirms it
+            plane.confirm(f"shop/{app.name}", time.monotonic())
 
     async def lost_request(self):
         await self.writer_step("lost request")

@@ -1,11 +1,11 @@
-"""TCP and UDP, with real traffic. test_snapshot.py covers their logic where these cannot run."""
+"""TCP and UDP, with real traffic. The unit tests cover their logic where these cannot run."""
 
 import time
 
 import pytest
 
 from tests.lab import UPSTREAM
-from tests.lab.apps import V6_A, V6_B, A, B, C
+from tests.lab.apps import DRAINING, V6_A, V6_B, A, B, C, endpoint
 from tests.lab.pods import UDP_PORT, has_ipv6
 from tests.lab.process import until
 
@@ -129,3 +129,16 @@ def test_the_listener_has_the_same_guards_and_obeys_a_pause(app, ingress, sideca
     assert reached(ingress) == {B}
     assert sidecar.command("pause").returncode == 0
     assert reached(ingress) == {A}
+
+
+def test_a_terminating_pod_is_the_last_resort(app, ingress, sidecar, start):
+    start()
+    app.set([endpoint(A, DRAINING)])
+    until(lambda: sidecar.explain("udp-shop-db-dns")["last_resort"])
+    sidecar.acknowledged("tcp-shop-db-80", A)
+    assert reached(ingress) == {A}
+
+    # The new pod has the port on which nothing listens, so only a retry can reach the old one.
+    app.set([B], [{"name": "http", "port": 8081}], name="db-2")
+    sidecar.acknowledged("tcp-shop-db-80", f"{B}:8081")
+    assert {ingress.tcp(TCP) for _ in range(16)} == {A}

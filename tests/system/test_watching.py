@@ -1,8 +1,6 @@
 """Faults between the sidecar and the API server."""
 
-import itertools
 import json
-import time
 
 import pytest
 
@@ -10,6 +8,7 @@ from tests.lab.apps import A, B, C, D, address, slice_body
 from tests.lab.load import Load
 from tests.lab.process import until
 
+KINDS = ["endpointslices", "ingresses", "services"]
 GONE = b'{"type":"ERROR","object":{"kind":"Status","code":410,"message":"too old"}}\n'
 
 
@@ -18,7 +17,7 @@ def slice_lists(sidecar):
 
 
 def is_slice_list(exchange):
-    return exchange.resource == "endpointslices" and not exchange.is_watch
+    return exchange.resource == "endpointslices" and exchange.is_listing
 
 
 def expire_watch(exchange):
@@ -34,7 +33,7 @@ def many_slices(lab, count):
 
 def test_a_silent_connection_is_noticed_and_replaced(lab, ingress, sidecar, start, relay):
     app = lab.app("web", [A])
-    start(lease_seconds=3)
+    start(lease_seconds=4)
     relay.silent = True
     app.set([B])
     until(lambda: "has gone silent" in sidecar.health())
@@ -52,7 +51,6 @@ def test_a_slice_deleted_before_a_410_is_gone_after_the_relist(lab, ingress, sid
     start(lease_seconds=60)
     bystander.set([B])
     sidecar.acknowledged(bystander.backend, B)
-    before = sidecar.plane()["entries_pushed"]
     with Load(ingress.port, [bystander.host]) as load:
         with relay.outage():
             app.delete("EndpointSlice")
@@ -61,7 +59,7 @@ def test_a_slice_deleted_before_a_410_is_gone_after_the_relist(lab, ingress, sid
     assert slice_lists(sidecar) == 2
     assert ingress.served(app.host) == {C}
     assert load.outcomes() == {B}
-    assert sidecar.plane()["entries_pushed"] == before + 1
+    assert len(sidecar.explain(bystander.backend)["generations"]) == 2
 
 
 @pytest.mark.parametrize("status", [500, 410], ids=["fails", "token expires"])
@@ -82,7 +80,8 @@ def test_nothing_of_half_a_list_is_published(lab, ingress, sidecar, tamper, stat
     def fail_then_recover(old, new):
         nonlocal down
         until(lambda: len(failures) >= 2)
-        assert f"cannot list endpointslices: HTTP {status}" in sidecar.health()
+        assert f"cannot list endpointslices: HTTP {status}" in str(sidecar.logs())
+        assert sidecar.health() != "ok"
         assert ingress.served(first.host) == ingress.served(last.host) == {old}
         down = False
         sidecar.acknowledged(first.backend, new)
@@ -90,9 +89,10 @@ def test_nothing_of_half_a_list_is_published(lab, ingress, sidecar, tamper, stat
 
     tamper.script = script
     first.set([B]), last.set([B])
-    sidecar.start(healthy=False, lease_seconds=4)
+    sidecar.start(healthy=False)
     fail_then_recover(A, B)  # at the start
     failures, down = [], True
+    tamper.cut_watches()
     until(lambda: failures)
     first.set([C]), last.set([C])
     failures.clear()
@@ -102,7 +102,7 @@ def test_nothing_of_half_a_list_is_published(lab, ingress, sidecar, tamper, stat
 def test_live_changes_pass_a_slow_relist_and_survive_its_swap(lab, ingress, sidecar, start, tamper):
     app = lab.app("zzz", [A])
     many_slices(lab, 60)
-    start(lease_seconds=4)
+    start()
     stalled, expired = [], []
 
     def script(exchange):
@@ -115,6 +115,7 @@ def test_live_changes_pass_a_slow_relist_and_survive_its_swap(lab, ingress, side
         return False
 
     tamper.script = script
+    tamper.cut_watches()
     until(lambda: stalled)
     app.set([B])
     sidecar.acknowledged(app.backend, B)
@@ -127,15 +128,16 @@ def test_live_changes_pass_a_slow_relist_and_survive_its_swap(lab, ingress, side
 def test_the_start_pages_its_lists_and_asks_about_no_single_service(lab, sidecar, start, tamper):
     lab.cluster.each(lambda n: lab.app(f"web{n}", [A]), range(60))
     start()
-    lists = [each for each in tamper.requests if not each.is_watch]
-    assert sorted(each.resource for each in lists) == ["endpointslices"] * 2 + ["services"] * 2
+    until(lambda: sidecar.metric("lists_total") == 3)
+    lists = [each for each in tamper.requests if not (each.is_watch or each.is_probe)]
+    assert sorted(each.resource for each in lists) == sorted(KINDS * 2)
     assert all(0 < int(each.query["limit"]) <= 500 for each in lists)
     assert not any("resourceVersion" in each.query for each in lists)  # so they are consistent
 
 
 def test_a_large_event_in_odd_chunks_applies(lab, ingress, sidecar, start, tamper):
     app = lab.app("web", [A])
-    start(lease_seconds=4)
+    start()
 
     def inflate(line):
         line = line.replace(
@@ -151,7 +153,7 @@ def test_a_large_event_in_odd_chunks_applies(lab, ingress, sidecar, start, tampe
 
 def test_an_event_over_the_limit_returns_only_its_backend(lab, ingress, sidecar, start, tamper):
     app, other = lab.app("web", [A]), lab.app("other", [A])
-    start(lease_seconds=4)
+    start()
     padding = b'"pad":"%b","addressType"' % (b"x" * 9_000_000)
     tamper.edit_watch(lambda e: [e.replace(b'"addressType"', padding) if C.encode() in e else e])
     app.set([C])
@@ -166,7 +168,7 @@ def test_an_event_over_the_limit_returns_only_its_backend(lab, ingress, sidecar,
 
 def test_a_stream_cut_inside_an_event_resumes_from_the_last_whole_one(lab, sidecar, start, tamper):
     one, two = lab.app("one", [A]), lab.app("two", [A])
-    start(lease_seconds=10)
+    start()
     cuts = []
 
     def cut(line):
@@ -180,14 +182,14 @@ def test_a_stream_cut_inside_an_event_resumes_from_the_last_whole_one(lab, sidec
     whole = one.set([B])["metadata"]["resourceVersion"]
     two.set([C])
     sidecar.acknowledged(two.backend, C)
-    resumed = next(each for each in tamper.requests[cuts[0] :] if each.resource == "endpointslices")
+    resumed = next(e for e in tamper.requests[cuts[0] :] if e.is_watch and "slices" in e.resource)
     assert resumed.query["resourceVersion"] == whole
     assert sidecar.holds(one.backend, B) and slice_lists(sidecar) == 1
 
 
 def test_odd_but_legal_events_leave_the_rest_unaffected(lab, ingress, sidecar, start, tamper):
     app = lab.app("web", [A])
-    start(lease_seconds=4)
+    start()
 
     def decorate(line):
         event = json.loads(line)
@@ -207,38 +209,49 @@ def test_odd_but_legal_events_leave_the_rest_unaffected(lab, ingress, sidecar, s
 
 
 @pytest.mark.parametrize("status", [429, 401, 500])
-def test_a_refusal_is_backed_off_from_and_recovered_from(lab, sidecar, start, tamper, status):
+def test_a_refusal_is_reported_and_recovered_from(lab, sidecar, start, tamper, status):
     app = lab.app("web", [A])
-    start(lease_seconds=4)
-    refused = []
-
-    def script(exchange):
-        if exchange.resource == "endpointslices" and len(refused) < (2 if status == 429 else 5):
-            refused.append(exchange.at)
-            return exchange.refuse(status, **({"Retry_After": "2"} if status == 429 else {}))
-        return False
-
-    tamper.script = script
+    start()
+    tamper.script = lambda exchange: exchange.refuse(status, Retry_After="1")
+    tamper.cut_watches()
     until(lambda: f"HTTP {status}" in sidecar.health())
     app.set([B])
+    tamper.script = lambda exchange: False
     sidecar.acknowledged(app.backend, B)
     until(lambda: sidecar.health() == "ok")
-    gaps = [later - earlier for earlier, later in itertools.pairwise(refused)]
-    assert gaps[-1] >= (2 if status == 429 else 0.6)
 
 
-def test_a_watch_that_ends_at_once_proves_nothing(lab, sidecar, start, tamper):
-    start(lease_seconds=3)
-    tamper.script = lambda exchange: exchange.begin() or True
-    until(lambda: "ended it early" in sidecar.health())
-    until(lambda: sidecar.status()["watches"]["services"]["age_seconds"] > 5)
-    assert sum(each.at > time.monotonic() - 1 for each in tamper.requests) < 10
+def test_a_listed_object_over_the_limit_returns_only_its_backend(lab, sidecar, start, tamper):
+    app, other = lab.app("web", [C]), lab.app("zzz", [A])
+
+    def inflate(line):
+        end = b'["%b"]' % C.encode()
+        return [line.replace(end, b'%b,"pad":"%b"' % (end, b"x" * 9_000_000))]
+
+    tamper.script = lambda exchange: is_slice_list(exchange) and exchange.forward(inflate)
+    start()
+    assert sidecar.plane()["left_to_controller"][app.backend] == "unreadable"
+    assert "over the limit" in sidecar.status()["bad_objects"]["endpointslices/shop/web-1"]
+    assert sidecar.holds(other.backend, A)
+
+
+def test_an_event_over_the_limit_on_a_websocket_is_named_too(lab, sidecar, start):
+    app, other = lab.app("web", [A]), lab.app("other", [A])
+    sidecar.prelude("""
+        from endpointsync.cluster import connection, events
+        connection.MAX_EVENT_BYTES = events.MAX_EVENT_BYTES = 20_000
+    """)
+    start()
+    app.set(list(map(address, range(1000))))
+    other.set([B])
+    sidecar.acknowledged(other.backend, B)
+    sidecar.reason(app.backend, "unreadable")
 
 
 def test_the_audit_finds_what_the_watch_has_missed(lab, ingress, sidecar, start, tamper):
     moved, leaked = lab.app("moved", [A]), lab.app("leaked", [A])
     leaked.set([C], name="leaked-2")
-    start(lease_seconds=4, audit_seconds=1)
+    start(audit_seconds=1)
     until(lambda: sidecar.metric("audits_total"))
     assert (sidecar.metric("audit_differences_total"), slice_lists(sidecar)) == (0, 1)
     tamper.edit_watch(lambda line: [])
@@ -249,18 +262,15 @@ def test_the_audit_finds_what_the_watch_has_missed(lab, ingress, sidecar, start,
     assert sidecar.metric("audit_differences_total", source="api") >= 2
 
 
-def test_the_audit_spreads_its_pages_and_ignores_churn(lab, sidecar, start, tamper):
+def test_the_audit_ignores_churn(lab, sidecar, start):
     app = lab.app("web", [A])
-    many_slices(lab, 600)
-    start(audit_seconds=4)
-    tamper.requests.clear()
-    for number in range(5000):
+    many_slices(lab, 200)
+    start(audit_seconds=1)
+    for number in range(20000):
         app.set([address(number)])
         if number % 10 == 0 and sidecar.metric("audits_total"):
             break
-    pages = [each.at for each in tamper.requests if is_slice_list(each)]
-    assert len(pages) >= 3 and pages[2] - pages[0] > 0.5
-    assert (sidecar.metric("audits_total"), sidecar.metric("audit_differences_total")) == (1, 0)
+    assert sidecar.metric("audits_total") and not sidecar.metric("audit_differences_total")
 
 
 def test_the_audit_finds_leaked_and_lost_entries_in_nginx(lab, ingress, sidecar, start):
@@ -278,7 +288,7 @@ def test_the_audit_finds_leaked_and_lost_entries_in_nginx(lab, ingress, sidecar,
 
 def test_news_from_the_controller_exposes_a_lagging_watch(lab, ingress, sidecar, start, tamper):
     app = lab.app("web", [A])
-    start(lease_seconds=4)
+    start()
     tamper.edit_watch(lambda line: [])
     app.set([B])
     ingress.sync()

@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpointsync.cluster import events
+from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.events import BrokenStream, Event, EventReader
-from endpointsync.cluster.watch import ApiError, Watcher
+from endpointsync.cluster.mirror import Listing, Mirror
 from endpointsync.compute import catalog, objects
 from endpointsync.compute.cache import Store
 from endpointsync.compute.objects import Kind
 from tests.fuzz import FUZZ, JSON
-from tests.lab.apps import A, endpoint, slice_body
+from tests.lab.apps import A, endpoint, ingress_body, slice_body
 
 SLICE = slice_body("shop", "web", "web-1", [endpoint(A, zone="a")], [{"name": "x", "port": 80}])
 SLICE["metadata"] |= {"resourceVersion": "7", "annotations": {"note": "€ \n }{"}}
@@ -23,6 +24,8 @@ SERVICE = {
     "metadata": SLICE["metadata"],
     "spec": {"clusterIP": "None", "selector": {"a": "b"}, "ports": [{"port": 1, "targetPort": 2}]},
 }
+INGRESS = ingress_body("shop", "web", "web.test", "web", 80, {"canary": "true", "canary-weight": 5})
+INGRESS["metadata"]["resourceVersion"] = "7"
 LINE = json.dumps({"type": "ADDED", "object": SLICE}, ensure_ascii=False).encode() + b"\n"
 
 
@@ -74,7 +77,10 @@ def test_damaged_bytes_read_the_same_in_any_chunks(at, removed, inserted, size):
 
 
 @FUZZ
-@given(st.data(), st.sampled_from([(Kind.SLICE, SLICE), (Kind.SERVICE, SERVICE)]))
+@given(
+    st.data(),
+    st.sampled_from([(Kind.SLICE, SLICE), (Kind.SERVICE, SERVICE), (Kind.INGRESS, INGRESS)]),
+)
 def test_a_damaged_event_leaves_other_objects_alone(data, sample):
     kind, raw = sample
     store = Store()
@@ -84,9 +90,31 @@ def test_a_damaged_event_leaves_other_objects_alone(data, sample):
     event = damage(data, {"type": data.draw(kinds), "object": raw})
     with contextlib.suppress(BrokenStream, ApiError):
         for each in EventReader().feed(json.dumps(event).encode() + b"\n"):
-            Watcher(None, kind, None, store, lambda *_: None)._apply(each)
+            Mirror(kind, store, lambda *_: None, objects.ANNOTATION_PREFIX).apply(each)
     assert store.objects[kind]["other/one"] is bystander
     assert all(each.readable or each.problem for each in store.objects[kind].values())
+
+
+def at(name, resource_version):
+    return {"metadata": {"namespace": "a", "name": name, "resourceVersion": str(resource_version)}}
+
+
+async def test_neither_a_listing_nor_an_event_takes_an_object_backwards():
+    store, listing = Store(), Listing()
+    mirror = Mirror(Kind.SLICE, store, lambda *_: None, "")
+    listing.position = "10"
+    with mirror.recording() as delivered:
+        mirror.apply(Event("ADDED", at("gone-by-10", 3)))
+        await mirror.add_page(listing, [at("changed-later", 4), at("deleted-later", 5), at("x", 9)])
+        mirror.apply(Event("MODIFIED", at("changed-later", 11)))
+        mirror.apply(Event("DELETED", at("deleted-later", 12)))
+        await mirror.swap_in(listing, delivered)
+    assert not mirror.apply(Event("MODIFIED", at("x", 8)))
+    cached = store.objects[Kind.SLICE]
+    assert {k: v.resource_version for k, v in cached.items()} == {
+        "a/changed-later": "11",
+        "a/x": "9",
+    }
 
 
 BACKEND = {"name": "one", "service": SERVICE, "endpoints": [{"address": A, "port": "80"}]}

@@ -1,49 +1,29 @@
 """The lease, the outbox and the pusher that drives them."""
 
 import asyncio
-import json
 import math
-import time
 
 import pytest
 
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
 from endpointsync.dataplane.lease import Lease, Phase
-from endpointsync.dataplane.nginx import NginxError, Reply
 from endpointsync.dataplane.outbox import UNSURE, Outbox
 from endpointsync.dataplane.plane import Plane
 from endpointsync.dataplane.push import Stance
 from tests.lab.apps import A, B, C, address
 from tests.unit.clock import running
+from tests.unit.fakes import Nginx
 from tests.unit.world import SPEC, World
 
 NAME = "a-dns-53"
 STICKY = {"sessionAffinityConfig": {"name": "cookie"}}
 
 
-class Nginx:
-    """Accepts every request, and keeps a lease."""
-
-    def __init__(self):
-        self.writer, self.ends_at, self.routes, self.unreadable = "", 0, [], False
-
-    async def call(self, route, message=None):
-        self.routes.append(route)
-        if route == "claim":
-            self.writer = message["writer"]
-        if route in ("claim", "push"):
-            self.ends_at = time.monotonic() + message["lease_ms"] / 1000
-        left = max(0, int((self.ends_at - time.monotonic()) * 1000))
-        return Reply(True, "0", self.writer, 1, 0, left, "post", 0, 0, 0, 0, 1, 1, [])
-
-    async def catalog(self):
-        return json.dumps([{"name": NAME, "service": {"spec": SPEC}}])
-
-    async def entries(self):
-        if self.unreadable:
-            raise NginxError("failed", "unreadable")
-        return {}
+def nginx_with_a_post():
+    nginx = Nginx()
+    nginx.post([{"name": NAME, "service": {"spec": SPEC}}])
+    return nginx
 
 
 def world_with(pods, **definition):
@@ -148,7 +128,7 @@ def test_an_entry_without_room_is_tried_again_after_five_seconds():
 
 @pytest.mark.parametrize(("stance", "requests"), [(Stance.HOLD, ["push"]), (Stance.WATCH, [])])
 async def test_a_change_wakes_only_a_pusher_with_a_lease(stance, requests):
-    world, nginx = world_with([A]), Nginx()
+    world, nginx = world_with([A]), nginx_with_a_post()
     plane = Plane("http", world.snapshot, nginx, lambda: stance)
     async with running(plane.pusher.run(), plane.follow_catalog()):
         await asyncio.sleep(5.5)
@@ -160,7 +140,7 @@ async def test_a_change_wakes_only_a_pusher_with_a_lease(stance, requests):
 
 
 async def test_a_lease_whose_entries_cannot_be_read_ends_and_is_claimed_anew():
-    nginx = Nginx()
+    nginx = nginx_with_a_post()
     nginx.unreadable = True
     plane = Plane("http", world_with([A]).snapshot, nginx, lambda: Stance.HOLD)
     async with running(plane.pusher.run(), plane.follow_catalog()):

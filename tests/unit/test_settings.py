@@ -1,10 +1,12 @@
 import re
+import shutil
 
 import pytest
 
 from endpointsync.config import live, settings
 from endpointsync.config.settings import Address, Settings, SettingsError
 from tests.lab import ROOT
+from tests.lab.kubelet import project
 
 
 def load(**values):
@@ -78,3 +80,38 @@ def test_the_docs_give_every_setting_with_its_default():
         else:
             assert actual in (None, frozenset())
         assert (is_live == "yes") == (field in settings.LIVE)
+
+
+@pytest.mark.parametrize(
+    ("steps", "modes"),
+    [
+        ([{"MODE": "shadwo"}, {"MODE": "enforce"}, {"MODE": "shadwo"}], "shadow enforce enforce"),
+        ([{}, {"MODE": "shadwo"}, {}], "enforce shadow enforce"),
+        ([{"MODE": "enforce"}, {}, {"MODE": "shadwo"}], "enforce enforce shadow"),
+        ([{"MODE": "enforce", "DENY_NAMESPACES": "a*"}, {"MODE": "enforce"}], "shadow enforce"),
+        ([{"ALLOW_NAMESPACES": "a"}, {"ALLOW_NAMESPACES": "a*"}], "enforce enforce"),
+        ([{"MODE": "off", "ALLOW_NAMESPACES": "a*"}], "off"),
+        ([{"LEASE_SECONDS": "soon"}], "enforce"),
+        ([None, {}, None], "shadow enforce enforce"),
+    ],
+)
+def test_a_limit_without_a_valid_value_to_go_back_to_does_not_enforce(tmp_path, steps, modes):
+    directory, once_valid = tmp_path / "live", set()
+    current = base = load(CONFIG_DIR=str(directory))
+    for files, mode in zip(steps, modes.split(), strict=True):
+        shutil.rmtree(directory, ignore_errors=True)
+        if files is not None:
+            project(directory, files)
+        current, _ = live.read(base, current, once_valid)
+        assert current.mode == mode
+
+
+def test_the_variables_of_a_service_that_is_named_like_us_are_ignored():
+    links = {"SERVICE_HOST": "198.19.0.1", "SERVICE_PORT": "80", "SERVICE_PORT_HTTP": "80"}
+    links |= {"PORT": "tcp://198.19.0.1:80", "PORT_80_TCP": "tcp://198.19.0.1:80"}
+    links |= {"PORT_80_TCP_ADDR": "198.19.0.1"}
+    names = ("ENDPOINTSYNC", "ENDPOINTSYNC_STREAM")
+    environ = {f"{name}_{key}": value for name in names for key, value in links.items()}
+    assert settings.from_environment(environ) == (load(), [])
+    ours = environ | {"ENDPOINTSYNC_STREAM_PORT": "10272"}
+    assert settings.from_environment(ours)[0].stream_port == 10272

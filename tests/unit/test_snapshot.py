@@ -78,11 +78,8 @@ def test_a_list_is_not_kept_if_the_controller_has_moved_on_first():
 
 def test_an_expired_backend_leaves_nothing_behind():
     world = World()
-    empty = {
-        name: len(value)
-        for name, value in vars(world.snapshot).items()
-        if name[0] == "_" and hasattr(value, "__len__")
-    }
+    empty = [name for name, value in vars(world.snapshot).items() if value in ({}, [])]
+    empty.remove("pending")
     world.service("a/web", SPEC)
     world.post("a-web-53", SPEC)
     world.snapshot.depart("a-web-53", 10)

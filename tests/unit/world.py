@@ -20,17 +20,19 @@ SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
 class World:
     def __init__(self, stream=False):
         self.snapshot = Snapshot(Store(), Rules(), stream)
+        self.resource_version = 0
 
     def put(self, kind, key, raw):
-        parsed = raw and objects.parse(kind, raw, key, "1")
+        self.resource_version += 1
+        parsed = raw and objects.parse(kind, raw, key, str(self.resource_version))
         for service in self.snapshot.store.put(kind, key, parsed):
             self.snapshot.touch(kind, service, 0)
 
     def service(self, key, spec):
         self.put(Kind.SERVICE, key, spec and {"metadata": {}, "spec": spec})
 
-    def pods(self, key, pods):
-        self.put(Kind.SLICE, f"{key}-1", slice_body(*key.split("/"), "", pods, SLICE_PORTS))
+    def pods(self, key, pods, part=1):
+        self.put(Kind.SLICE, f"{key}-{part}", slice_body(*key.split("/"), "", pods, SLICE_PORTS))
 
     def post(self, name, spec, *pods, **more):
         listed = [{"address": pod, "port": "1053"} for pod in pods]

@@ -1,5 +1,6 @@
 -- Stand-in for the host's HTTP balancer. It has the names that we attach to, and these quirks:
 --  * it polls each second, and misses a post made in the same second as the last one it read;
+--  * it drops every backend if it syncs when its dict has lost the post;
 --  * it brackets IPv6 addresses in place, and drops a backend whose list is empty;
 --  * a request keeps the balancer that it began with;
 --  * it goes on syncing a backend that once was ExternalName, and yields while it does.
@@ -42,7 +43,13 @@ end
 
 local function sync_backends()
   local posted_at = configuration.get_raw_backends_last_synced_at()
-  local text = posted_at > backends_last_synced_at and configuration.get_backends_data()
+  if posted_at <= backends_last_synced_at then
+    return
+  end
+  local text = configuration.get_backends_data()
+  if not text then
+    balancers = {}
+  end
   local backends = text and cjson.decode(text)
   if backends then
     local listed = {}

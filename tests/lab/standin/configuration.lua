@@ -20,7 +20,9 @@ function _M.call()
   end
   ngx.req.read_body()
   ngx.update_time()
-  assert(data:set("backends", ngx.req.get_body_data()))
+  if not data:set("backends", ngx.req.get_body_data()) then
+    return ngx.exit(400) -- the dict has lost the last post too
+  end
   data:set("posted_at", ngx.time())
   ngx.status = 201
 end

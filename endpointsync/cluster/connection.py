@@ -1,0 +1,199 @@
+"""One watch request, on a connection of its own.
+
+Over WebSocket it is pinged, so a silent path shows within seconds and without a request. Where a
+proxy refuses that, a plain watch does the same job, and TCP keep-alive finds a dead path.
+"""
+
+import asyncio
+import contextlib
+import math
+import random
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType
+
+from endpointsync.cluster import events
+from endpointsync.cluster.api import Api, ApiError, collection, new_session, refusal, retry_after
+from endpointsync.cluster.events import MAX_EVENT_BYTES, BrokenStream, Event, EventReader
+from endpointsync.compute.objects import Kind
+from endpointsync.support import logs
+
+# Each new watch queues for a seat and is audited, and an established one is neither.
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 900, 1800
+_OPENING_SECONDS = 10
+_OVERTIME_SECONDS = 10
+_SERVERS_OWN_REFUSALS = (401, 429)  # a plain watch would fare no better
+POSITION_REFUSED = (400, 410, 422, 504)  # unreadable, too old, or from the future
+_PLAIN_SECONDS = 600  # before WebSocket gets another try
+_BRIEF_SECONDS, _BRIEF_WEBSOCKETS = 10, 3  # so many in a row, and a proxy is cutting them
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 3, socket.TCP_KEEPINTVL: 1, socket.TCP_KEEPCNT: 3}
+
+
+class NoWebSocket(ApiError):
+    """A plain watch may work where this one has not."""
+
+
+def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for option, value in _KEEP_ALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return connection
+
+
+class Connection:
+    """Open it, read its events, and close it. Every failure leaves as an ApiError."""
+
+    def __init__(self, api: Api, kind: Kind, namespace: str | None, websocket: bool) -> None:
+        self._api = api
+        self.action = f"watch {kind.plural}"
+        self._path = collection(kind, namespace)
+        self.websocket = websocket
+        self._seconds = random.randint(_SHORTEST_SECONDS, _LONGEST_SECONDS)
+        self._resources = contextlib.AsyncExitStack()
+        self._source: aiohttp.ClientWebSocketResponse | aiohttp.ClientResponse | None = None
+
+    async def open(self, position: str) -> None:
+        query = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": position,
+            "timeoutSeconds": str(self._seconds),
+        }
+        server, options = await self._api.addressing()
+        session = new_session(aiohttp.TCPConnector(socket_factory=_kept_alive))
+        await self._resources.enter_async_context(session)
+        try:
+            with self._api.failures(self.action):
+                async with asyncio.timeout(_OPENING_SECONDS):
+                    start = self._upgrade if self.websocket else self._get
+                    await start(session, server, {"params": query, **options})
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    async def read(self, apply: Callable[[Event], None], ping_seconds: Callable[[], float]) -> None:
+        """Returns when the server ends the watch."""
+        try:
+            await self._read(apply, ping_seconds)
+        except BrokenStream as error:  # an event is lost, as if our position had expired
+            raise ApiError(f"cannot {self.action}: {error}", 410) from error
+
+    async def _read(
+        self, apply: Callable[[Event], None], ping_seconds: Callable[[], float]
+    ) -> None:
+        assert self._source is not None
+        with self._api.failures(self.action):
+            async with asyncio.timeout(self._seconds + _OVERTIME_SECONDS):
+                if isinstance(self._source, aiohttp.ClientResponse):
+                    await self._read_lines(self._source, apply)
+                else:
+                    async for text in self._messages(self._source, ping_seconds):
+                        apply(events.decode(text))
+
+    async def _upgrade(
+        self, session: aiohttp.ClientSession, server: str, options: dict[str, Any]
+    ) -> None:
+        connecting = session.ws_connect(
+            server + self._path,
+            origin=server,  # the API server wants one
+            autoping=False,
+            max_msg_size=MAX_EVENT_BYTES,
+            timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
+            **options,
+        )
+        try:
+            self._source = await self._resources.enter_async_context(connecting)
+        except aiohttp.WSServerHandshakeError as error:
+            failure = ApiError if error.status in _SERVERS_OWN_REFUSALS else NoWebSocket
+            message = f"cannot {self.action}: HTTP {error.status}"
+            raise failure(message, error.status, retry_after(error.headers or {})) from error
+        except aiohttp.ClientConnectorError:
+            raise  # it came before the upgrade
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+            raise NoWebSocket(f"cannot {self.action}: the upgrade was cut off") from error
+
+    async def _get(
+        self, session: aiohttp.ClientSession, server: str, options: dict[str, Any]
+    ) -> None:
+        request = session.get(server + self._path, allow_redirects=False, **options)
+        self._source = response = await self._resources.enter_async_context(request)
+        if response.status != 200:
+            raise await refusal(response, self.action)
+
+    async def _read_lines(
+        self, response: aiohttp.ClientResponse, apply: Callable[[Event], None]
+    ) -> None:
+        reader = EventReader()
+        async for chunk in response.content.iter_any():
+            for event in reader.feed(chunk):
+                apply(event)
+        if reader.mid_event:
+            raise ApiError(f"cannot {self.action}: the stream was cut inside an event")
+
+    async def _messages(
+        self, source: aiohttp.ClientWebSocketResponse, ping_seconds: Callable[[], float]
+    ) -> AsyncIterator[str]:
+        while True:
+            try:
+                message = await source.receive(ping_seconds())
+            except TimeoutError:
+                await source.ping()
+                message = await source.receive(ping_seconds())
+            if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                yield message.data
+            elif message.type is WSMsgType.PING:
+                await source.pong(message.data)
+            elif message.type is WSMsgType.CLOSE:
+                return
+            elif getattr(message.data, "code", None) == WSCloseCode.MESSAGE_TOO_BIG:
+                # A plain watch can tell which object that is about, and skip it.
+                raise NoWebSocket(f"cannot {self.action}: an event is over the limit")
+            elif message.type is not WSMsgType.PONG:
+                raise ApiError(f"cannot {self.action}: the connection was cut")
+
+
+class Connector:
+    """Opens the watches of one kind: over WebSocket, unless that has lately not worked."""
+
+    def __init__(self, api: Api, kind: Kind, namespace: str | None) -> None:
+        self._api = api
+        self._kind = kind
+        self._namespace = namespace
+        self._plain_until = -math.inf
+        self._brief_websockets = 0
+
+    async def open(self, position: str) -> Connection:
+        if time.monotonic() < self._plain_until:
+            return await self._open(position, websocket=False)
+        try:
+            return await self._open(position, websocket=True)
+        except NoWebSocket as error:
+            connection = await self._open(position, websocket=False)
+            self._prefer_plain(error)
+            return connection
+
+    def ended(self, connection: Connection, failure: ApiError | None, seconds: float) -> None:
+        """A proxy may accept the upgrade, and then cut the connection or swallow the pings."""
+        if not connection.websocket:
+            return
+        cut_short = failure is not None and not failure.status and seconds < _BRIEF_SECONDS
+        self._brief_websockets = self._brief_websockets + 1 if cut_short else 0
+        if isinstance(failure, NoWebSocket) or self._brief_websockets >= _BRIEF_WEBSOCKETS:
+            self._prefer_plain(failure)
+
+    def _prefer_plain(self, cause: ApiError | None) -> None:
+        self._plain_until = time.monotonic() + _PLAIN_SECONDS
+        logs.info("watching without WebSocket", kind=self._kind.plural, cause=str(cause))
+
+    async def _open(self, position: str, websocket: bool) -> Connection:
+        connection = Connection(self._api, self._kind, self._namespace, websocket)
+        await connection.open(position)
+        return connection

@@ -1,0 +1,44 @@
+-- From an entry and the controller's definition to the endpoints that a backend may use.
+local identity = require("cjson.endpointsync.identity")
+local peers = require("cjson.endpointsync.peers")
+
+local NONE = {}
+
+local _M = {}
+
+-- Whether the entry is about the Service that this definition stands for.
+function _M.confirms(entry, definition)
+  local wanted = identity.of(definition)
+  for _, confirmed in ipairs(entry.identities) do
+    if confirmed == wanted then
+      return true
+    end
+  end
+  return false
+end
+
+-- The entry's ready pods. If this worker has other canary rules than those under which they have
+-- entered, as it does for up to a second around a post, only the pods that came with its own rules.
+function _M.ready(entry, definition)
+  local ready = peers.endpoints(entry.peers)
+  if entry.canary and definition.noServer and entry.canary ~= identity.canary_rules(definition) then
+    return (peers.divide(ready, definition.endpoints or NONE))
+  end
+  return ready
+end
+
+-- The terminating pods that the controller still lists.
+function _M.last_resort(entry, definition)
+  local found = {}
+  if entry.last_resort then
+    local allowed = peers.set(entry.last_resort)
+    for _, endpoint in ipairs(definition.endpoints or NONE) do
+      if allowed[peers.bare(endpoint.address)] then
+        found[#found + 1] = endpoint
+      end
+    end
+  end
+  return found
+end
+
+return _M

@@ -1,0 +1,117 @@
+"""An API server and an nginx in memory, for what happens when. system/ has the real ones."""
+
+import asyncio
+import collections
+import json
+import time
+
+from endpointsync.cluster import connection
+from endpointsync.cluster.api import Api, ApiError
+from endpointsync.cluster.events import Event
+from endpointsync.compute.objects import Kind
+from endpointsync.dataplane.nginx import NginxError, Reply
+
+
+class Nginx:
+    """Accepts every request, and keeps a lease."""
+
+    url = "fake"
+
+    def __init__(self):
+        self.writer, self.ends_at, self.routes, self.unreadable = "", 0, [], False
+        self.posts, self.stored = [""], {}
+
+    def post(self, backends):
+        self.posts.append(json.dumps(backends))
+
+    async def call(self, route, message=None):
+        self.routes.append(route)
+        if route == "claim":
+            self.writer = message["writer"]
+        if route == "push":
+            self.stored |= message["entries"]
+        if message is not None:
+            self.ends_at = time.monotonic() + message.get("lease_ms", 0) / 1000
+        left = max(0, int((self.ends_at - time.monotonic()) * 1000))
+        return Reply(True, "0", self.writer, 1, 0, left, str(len(self.posts)), *[0] * 6, [])
+
+    async def catalog(self):
+        return self.posts[-1]
+
+    async def entries(self):
+        if self.unreadable:
+            raise NginxError("failed", "unreadable")
+        return {}
+
+
+class Server(Api):
+    """`fault(verb)` may raise or hang. Each watch lasts as short a time as a real one can."""
+
+    def __init__(self):
+        super().__init__()
+        self.objects, self.revision = collections.defaultdict(dict), 1
+        self.requests, self.watches = [], []
+        self.lifetime = connection._SHORTEST_SECONDS
+
+    async def fault(self, verb):
+        pass
+
+    def write(self, kind, raw, deliver=True):
+        self.revision += 1
+        raw = raw | {"metadata": raw["metadata"] | {"resourceVersion": str(self.revision)}}
+        self.objects[kind][raw["metadata"]["name"]] = raw
+        for watch in self.watches if deliver else ():
+            if watch.kind is kind:
+                watch.queue.put_nowait(Event("MODIFIED", raw))
+
+    def cut(self, error):
+        for watch in self.watches:
+            watch.queue.put_nowait(error)
+
+    def times(self, verb, kind=Kind.SLICE):
+        return [at for at, *what in self.requests if what == [verb, kind.plural]]
+
+    async def request(self, verb, plural):
+        self.requests.append((time.monotonic(), verb, plural))
+        await asyncio.sleep(0.001)
+        await self.fault(verb)
+
+    async def get(self, action, path, query, seconds, lane):
+        with self.failures(action):
+            async with asyncio.timeout(seconds):
+                await self.request("probe", action.split()[1])
+        self.revision += 1  # in a real cluster, something is always being written
+        return {"metadata": {"resourceVersion": str(self.revision)}}, 0
+
+    async def pages(self, kind, namespace, lane, **selectors):
+        items, position = list(self.objects[kind].values()), str(self.revision)
+        for at in range(0, len(items) or 1, 100):
+            with self.failures(f"list {kind.plural}"):
+                async with asyncio.timeout(30):
+                    await self.request("read" if selectors else "list", kind.plural)
+            yield items[at : at + 100], position
+
+
+class Connection:
+    def __init__(self, server, kind, namespace, websocket):
+        self.server, self.kind, self.queue = server, kind, asyncio.Queue()
+        self.websocket, self.action = websocket, f"watch {kind.plural}"
+
+    async def open(self, position):
+        await self.server.request("watch", self.kind.plural)
+        self.server.watches.append(self)
+
+    async def close(self):
+        self.server.watches.remove(self)
+
+    async def read(self, apply, ping_seconds):
+        timer = asyncio.get_running_loop().call_later(
+            self.server.lifetime, self.queue.put_nowait, 0
+        )
+        try:
+            while item := await self.queue.get():
+                if isinstance(item, ApiError):
+                    raise item
+                apply(item)
+        finally:
+            timer.cancel()

@@ -1,0 +1,301 @@
+"""The whole engine on a fake clock: how often it asks, how long it waits, and when it yields."""
+
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from endpointsync.cluster import connection
+from endpointsync.cluster.api import ApiError
+from endpointsync.cluster.events import Event
+from endpointsync.cluster.own_pod import Controller
+from endpointsync.compute.objects import Kind
+from endpointsync.config.settings import Settings
+from endpointsync.runtime import engine
+from tests.lab.apps import A, B, C, slice_body
+from tests.unit import fakes
+from tests.unit.clock import running
+from tests.unit.world import SLICE_PORTS, SPEC
+
+WEB = "a-web-53"
+
+
+class Rig:
+    def __init__(self, monkeypatch, directory):
+        self.server, self.nginx = fakes.Server(), fakes.Nginx()
+        self.settings = Settings(lua_dir=directory)
+        monkeypatch.setattr(connection, "Connection", fakes.Connection)
+        monkeypatch.setattr(engine, "Channel", lambda *_: self.nginx)
+        metadata = {"namespace": "a", "name": "web"}
+        self.server.write(Kind.SERVICE, {"metadata": metadata, "spec": SPEC})
+        self.move(A)
+        self.post(A)
+        self.engine = engine.Engine(
+            self.server, Controller(None, "", "", None, None, ""), self.settings
+        )
+
+    def configure(self, **settings):
+        self.settings = self.settings.model_copy(update=settings)
+        self.engine.configure(self.settings)
+
+    def move(self, pod, deliver=True):
+        self.server.write(Kind.SLICE, slice_body("a", "web", "web-1", [pod], SLICE_PORTS), deliver)
+
+    def post(self, pod):
+        endpoints = [{"address": pod, "port": "1053"}]
+        self.nginx.post([{"name": WEB, "service": {"spec": SPEC}, "endpoints": endpoints}])
+
+    def fail(self, error, *verbs):
+        """Without an error, the requests hang."""
+
+        async def fault(verb):
+            if verb in verbs:
+                await asyncio.sleep(0 if error else 3600)
+                raise error
+
+        self.server.fault = fault
+
+    @property
+    def held(self):
+        """The pod in nginx's entry, or None if nginx uses the controller's list."""
+        entry = self.nginx.stored.get(WEB) if time.monotonic() < self.nginx.ends_at else None
+        return entry and entry["peers"].partition(":")[0]
+
+
+@pytest.fixture
+def rig(monkeypatch, tmp_path):
+    return Rig(monkeypatch, tmp_path)
+
+
+def gaps(times):
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+async def test_an_idle_replica_stays_fresh_within_its_budget(rig):
+    hours = 2
+    async with running(rig.engine.run()):
+        for _ in range(hours * 360):
+            await asyncio.sleep(10)
+            assert not rig.engine.stale and rig.held == A
+    watches = sum(verb == "watch" for _, verb, _ in rig.server.requests)
+    assert watches * 24 / hours <= 1000 / 2  # each may take two requests, if WebSocket is refused
+    assert len(rig.server.requests) / (hours * 60) < 30
+
+
+@pytest.mark.parametrize("error", [None, ApiError("HTTP 429", 429)], ids=["hangs", "429"])
+async def test_news_wins_two_seconds_after_we_see_it_if_no_read_answers(rig, error):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(1.5)
+        rig.fail(error, "read", "probe", "list")
+        watches = len(rig.server.times("watch"))
+        rig.move(B, deliver=False)
+        rig.post(B)
+        await asyncio.sleep(2)
+        assert rig.held == A
+        await asyncio.sleep(1.1)  # nginx is asked for posts once a second
+        assert rig.held is None and rig.engine.stale
+        assert len(rig.server.times("watch")) > watches
+        rig.fail(None)
+        await asyncio.sleep(25)
+        assert rig.held == B and not rig.engine.stale
+
+
+async def test_an_entry_outlasts_the_post_that_ends_it_until_workers_have_polled(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(1.5)
+        rig.nginx.post([{"name": WEB}])
+        while rig.engine.planes[0].snapshot.entry(WEB):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(1.1)
+        assert rig.held == A
+        await asyncio.sleep(0.2)
+        assert rig.held is None
+
+
+async def test_news_that_a_read_refutes_changes_nothing(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.post(C)
+        for _ in range(100):
+            await asyncio.sleep(0.1)
+            assert rig.held == A and not rig.engine.stale
+    assert rig.server.times("read")
+
+
+async def test_a_late_post_needs_no_read_but_a_controller_that_stays_behind_does(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.move(B)
+        rig.move(C)
+        rig.fail(ApiError("down"), "read", "probe", "list")
+        for held in (C, C, None):
+            rig.post(B)
+            await asyncio.sleep(3.3)
+            assert rig.held == held
+
+
+async def test_a_change_that_is_undone_behind_a_mute_watch_is_found_without_a_post(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.move(B)
+        rig.move(A, deliver=False)
+        await asyncio.sleep(0.1)
+        assert rig.held == B
+        await asyncio.sleep(rig.settings.lease_seconds)
+        assert rig.held == A
+
+
+async def test_lists_are_held_without_the_api_server_for_max_stale_seconds(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.fail(ApiError("down"), "read", "probe", "list", "watch")
+        rig.server.cut(ApiError("cut"))
+        await asyncio.sleep(55)
+        assert rig.held == A
+        await asyncio.sleep(6)
+        assert rig.held is None
+        rig.move(B, deliver=False)
+        rig.fail(None)
+        await asyncio.sleep(10)
+        assert rig.held == B and len(rig.server.times("list")) == 2
+
+
+@pytest.mark.parametrize(("before", "after"), [(300, 10), (300, 2), (2, 300)])
+async def test_a_new_lease_time_makes_nothing_stale(rig, before, after):
+    rig.configure(lease_seconds=before)
+    async with running(rig.engine.run()):
+        await asyncio.sleep(140)
+        rig.configure(lease_seconds=after)
+        for _ in range(300):
+            assert not rig.engine.stale and rig.held == A
+            await asyncio.sleep(0.1)
+    assert rig.nginx.routes.count("claim") == 1
+
+
+@pytest.mark.parametrize("retry_after", [0, 20])
+async def test_refusals_are_backed_off_from(rig, retry_after):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(10)
+        rig.fail(ApiError("refused", 429, retry_after), "watch", "probe")
+        rig.server.cut(ApiError("cut"))
+        await asyncio.sleep(120)
+    for verb in ("watch", "probe"):
+        assert min(gaps(rig.server.times(verb))[-4:]) >= max(retry_after, 3.75)
+
+
+async def test_watches_that_end_at_once_prove_nothing_and_slow_down(rig):
+    async with running(rig.engine.run()):
+        rig.server.lifetime = 0.01
+        await asyncio.sleep(30)
+        assert rig.engine.watchers[Kind.SLICE].proven_at in rig.server.times("list")
+        rig.fail(None, "list")
+        await asyncio.sleep(10)
+        assert rig.engine.stale and "ended it early" in rig.engine.watchers[Kind.SLICE].error
+    assert gaps(rig.server.times("watch"))[-1] >= 3.75
+
+
+async def test_watches_that_expire_at_once_do_not_cause_a_storm_of_listings(rig):
+    async with running(rig.engine.run()):
+        rig.fail(ApiError("too old", 410), "watch")
+        await asyncio.sleep(60)
+    assert 2 < len(rig.server.times("list")) < 25
+
+
+async def test_a_cluster_that_is_restored_to_an_earlier_state_is_listed_again(rig):
+    rig.server.revision = 1000
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.server.revision = 10
+        rig.move(B, deliver=False)
+        await asyncio.sleep(5)
+        assert rig.held == B
+        rig.move(C)
+        await asyncio.sleep(0.1)
+        assert rig.held == C
+
+
+async def test_the_watch_of_ingresses_is_replaced_after_we_have_been_blind(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.fail(None, "probe", "list")
+        await asyncio.sleep(20)
+        assert len(rig.server.times("watch", Kind.INGRESS)) == 1 < len(rig.server.times("watch"))
+        rig.fail(None)
+        await asyncio.sleep(60)
+        assert len(rig.server.times("watch", Kind.INGRESS)) == 2 and len(rig.server.watches) == 3
+
+
+async def test_a_doubted_watch_proves_nothing_and_its_backlog_is_listed(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.fail(ApiError("HTTP 429", 429), "probe", "watch")
+        rig.move(B, deliver=False)
+        await asyncio.sleep(70)
+        rig.fail(ApiError("HTTP 429", 429), "watch")
+        await asyncio.sleep(30)
+        assert rig.engine.stale and rig.held is None
+        rig.fail(None)
+        await asyncio.sleep(15)
+        assert rig.held == B
+
+
+async def test_a_straggling_event_does_not_cost_a_proof_but_a_lagging_watch_is_replaced(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(1)
+        for lag, watches in ((0.5, 1), (2.5, 2)):
+            rig.move(B, deliver=False)
+            probes = len(rig.server.times("probe"))
+            event = Event("MODIFIED", rig.server.objects[Kind.SLICE]["web-1"])
+            rig.server.revision += 1
+            while len(rig.server.times("probe")) == probes:
+                await asyncio.sleep(0.01)
+            probed_at = rig.server.times("probe")[-1]
+            await asyncio.sleep(lag)
+            (watch,) = [each for each in rig.server.watches if each.kind is Kind.SLICE]
+            watch.queue.put_nowait(event)
+            await asyncio.sleep(1.2)
+            assert len(rig.server.times("watch")) == watches
+            assert lag > 1 or rig.engine.watchers[Kind.SLICE].proven_at == probed_at
+
+
+async def test_websockets_that_are_cut_at_once_give_way_to_plain_watches(rig):
+    async with running(rig.engine.run()):
+        for _ in range(3):
+            await asyncio.sleep(6)
+            assert all(each.websocket for each in rig.server.watches)
+            rig.server.cut(ApiError("cut"))
+        await asyncio.sleep(6)
+        assert [each.websocket for each in rig.server.watches] == [False] * 3
+
+
+async def test_a_lasting_difference_is_not_read_for_ever(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.move(B)
+        await asyncio.sleep(440)
+    assert 250 < max(rig.server.times("read")) - min(rig.server.times("read")) < 305
+
+
+async def test_forbidden_ingresses_are_asked_for_rarely(rig):
+    request = rig.server.request
+
+    async def forbid(verb, plural):
+        await request(verb, plural)
+        if plural == "ingresses":
+            raise ApiError("no permission", 403)
+
+    rig.server.request = forbid
+    async with running(rig.engine.run()):
+        await asyncio.sleep(1000)
+        assert rig.held == A and not rig.engine.stale
+    assert len(rig.server.times("list", Kind.INGRESS)) == 4
+
+
+async def test_the_audit_spreads_its_pages(rig):
+    for number in range(999):
+        rig.server.write(Kind.SLICE, slice_body("a", "none", f"none-{number}", [], []))
+    async with running(rig.engine.run()):
+        await asyncio.sleep(890)
+    audited = rig.server.times("list")[10:]
+    assert len(audited) == 10 and min(gaps(audited)) >= 120 / 10 * 0.75
