@@ -1,0 +1,170 @@
+"""Compares the two pods' responses to one scenario, request by request.
+
+Ours offends when it fails a request that stock serves, or reaches a pod that was withdrawn. Each
+offence is either explained by one of the causes below, or it loses the scenario.
+"""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+from tests.lab.duel.traffic import PAUSE_SECONDS
+
+POLL_SECONDS = 1.3  # each worker takes up a post at a moment of its own, within a second
+NOTICE_SECONDS = 1.5  # from a Pod's change to its slice's, on a busy machine
+SYNC_SECONDS = 3.4  # the least time between two posts
+BLIND_SECONDS = 5
+
+FAILED, WITHDRAWN = "failed where stock served", "reached a withdrawn pod"
+STOCK_MISUSED = "stock used a pod that was unready or no longer the Service's"
+STOCK_TOO = "stock did the same within a poll"
+OUT_OF_STEP = "the two controllers were out of step"
+UNPOLLED = "the workers took up a post at different moments"
+UNKNOWN = "the controller had just added the backend, with an outdated list"
+BLIND = "we were blind"
+
+
+class Verdict(NamedTuple):
+    tally: collections.Counter  # of requests
+    offences: list  # (pair, kind), unexplained
+    longest_blind: float  # seconds of offences in a row
+
+    @property
+    def lost(self):
+        return bool(self.offences)
+
+
+def has_failed(answer):
+    return isinstance(answer.outcome, int)
+
+
+class Judge:
+    """`blind` and `held` are the spans in which our path had a fault, and the controllers stood."""
+
+    def __init__(self, stage, pairs, posts, blind=(), held=()):
+        self.stage, self.pairs, self.posts = stage, pairs, posts
+        self.blind, self.held = blind, held
+
+    def verdict(self):
+        tally = collections.Counter(requests=len(self.pairs))
+        offences, shared, blind = [], [], []
+        for pair in self.pairs:
+            tally["stock failed"] += has_failed(pair.stock)
+            tally["ours failed"] += has_failed(pair.ours)
+            tally["stock reached a withdrawn pod"] += self._misuses(pair, pair.stock)
+            tally["ours reached a withdrawn pod"] += self._misuses(pair, pair.ours)
+            if not (kind := self._offence(pair)):
+                continue
+            cause = self._cause(pair, kind)
+            tally[f"{kind}: {cause or 'UNEXPLAINED'}"] += 1
+            if cause is None:
+                offences.append((pair, kind))
+            elif cause == STOCK_TOO and kind == FAILED:
+                shared.append((pair, kind))
+            elif cause == BLIND and (kind == FAILED or not _within(self.held, pair)):
+                blind.append((pair, kind))  # a controller that stands has no news to give us
+        # Where both fail, chance decides who does when. It does not make ours fail more for long.
+        only_stock = sum(has_failed(p.stock) and not has_failed(p.ours) for p in self.pairs)
+        if len(shared) > only_stock + POLL_SECONDS / PAUSE_SECONDS:
+            offences += shared
+        runs = _runs(blind)
+        spans = [run[-1][0].began - run[0][0].began for run in runs]
+        for run, span in zip(runs, spans, strict=True):
+            offences += run if span > BLIND_SECONDS else []
+        return Verdict(tally, offences, max(spans, default=0))
+
+    def _pod(self, pair, answer):
+        return None if has_failed(answer) else self.stage.pod_at(answer.outcome, pair.ended)
+
+    def _misuses(self, pair, answer):
+        if has_failed(answer):
+            return False
+        pod = self._pod(pair, answer)
+        return pod is None or pod.is_withdrawn(
+            answer.backend, pair.began - NOTICE_SECONDS, pair.ended
+        )
+
+    def _offence(self, pair):
+        if has_failed(pair.ours) and not has_failed(pair.stock):
+            return FAILED
+        return WITHDRAWN if self._misuses(pair, pair.ours) else None
+
+    def _cause(self, pair, kind):
+        near = [each for each in self.pairs if abs(each.began - pair.began) <= POLL_SECONDS]
+        if kind == FAILED:
+            pod = self._pod(pair, pair.stock)
+            if pod is None or pod.disowned_at < pair.ended:
+                return STOCK_MISUSED
+            if any(pod.is_withdrawn(pair.stock.backend, each.began, each.began) for each in near):
+                return STOCK_MISUSED
+            if any(has_failed(each.stock) for each in near):
+                return STOCK_TOO
+            if self._unpolled(pair, pod):
+                return UNPOLLED
+            if self._out_of_step(pair):
+                return OUT_OF_STEP
+        elif self._just_added(pair):
+            return UNKNOWN
+        if not _within(self.blind, pair):
+            return None
+        if kind == WITHDRAWN and any(each.stock.outcome == pair.ours.outcome for each in near):
+            return STOCK_TOO
+        return BLIND
+
+    def _unpolled(self, pair, pod):
+        """Whether the two workers may have had different posts, of which ours lacked the backend,
+        or the terminating pod that stock used."""
+        posts, name = self.posts[1], pair.ours.backend
+        around = posts.between(pair.began - POLL_SECONDS, pair.ended + POLL_SECONDS)
+        if not all(name in post for post in around):
+            return pair.ours.outcome == 503
+        lately = posts.between(pair.began - POLL_SECONDS, pair.ended + 3 * PAUSE_SECONDS)
+        return pod.terminating_at < pair.ended and any(
+            pod.address not in post[name][0] for post in lately
+        )
+
+    def _just_added(self, pair):
+        """Whether the pod came with the backend's first post. If its Service was gone by then, the
+        backend stays with the controller, and so with that list until the next post."""
+        posts = self.posts[1].between(pair.began - SYNC_SECONDS - POLL_SECONDS, pair.ended)
+        return any(
+            pair.ours.backend not in earlier
+            and pair.ours.outcome in later.get(pair.ours.backend, [()])[0]
+            for earlier, later in itertools.pairwise(posts)
+        )
+
+    def _out_of_step(self, pair):
+        """Whether our own controller gave another route, or a list that stock's did not have."""
+        if pair.stock.backend != pair.ours.backend:
+            return True
+        span = (pair.began - POLL_SECONDS, pair.ended)
+        stock, ours = (
+            {post.get(pair.ours.backend) for post in posts.between(*span)} for posts in self.posts
+        )
+        return bool(ours - stock)
+
+
+def _within(spans, pair):
+    return any(start <= pair.ended and pair.began <= end for start, end in spans)
+
+
+def _runs(offences):
+    """Offences in a row, which are those with less than a second between them."""
+    runs = [offences[:1]] if offences else []
+    for earlier, later in itertools.pairwise(offences):
+        if later[0].began - earlier[0].began > 1:
+            runs.append([])
+        runs[-1].append(later)
+    return runs
+
+
+def account(stage, verdict):
+    """A scenario's steps, with the first and last offence of each kind among them."""
+    lines = list(stage.story)
+    for kind in {kind for _, kind in verdict.offences}:
+        pairs = [pair for pair, its in verdict.offences if its == kind]
+        for pair in {pairs[0], pairs[-1]}:
+            text = f"ours {pair.ours.outcome}, stock {pair.stock.outcome}, on {pair.ours.backend}"
+            lines.append((pair.began, f"!! {kind} ({len(pairs)} times): {text}"))
+    start = next(at for at, text in lines if text.startswith("--"))
+    return "\n".join(f"  {at - start:6.2f} {text}" for at, text in sorted(lines))

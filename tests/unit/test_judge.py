@@ -1,0 +1,54 @@
+"""The duel's judge, on made-up responses: it must convict, and excuse only what it names."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.lab.apps import A, B
+from tests.lab.duel.judge import Judge
+from tests.lab.duel.stage import Pod
+from tests.lab.duel.traffic import Answer, Pair, Posts
+
+ALWAYS = [(0, 99)]
+
+
+def is_lost(
+    stock, ours, seconds=2, withdrawn=None, our_post=(A,), stock_fails_too=False, **conditions
+):
+    """From second 10 on, each side gives this outcome for a while."""
+    pods = {address: Pod("pod", address, "app") for address in (A, B)}
+    if withdrawn:
+        pods[withdrawn].withdrawals.append([0, 99, ""])
+    posts = Posts(), Posts()
+    for each, listed in zip(posts, ((A,), our_post), strict=True):
+        each.add([{"name": "web", "endpoints": [{"address": a} for a in listed]}], 0)
+    times = [10 + tenth / 10 for tenth in range(seconds * 10)]
+    pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web")) for at in times]
+    if stock_fails_too:
+        pairs[::10] = [each._replace(stock=each.ours) for each in pairs[::10]]
+    stage = SimpleNamespace(pod_at=lambda address, _: pods.get(address))
+    return Judge(stage, pairs, posts, **conditions).verdict().lost
+
+
+@pytest.mark.parametrize(
+    ("stock", "ours", "more", "lost"),
+    [
+        (A, B, {}, False),
+        (502, 503, {}, False),
+        (A, 503, {}, True),
+        (A, 502, {}, True),
+        (A, 502, {"stock_fails_too": True, "seconds": 1}, False),
+        (A, 502, {"stock_fails_too": True, "seconds": 3}, True),
+        (A, 503, {"withdrawn": A}, False),
+        (A, 503, {"our_post": ()}, False),
+        (A, B, {"withdrawn": B}, True),
+        (B, B, {"withdrawn": B}, True),
+        (A, "198.18.9.9", {}, True),
+        (A, 503, {"blind": ALWAYS}, False),
+        (A, 503, {"blind": ALWAYS, "seconds": 6}, True),
+        (A, 503, {"blind": ALWAYS, "held": ALWAYS, "seconds": 6}, True),
+        (A, B, {"blind": ALWAYS, "withdrawn": B, "seconds": 6}, True),
+    ],
+)
+def test_the_verdict(stock, ours, more, lost):
+    assert is_lost(stock, ours, **more) == lost
