@@ -219,7 +219,7 @@ class Backend:
 
     def _last_resort(self, service: str, kept: Reason | None, store: Store, sight: Sight) -> str:
         addresses: set[str] = set()
-        if sight.blind and self.history.differs:  # any pod that we dropped may be back
+        if sight.blind and (kept or self.history.differs):  # any pod that we dropped may be back
             addresses = set(map(peers.address_of, self.definition.peers.split()))
         if self._leftovers is not None or leftovers.terminating(self._slices):
             tracked = self._track_leftovers(service, store)

@@ -18,7 +18,7 @@ from endpointsync.compute.catalog import Definition
 from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.resolve import Rules
-from endpointsync.compute.result import Entry
+from endpointsync.compute.result import Entry, Kept
 
 # The post that we find at our start, and the one that the controller may be working on then.
 _POSTS_BEFORE_US = 2
@@ -107,9 +107,9 @@ class Snapshot:
         if sight == self._sight:
             return
         self._sight = sight
-        canaries = [name for name, each in self.backends.items() if each.definition.canary]
-        for name in (*self.contested, *canaries):
-            self.refresh(name, now, rebind=False)
+        for name, backend in self.backends.items():
+            if backend.contested or backend.definition.canary or isinstance(backend.result, Kept):
+                self.refresh(name, now, rebind=False)
 
     def expire(self, departed_before: float) -> None:
         for name in [n for n, at in self.departed.items() if at <= departed_before]:

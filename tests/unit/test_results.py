@@ -107,8 +107,10 @@ def test_a_kept_list_outlasts_its_slices_going_one_by_one():
         assert world.outcome(WEB) == f"{A}:1053 {B}:1053"
 
 
-def test_while_blind_every_pod_that_the_controller_lists_is_a_last_resort():
+@pytest.mark.parametrize("ports", [PORTS, []], ids=["fresh", "kept"])
+def test_while_blind_every_pod_that_the_controller_lists_is_a_last_resort(ports):
     world = serving(A)
+    world.service("a/web", SELECTING | {"ports": ports})
     world.pods("a/web", [endpoint(A, UNREADY)])
     for blind, expected in ((True, {A}), (False, set())):
         world.snapshot.set_sight(Sight(blind), 0)

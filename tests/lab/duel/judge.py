@@ -8,7 +8,7 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from tests.lab.duel.traffic import PAUSE_SECONDS
+from tests.lab.duel.traffic import PAUSE_SECONDS, Posted
 
 POLL_SECONDS = 1.3  # each worker takes up a post at a moment of its own, within a second
 NOTICE_SECONDS = 1.5  # from a Pod's change to its slice's, on a busy machine
@@ -105,6 +105,8 @@ class Judge:
                 return OUT_OF_STEP
         elif self._just_added(pair):
             return UNKNOWN
+        elif self._posted_as_canary(pair) == [False, True]:
+            return OUT_OF_STEP
         if not _within(self.blind, pair):
             return None
         if kind == WITHDRAWN and any(each.stock.outcome == pair.ours.outcome for each in near):
@@ -120,7 +122,7 @@ class Judge:
             return pair.ours.outcome == 503
         lately = posts.between(pair.began - POLL_SECONDS, pair.ended + 3 * PAUSE_SECONDS)
         return pod.terminating_at < pair.ended and any(
-            pod.address not in post[name][0] for post in lately
+            pod.address not in post[name].addresses for post in lately
         )
 
     def _just_added(self, pair):
@@ -129,9 +131,21 @@ class Judge:
         posts = self.posts[1].between(pair.began - SYNC_SECONDS - POLL_SECONDS, pair.ended)
         return any(
             pair.ours.backend not in earlier
-            and pair.ours.outcome in later.get(pair.ours.backend, [()])[0]
+            and pair.ours.outcome in later.get(pair.ours.backend, Posted()).addresses
             for earlier, later in itertools.pairwise(posts)
         )
+
+    def _posted_as_canary(self, pair):
+        """For each controller, whether it had itself given the pod a canary's weight. One that has
+        stood still can catch up on slices before it does on Ingresses."""
+
+        def has(post):
+            names = post.get(pair.ours.backend, Posted()).canaries
+            canaries = [post.get(name, Posted()) for name in names]
+            return any(pair.ours.outcome in each.addresses and each.weight for each in canaries)
+
+        span = (pair.began - POLL_SECONDS, pair.ended + 3 * PAUSE_SECONDS)
+        return [any(map(has, posts.between(*span))) for posts in self.posts]
 
     def _out_of_step(self, pair):
         """Whether our own controller gave another route, or a list that stock's did not have."""

@@ -28,6 +28,12 @@ class Pair(NamedTuple):
     ours: Answer
 
 
+class Posted(NamedTuple):
+    addresses: frozenset = frozenset()
+    weight: int | None = None
+    canaries: tuple = ()
+
+
 class Posts:
     """One controller's posts over time, as far as they concern traffic."""
 
@@ -38,7 +44,7 @@ class Posts:
         def essence(each):
             addresses = frozenset(e["address"] for e in each.get("endpoints", ()))
             weight = each.get("trafficShapingPolicy", {}).get("weight")
-            return addresses, weight, tuple(each.get("alternativeBackends", ()))
+            return Posted(addresses, weight, tuple(each.get("alternativeBackends", ())))
 
         self.backends.append({each["name"]: essence(each) for each in backends})
         self.times.append(at)
