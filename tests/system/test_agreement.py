@@ -19,7 +19,7 @@ def run_controller(lab, ingress, sidecar, seed, count, topology):
     lab.cluster.each(lab.cluster.create, made.objects)
     ingress.streams, ingress.patience = made.streams, 400
     ingress.flags += ["--enable-topology-aware-routing"] * topology
-    sidecar.set(stream_port=10272).install()
+    sidecar.set(stream_port=10272, deny_namespaces="").install()  # the marker is compared too
     ingress.sync()
     return ingress.backends(), sidecar.control("catalog", port=10272).json
 
