@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, cost, delay, rolling, stall, streams, targets, throughput
+from benchmarks import chart, cost, dead_pods, delay, rolling, stall, streams, targets, throughput
 from benchmarks.rig import Figures, Rig, progress
 from tests import lab as lab_package
 from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM
@@ -31,7 +31,13 @@ BY_SIZE = {
     30000: ("cpu_30000", "stall_30000"),
     50000: ("cold_50000",),
 }
-NAMES = [*BESIDE_THE_CONTROLLER, "streams", *(name for each in BY_SIZE.values() for name in each)]
+APART = {"dead_pods": dead_pods.compare, "eject_cost": throughput.eject_cost}
+NAMES = [
+    *BESIDE_THE_CONTROLLER,
+    "streams",
+    *APART,
+    *(name for each in BY_SIZE.values() for name in each),
+]
 
 
 def _beside_the_controller(wanted: list[str], scale: float) -> Steps:
@@ -52,6 +58,12 @@ def _streams(_: list[str], scale: float) -> Steps:
         return
     with Lab() as lab, lab.pod() as (ingress, sidecar):
         yield "streams", partial(streams.together, Rig(lab, ingress, sidecar, scale))
+
+
+def _apart(wanted: list[str], scale: float) -> Steps:
+    for name in wanted:
+        with Lab() as lab:
+            yield name, partial(APART[name], lab, scale)
 
 
 def _by_size(wanted: list[str], scale: float) -> Steps:
@@ -99,6 +111,7 @@ def main() -> None:
     for group, names in (
         (_beside_the_controller, list(BESIDE_THE_CONTROLLER)),
         (_streams, ["streams"]),
+        (_apart, list(APART)),
         (_by_size, [name for each in BY_SIZE.values() for name in each]),
     ):
         wanted = [name for name in names if name in options.only]

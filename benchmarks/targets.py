@@ -67,6 +67,13 @@ def evaluate(figures: Figures) -> list[Target]:
         ratio(f"CPU per change, 30,000 over 3,000 backends: {part}", large, small, 1.2)
     for state in ("idle", "changing"):
         plain(f"throughput over stock: {state}", f"throughput {state} ratio p50", 0.97, True)
+    plain("throughput with ejection over that without", "eject_cost ratio p50", 0.98, True)
+    for side in ("stock", "nginx", "haproxy"):
+        ours, theirs = (f"dead_pods slow_or_failed {each}" for each in ("ejecting", side))
+        ratio(f"dead_pods: slow or failed requests over those of {side}", ours, theirs, 0.999)
+    for fault, bound in (("crash", 0.3), ("lost_node", 2)):
+        plain(f"dead_pods: {fault}, seconds until out", f"dead_pods {fault} ejecting out_s", bound)
+        plain(f"dead_pods: {fault}, seconds until back", f"dead_pods {fault} ejecting back_s", 2)
     plain("cold_5000: sidecar peak memory, MiB", "cold_5000 sidecar_peak_mib", 100)
     large, small = (f"cold_{size} sidecar_peak_mib" for size in (50000, 5000))
     ratio("cold_50000: memory over cold_5000", large, small, 10)

@@ -18,9 +18,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.rig import Figures, Rig, background, progress
+from tests.lab import kubelet
 from tests.lab.apps import App, address
 from tests.lab.ingress import Ingress
 from tests.lab.process import cpu_seconds, send, until
+from tests.lab.session import Lab
 
 _CHANGE_SECONDS, _CHANGING_APPS, _PODS = 0.01, 100, 8
 _TURN_SECONDS = 6  # long enough for a cycle of a worker's garbage collector
@@ -167,3 +169,24 @@ def throughput(main: Rig) -> Figures:
             whole = {"whole_machine": _whole_machine(ours, stock.ingress)}
             halves.append(whole | _one_core(ours, stock.ingress))
     return {state: _summary(*(half[state] for half in halves)) for state in halves[0]}
+
+
+def eject_cost(lab: Lab, scale: float) -> Figures:
+    """Ejection on over off. Two of our pods saturate one core at once, and swap the setting."""
+    app = lab.app("web", list(map(address, range(_PODS))))
+    halves: tuple[Pairs, Pairs] = ([], [])
+    with lab.pod(slot=1) as one, lab.pod(slot=2) as other:
+        sides, live = [one[0], other[0]], [lab.directory(), lab.directory()]
+        for (ingress, sidecar), directory in zip((one, other), live, strict=True):
+            sidecar.install()
+            ingress.sync()
+            sidecar.start(config_dir=directory)
+        for turn in range(2 * max(2, round(16 * scale))):
+            on = turn % 2
+            for number, directory in enumerate(live):
+                kubelet.project(directory, {"ENDPOINTSYNC_EJECT": str(number == on)})
+            with _alone_on_a_core(sides[0].workers() | sides[1].workers()):
+                _load(sides, app.host, 2)  # until the workers have noticed, and are warm
+                rates = [each.per_cpu_second for each in _load(sides, app.host, 2)]
+            halves[on].append([rates[1 - on], rates[on]])
+    return _summary(*halves)

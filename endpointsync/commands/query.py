@@ -57,6 +57,11 @@ def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
         yield f"    and {len(reasons) - _MOST_LISTED} more; --json lists all"
 
 
+def _ejection(each: Any) -> str:
+    verb = "is out" if each["in_effect"] else "would be out"
+    return f"{verb} since {each['since']}: {each['meaning']}"
+
+
 def _status_lines(status: Any) -> Iterator[str]:
     yield _row("endpointsync", f"{status['version']}, mode {status['mode']}")
     yield _row("health", status["problem"] or "ok")
@@ -79,6 +84,8 @@ def _status_lines(status: Any) -> Iterator[str]:
         if nginx := plane["nginx"]:
             used = 1 - nginx["dict_free_bytes"] / nginx["dict_bytes"]
             yield _row("  nginx", f"dict {used:.0%} full, {nginx['errors']} Lua errors")
+        ejected = {f"{e['backends'][0]} {e['peer']}": e for e in plane["ejected"]}
+        yield from _named("  ejected", {name: _ejection(each) for name, each in ejected.items()})
         yield from _named("  left to the controller", plane["left_to_controller"])
         yield from _named("  last list kept", plane["last_list_kept"])
 
@@ -110,6 +117,7 @@ def _explain_lines(story: Any) -> Iterator[str]:
         yield _row("draining", " ".join(story["draining"]))
     if story["last_resort"]:
         yield _row("last resort", " ".join(story["last_resort"]))
+    yield from (_row("ejected", f"{each['peer']} {_ejection(each)}") for each in story["ejected"])
     yield _row("controller's list", _peers(story["controller_list"], ""))
     for each in story["slices"]:
         yield _row("slice", f"{each['name']}  {each['problem']}")

@@ -1,7 +1,9 @@
 """One backend: from the controller's definition and the cache to its result."""
 
+import dataclasses
 import enum
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 from endpointsync.compute import canary, leftovers, peers, resolve
@@ -69,6 +71,10 @@ class Backend:
     def contested(self) -> bool:
         """Whether we have a list, in use or overruled, that is not the controller's."""
         return self.history.differs and (self.entry is not None or self.reason is Reason.STALE)
+
+    @property
+    def takes_tcp(self) -> bool:
+        return split_name(self.definition.name, self.stream)[0] != "UDP"
 
     def target(self, store: Store) -> Target | Reason:
         service = store.service(self.binding.service) if self.binding else None
@@ -142,6 +148,16 @@ class Backend:
             self.result = self._decide(binding, answer, store, sight)
         else:
             self._leave(answer, store)
+
+    def exclude(self, dead: Container[str]) -> None:
+        """Follows `update`, and marks the dead peers unless that would leave none."""
+        if isinstance(self.result, Left) or not self.takes_tcp:
+            return
+        listed = self.result.entry.peers.split()
+        ejected = [peer for peer in listed if peer in dead]
+        if 0 < len(ejected) < len(listed):
+            entry = self.result.entry._replace(ejected=" ".join(ejected))
+            self.result = dataclasses.replace(self.result, entry=entry)
 
     def forget(self, store: Store) -> None:
         """Drops all that was remembered of the Service's pods."""

@@ -39,6 +39,18 @@ def address_of(peer: str) -> str:
     return peer.rpartition(":")[0].strip("[]")
 
 
+def parse(peer: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+    """For a peer from one of our own lists."""
+    address, port = address_of(peer), int(peer.rpartition(":")[2])
+    if ":" in address:
+        return ipaddress.IPv6Address(address), port
+    return ipaddress.IPv4Address(bytes(map(int, address.split(".")))), port
+
+
+def has(peers: str, peer: str) -> bool:
+    return " " not in peer and f" {peer} " in f" {peers} "
+
+
 def size(peers: str) -> int:
     return peers.count(" ") + 1 if peers else 0
 

@@ -15,10 +15,16 @@ class Entry(NamedTuple):
     draining: str  # terminating pods that keep their sticky sessions
     last_resort: str = ""  # addresses for a request with no peer left, if the controller lists them
     canary: str = ""  # the canary rules under which the peers have entered
+    ejected: str = ""  # those of the peers that accept no connection; never all of them
 
     @property
     def size(self) -> int:
-        return len(self.peers) + len(self.draining) + len(self.last_resort)
+        return len(self.peers) + len(self.draining) + len(self.last_resort) + len(self.ejected)
+
+    @property
+    def usable(self) -> list[str]:
+        ejected = set(self.ejected.split())
+        return [peer for peer in self.peers.split() if peer not in ejected]
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from endpointsync.compute.backend import Backend, Sight, split_name
 from endpointsync.compute.binding import Binding
 from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
+from endpointsync.compute.ejection import Answer, Ejection
 from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.resolve import Rules
@@ -44,6 +45,9 @@ class Snapshot:
         self.pending: dict[str, Change] = {}  # the oldest unacknowledged change of each backend
         self.departed: dict[str, float] = {}  # out of the catalog, but old workers may use them
         self.contested: dict[str, Backend] = {}  # in the catalog, with another list than ours
+        self.ejected: dict[str, Ejection] = {}  # by peer
+        self.thinned: dict[str, Entry] = {}  # the entries that have an ejected peer
+        self._may_eject = False
         self._sight = Sight()
         self._posts = 0
         self._bound: dict[str, list[str]] = {}  # Service -> its backends
@@ -111,10 +115,36 @@ class Snapshot:
             if backend.contested or backend.definition.canary or isinstance(backend.result, Kept):
                 self.refresh(name, now, rebind=False)
 
+    def allow_ejections(self, allowed: bool, now: float) -> None:
+        """Either way, those that were made so far end."""
+        self._may_eject = allowed
+        self.readmit(list(self.ejected), now)
+
+    def eject(self, peer: str, cause: Answer, now: float) -> list[str]:
+        """Takes a peer out of every list that has another. Returns the names of those."""
+        if not self._may_eject:
+            return []
+        self.ejected[peer] = Ejection(cause, now)
+        for name, backend in self.backends.items():
+            if backend.entry and peer in backend.entry.peers:
+                self.refresh(name, now, rebind=False)
+        return self.without(peer)
+
+    def readmit(self, returning: list[str], now: float) -> None:
+        for peer in returning:
+            self.ejected.pop(peer, None)
+        for name in list(self.thinned):
+            self.refresh(name, now, rebind=False)
+
+    def without(self, peer: str) -> list[str]:
+        """The backends that a peer has been ejected from."""
+        return [name for name, entry in self.thinned.items() if peer in entry.ejected.split()]
+
     def expire(self, departed_before: float) -> None:
         for name in [n for n, at in self.departed.items() if at <= departed_before]:
             del self.departed[name]
             backend = self.backends.pop(name)
+            self.thinned.pop(name, None)
             self._names.pop(bisect.bisect_left(self._names, name))
             self._index(name, backend.binding, None)
             backend.forget(self.store)
@@ -131,6 +161,8 @@ class Snapshot:
             rules = entry.canary
             backend = self._add(Definition(name, entry.identities[0], canary_rules=rules))
             self.depart(name, now)
+        for peer in entry.ejected.split() if self._may_eject else ():
+            self.ejected.setdefault(peer, Ejection(Answer.INHERITED, now))
         before = backend.binding
         backend.inherit(entry, self.store, now)
         self._index(name, before, backend.binding)
@@ -147,6 +179,12 @@ class Snapshot:
             backend.rebind(self.store, now)
             self._index(name, binding, backend.binding)
         backend.update(self.store, self.rules, self._sight, self.revision + 1, now)
+        if self.ejected:
+            backend.exclude(self.ejected)
+        if backend.entry and backend.entry.ejected:
+            self.thinned[name] = backend.entry
+        else:
+            self.thinned.pop(name, None)
         if backend.contested and name not in self.departed:
             self.contested[name] = backend
         else:

@@ -101,6 +101,8 @@ class Settings(BaseModel):
     # The audit is a safety net, and costs a full list.
     audit_seconds: Seconds = Field(600, ge=1, le=86400, description="1 to 86400 seconds")
 
+    # Off, because it connects to pods that nginx has no request for.
+    eject: bool = Field(False, description=_SWITCH)
     use_terminating: bool = Field(False, description=_SWITCH)
     drain_sticky: bool = Field(False, description=_SWITCH)
     slices_by_label: bool = Field(False, description=_SWITCH)
@@ -137,7 +139,7 @@ class Settings(BaseModel):
 LIVE = frozenset(
     {"mode", "log_level", "allow_namespaces", "deny_namespaces"}
     | {"lease_seconds", "max_stale_seconds", "drain_seconds", "shutdown_seconds", "audit_seconds"}
-    | {"use_terminating", "drain_sticky", "slices_by_label", "zone_fallback"}
+    | {"eject", "use_terminating", "drain_sticky", "slices_by_label", "zone_fallback"}
 )
 VARIABLES = {PREFIX + field.upper(): field for field in Settings.model_fields}
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from endpointsync.compute import catalog, peers
 from endpointsync.compute.backend import Sight
 from endpointsync.compute.catalog import Definition
+from endpointsync.compute.ejection import Answer
 from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
@@ -38,6 +39,7 @@ class Plane:
         self.channel = channel
         self.pusher = Pusher(snapshot, channel, self._stance, self._on_reply)
         self.catalog_id = ""  # nginx's name for the post that the snapshot has; empty before one
+        self.after_reply: Callable[[], None] = lambda: None  # the lease may have changed
         self._catalog_error = ""
         self._definitions: dict[str, Definition] = {}
         self._posted = Alarm()
@@ -87,8 +89,13 @@ class Plane:
         if entry is UNSURE:
             return None
         if entry.peers or entry.draining or definition.canary:
-            return f"{entry.peers} {entry.draining}".split()
+            return entry.usable + entry.draining.split()
         return peers.with_addresses(definition.peers, entry.last_resort)
+
+    def ejected_from(self, name: str) -> list[str]:
+        """The peers that nginx leaves out for now, although they are in our list."""
+        entry = self.pusher.outbox.acknowledged.get(name) if self.holding else None
+        return entry.ejected.split() if entry else []
 
     def is_certain(self, name: str) -> bool:
         """Whether `in_use` is true of every worker by now."""
@@ -118,6 +125,19 @@ class Plane:
 
     def set_sight(self, sight: Sight) -> None:
         self.snapshot.set_sight(sight, time.monotonic())
+        self._wake_pusher()
+
+    def allow_ejections(self, allowed: bool) -> None:
+        self.snapshot.allow_ejections(allowed, time.monotonic())
+        self._wake_pusher()
+
+    def eject(self, peer: str, cause: Answer) -> list[str]:
+        names = self.snapshot.eject(peer, cause, time.monotonic())
+        self._wake_pusher()
+        return names
+
+    def readmit(self, peer: str) -> None:
+        self.snapshot.readmit([peer], time.monotonic())
         self._wake_pusher()
 
     def expire(self, departed_before: float) -> None:
@@ -210,5 +230,6 @@ class Plane:
         return Stance.KEEP if unread or self.snapshot.standing(Standing.SUSPECT) else Stance.HOLD
 
     def _on_reply(self, reply: Reply) -> None:
+        self.after_reply()
         if reply.catalog != self.catalog_id:
             self._posted.set()

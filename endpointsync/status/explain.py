@@ -59,6 +59,7 @@ def explain(plane: Plane, name: str) -> Document:
         "our_list": ours,
         "draining": backend.entry.draining.split() if backend.entry else [],
         "last_resort": peers.with_addresses(backend.definition.peers, last_resort),
+        "ejected": [each for each in report.ejections(plane) if name in each["backends"]],
         "controller_list": backend.definition.peers.split(),
         "in_use": plane.in_use(name),
         "generations": [

@@ -19,6 +19,10 @@ _FAMILIES = {
     "watch_age_seconds": ("Time since the view was last proven current.", ["kind"]),
     "backends": ("Backends by whose list they have, and why.", ["plane", "state", "reason"]),
     "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
+    "ejected_seconds": (
+        "For each pod that is ejected, or would be in shadow mode, the time since.",
+        ["plane", "backend", "peer", "cause", "mode"],
+    ),
     "lease_age_seconds": ("Time since the lease was last renewed.", ["plane"]),
     "dict_capacity_bytes": ("The size of our shared dict.", ["plane"]),
     "dict_used_bytes": ("The pages in use in our shared dict.", ["plane"]),
@@ -62,6 +66,9 @@ class Gauges(Collector):
             for (state, reason), count in states.items():
                 yield "backends", [plane.name, state, reason or ""], count
             yield "backends_differing", [plane.name], len(report.differing(plane))
+            for each in report.ejections(plane):
+                labels = [plane.name, each["backends"][0], each["peer"], each["cause"]]
+                yield "ejected_seconds", [*labels, sidecar.settings.mode], each["age_seconds"]
             yield "lease_age_seconds", [plane.name], now - plane.renewed_at
             if reply := plane.nginx_state:
                 yield "dict_capacity_bytes", [plane.name], reply.dict_bytes

@@ -49,7 +49,7 @@ def problem(sidecar: Sidecar) -> str:
     for plane in sidecar.engine.planes:
         if found := _plane_problem(plane, sidecar.settings.mode == "enforce"):
             return f"{plane.name}: {found}"
-    return ""
+    return next((each.error for each in sidecar.engine.ejectors if each.error), "")
 
 
 async def settled_problem(sidecar: Sidecar) -> str:

@@ -5,9 +5,10 @@ import importlib.metadata
 import math
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any
 
-from endpointsync.compute import peers
+from endpointsync.compute import ejection, peers
 from endpointsync.compute.backend import Backend
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
@@ -83,6 +84,27 @@ def diff(sidecar: Sidecar) -> Document:
     return {"problem": health.problem(sidecar), "differences": rows}
 
 
+def ejections(plane: Plane) -> list[Document]:
+    """The pods that are out or, without the lease, would be."""
+    return [
+        {
+            "peer": peer,
+            "backends": sorted(names),
+            "in_effect": plane.pusher.lease.ours,
+            "cause": each.cause,
+            "meaning": ejection.MEANING[each.cause],
+            "since": _clock_time(each.at).isoformat(timespec="seconds"),
+            "age_seconds": age(each.at),
+        }
+        for peer, each in plane.snapshot.ejected.items()
+        if (names := plane.snapshot.without(peer))
+    ]
+
+
+def _clock_time(at: float) -> datetime:
+    return datetime.fromtimestamp(time.time() - (time.monotonic() - at), UTC)
+
+
 def _plane_status(plane: Plane) -> Document:
     listed = dict(states(plane))
     different = differing(plane)
@@ -103,6 +125,7 @@ def _plane_status(plane: Plane) -> Document:
         "departed": len(plane.snapshot.departed),
         "differing": len(different),
         "controller_behind_seconds": max(filter(None, map(_behind_seconds, different)), default=0),
+        "ejected": ejections(plane),
         "left_to_controller": {
             n: why for n, (state, why) in listed.items() if state == "controller"
         },
@@ -119,6 +142,7 @@ def status(sidecar: Sidecar) -> Document:
         "protocol": nginx.PROTOCOL,
         "mode": sidecar.settings.mode,
         "paused": sidecar.paused,
+        "eject": sidecar.settings.eject,
         "healthy": not problem,
         "problem": problem,
         "setting_problems": sidecar.setting_problems,

@@ -4,7 +4,7 @@ import asyncio
 import difflib
 import ipaddress
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import orjson
 from aiohttp import web
@@ -30,6 +30,10 @@ def _json(document: object, status: int = 200) -> web.Response:
 
 def _is_local(request: web.Request) -> bool:
     return bool(request.remote) and ipaddress.ip_address(request.remote or "").is_loopback
+
+
+def _addresses(listed: list[str]) -> Iterator[str]:
+    return (peers.address_of(peer).lower() for peer in listed)
 
 
 @web.middleware
@@ -129,7 +133,9 @@ class Routes:
             return None
         if (listed := plane.in_use(name)) is None:
             return None
-        return any(peers.address_of(peer).lower() == address for peer in listed)
+        if address in _addresses(listed):
+            return True
+        return None if address in _addresses(plane.ejected_from(name)) else False  # it may be back
 
     def _unknown(self, name: str, request: web.Request) -> web.Response:
         if not self._planes() or not all(plane.catalog_id for plane in self._planes()):

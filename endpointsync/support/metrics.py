@@ -38,6 +38,8 @@ API_ERRORS = _counter("api_errors", "Failed listings, watches and reads.", "kind
 BAD_OBJECTS = _counter("bad_objects", "Objects found to be partly or wholly unusable.", "kind")
 AUDITS = _counter("audits", "Finished audits.")
 AUDIT_DIFFERENCES = _counter("audit_differences", "Differences that a check found.", "source")
+EJECTIONS = _counter("ejections", "Pods that were ejected, or would have been.", "cause")
+POD_PROBES = _counter("pod_probes", "TCP connects that the sidecar has made to pods.")
 TASK_FAILURES = _counter("task_failures", "Internal errors that restarted a task.")
 
 # A series that first appears with its first event would hide that event from increase().
@@ -46,6 +48,8 @@ for _kind in ("services", "endpointslices", "ingresses"):
         _metric.labels(_kind)
 for _source in ("api", "nginx"):
     AUDIT_DIFFERENCES.labels(_source)
+for _cause in ("refused", "silent", "unreachable"):
+    EJECTIONS.labels(_cause)
 PUSH_RESULTS = {
     (plane, result): PUSHES.labels(plane, result)
     for plane in ("http", "stream")

@@ -17,12 +17,17 @@ function _M.confirms(entry, definition)
   return false
 end
 
--- The entry's ready pods. If this worker has other canary rules than those under which they have
--- entered, as it does for up to a second around a post, only the pods that came with its own rules.
+-- The entry's ready pods, less those that are ejected unless that leaves none. If this worker has
+-- other canary rules than those under which they have entered, as it does for up to a second around
+-- a post, only the pods that came with its own rules.
 function _M.ready(entry, definition)
   local ready = peers.endpoints(entry.peers)
   if entry.canary and definition.noServer and entry.canary ~= identity.canary_rules(definition) then
-    return (peers.divide(ready, definition.endpoints or NONE))
+    ready = peers.divide(ready, definition.endpoints or NONE)
+  end
+  if entry.ejected then
+    local _, alive = peers.divide(ready, peers.endpoints(entry.ejected))
+    return #alive > 0 and alive or ready
   end
   return ready
 end

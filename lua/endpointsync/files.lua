@@ -15,8 +15,12 @@ local lock_file
 
 local _M = {}
 
+function _M.path(name)
+  return DIRECTORY .. "/" .. name
+end
+
 function _M.token()
-  local file = assert(io.open(DIRECTORY .. "/token"))
+  local file = assert(io.open(_M.path("token")))
   local token = file:read("*l")
   file:close()
   assert(token and #token >= 32, "the token file is damaged")
@@ -27,7 +31,7 @@ end
 -- because that needs no room in the dict and no expiry: the kernel frees it when its holder dies,
 -- and nobody can take it from a holder that is merely slow. Returns nil if it stays taken.
 function _M.locked(action, argument)
-  lock_file = lock_file or assert(io.open(DIRECTORY .. "/lock")) -- each worker opens its own
+  lock_file = lock_file or assert(io.open(_M.path("lock"))) -- each worker opens its own
   local descriptor = ffi.C.endpointsync_fileno(lock_file)
   for _ = 1, LOCK_TRIES do
     if ffi.C.endpointsync_flock(descriptor, EXCLUSIVE_NOW) == 0 then

@@ -11,6 +11,7 @@ local merge = require("cjson.endpointsync.merge")
 local pace = require("cjson.endpointsync.pace")
 local splitter = require("cjson.endpointsync.splitter")
 local store = require("cjson.endpointsync.store")
+local suspects = require("cjson.endpointsync.suspects")
 
 -- The stream host waits for DNS inside its sync, and counts on its next tick to run meanwhile.
 local MAY_SLICE = ngx.config.subsystem == "http"
@@ -67,6 +68,10 @@ local function poll_in_slices()
 end
 
 local function poll()
+  local ok, err = pcall(suspects.follow_sidecar)
+  if not ok then
+    faults.report("suspects", err)
+  end
   if slicing then
     return -- in stock, this tick would have had to wait too
   end
@@ -82,6 +87,7 @@ function _M.attach(balancer, configuration, exports)
     "unknown host: it exports no get_backends_data")
   host.check(balancer, exports)
   store.open()
+  suspects.attach(balancer)
   host.intercept(poll, decode, sync_backend)
   local init_worker = balancer.init_worker
   function balancer.init_worker()

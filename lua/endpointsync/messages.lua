@@ -58,15 +58,19 @@ local function entry_text(entry)
     return nil, "an entry may have at most " .. MAX_PEERS .. " peers"
   end
   local last_resort, canary = entry.last_resort or "", entry.canary or ""
+  local ejected = entry.ejected or ""
   if type(last_resort) ~= "string" or not peers.check_addresses(last_resort) then
     return nil, "last_resort must be a list of pod addresses"
   elseif type(canary) ~= "string" or #canary > MAX_TEXT then
     return nil, "canary must be text"
+  elseif type(ejected) ~= "string" or not peers.check(ejected) then
+    return nil, "ejected must be a list of pod address:port"
   end
   return cjson.encode({
     service = entry.service, identities = identities,
     peers = entry.peers, draining = entry.draining,
     last_resort = last_resort ~= "" and last_resort or nil, canary = canary ~= "" and canary or nil,
+    ejected = ejected ~= "" and ejected or nil,
   })
 end
 

@@ -75,7 +75,7 @@ local function override(record, entry)
   end
   set_source(record, SIDECAR)
   record.touched = true
-  record.ahead = #peers.divide(theirs, endpoints) < #theirs
+  record.ahead = not peers.are_among(theirs, endpoints)
   record.closed = #endpoints == 0 and type(definition.alternativeBackends) == "table"
   record.differs = record.ahead or record.closed or ready_count ~= #theirs or #draining > 0
   build(record, record.closed and PLACEHOLDER or endpoints, draining)

@@ -1,17 +1,21 @@
--- Where a retry goes while our list is not the controller's. Stock would not have tried a pod that
--- the controller has yet to list, so one that fails must not cost the request its other chances.
+-- Where a retry goes. The host would often send it back to the pod that has just failed. And stock
+-- would not have tried a pod that the controller has yet to list, so one that fails must not cost
+-- the request its other chances.
 --
 -- A retry takes a pod that it has not tried, from the first of these groups that has one:
 --   settled      ready pods that the controller lists too
 --   early        ready pods that only we list
 --   last_resort  terminating pods that the controller still lists
 -- Tries are few, so pods that have just failed another request come after all others, and the last
--- try is not spent on a third early pod.
+-- try is not spent on a third early pod. Within a group, a hash takes the next pod on its ring.
 local cjson = require("cjson.safe")
 local choice = require("cjson.endpointsync.choice")
 local clock = require("cjson.endpointsync.clock")
+local ewma = require("cjson.endpointsync.ewma")
 local faults = require("cjson.endpointsync.faults")
 local peers = require("cjson.endpointsync.peers")
+local Record = require("cjson.endpointsync.record")
+local ring = require("cjson.endpointsync.ring")
 local sticky = require("cjson.endpointsync.sticky")
 local upstream = require("ngx.balancer")
 
@@ -25,10 +29,11 @@ local _M = { PRIMARY = "the primary" }
 local function groups_of(record)
   local entry, definition = assert(cjson.decode(record.text)), record.definition
   local listed = peers.names(definition.endpoints or {})
-  local groups = { settled = {}, early = {}, is_early = {} }
+  local groups = { settled = {}, early = {}, name_of = {} }
   for peer in pairs(peers.names(choice.ready(entry, definition))) do
-    table.insert(listed[peer] and groups.settled or groups.early, peer)
-    groups.is_early[peer] = not listed[peer]
+    local name = listed[peer] and "settled" or "early"
+    table.insert(groups[name], peer)
+    groups.name_of[peer] = name
   end
   groups.last_resort = {}
   for peer in pairs(peers.names(choice.last_resort(entry, definition))) do
@@ -48,6 +53,17 @@ local function other(group, avoided)
   end
 end
 
+local function pick(record, group, avoided)
+  local groups = record.groups
+  local peer = other(groups[group], avoided)
+  if not (peer and groups.name_of[peer] and ring.applies(record.definition)) then
+    return peer
+  end
+  return ring.first(record.balancer, function(candidate)
+    return groups.name_of[candidate] == group and not avoided[candidate]
+  end)
+end
+
 -- Notes this request's failures. Returns them as a set, and the peers that have failed any request
 -- of this worker just now.
 local function failures(record)
@@ -56,6 +72,9 @@ local function failures(record)
   for peer in (ngx.var.upstream_addr or ""):gmatch("[^ ,]+:%d+") do
     tried[peer] = (tried[peer] or 0) + 1
     record.failed_at[peer] = now
+    if record.groups.name_of[peer] and ewma.applies(record.definition) then
+      ewma.note_failure(record.balancer, peer)
+    end
   end
   for peer, at in pairs(record.failed_at) do
     if now - at < LATELY_MS then
@@ -73,7 +92,7 @@ local function choose(record)
   local tried, lately = failures(record)
   for peer, times in pairs(tried) do
     try = try + times
-    only_early = only_early and groups.is_early[peer]
+    only_early = only_early and groups.name_of[peer] == "early"
   end
   if not only_early and sticky.applies(record.definition)
     and (other(groups.settled, tried) or other(groups.early, tried)) then
@@ -87,7 +106,7 @@ local function choose(record)
   local order = last_try and only_early and ORDER_AT_LAST or ORDER
   for _, avoided in ipairs({ lately, tried }) do
     for _, group in ipairs(order) do
-      local peer = other(groups[group], avoided)
+      local peer = pick(record, group, avoided)
       if peer then
         return peer
       end
@@ -98,7 +117,7 @@ end
 -- The peer for this try, PRIMARY for a canary that stock would not have used, or nil to leave the
 -- choice to the host. Never raises.
 function _M.choose(record)
-  if not (record and record.differs and upstream.get_last_failure()) then
+  if not (Record.is_held(record) and upstream.get_last_failure()) then
     return nil
   end
   local ok, peer = pcall(choose, record)

@@ -19,7 +19,7 @@ import threading
 import time
 
 from tests import lab as lab_package
-from tests.lab.apps import A, B, address, address_number
+from tests.lab.apps import A, B, C, D, address, address_number
 from tests.lab.load import Load
 from tests.lab.process import send, until
 from tests.lab.session import Lab
@@ -49,6 +49,9 @@ class Chaos:
         self.random, self.stopped = random.Random(seed), threading.Event()
         self.apps = [lab.app(f"moving{n}", [address(0)], each) for n, each in enumerate(_BALANCERS)]
         self.bystanders = [lab.app(f"still{n}", [A, B], _BALANCERS[n]) for n in range(2)]
+        self.bystanders.append(lab.app("crashing", [A, B, C], {"upstream-hash-by": "$request_id"}))
+        self.remote = lab.app("remote", [A, D])  # it has a load of its own, which may hang
+        self.ejection_tally = collections.Counter()
         self.large = lab.app("large", [A])
         self.written = dict.fromkeys(self.apps, 0)
         self.acknowledged = {app: Timeline() for app in self.apps}
@@ -68,6 +71,8 @@ class Chaos:
             self.reload_nginx: 3,
             self.restart_nginx: 2,
             self.fill_dict: 2,
+            self.crash_pod: 2,
+            self.lose_node: 2,
         }
 
     def churn(self):
@@ -169,6 +174,29 @@ class Chaos:
         self.ingress.empty_dict()
         self.large.set([A])
 
+    def crash_pod(self):
+        self._kill_pod(self.bystanders[-1], C, self.lab.pods.crash, A, B)
+
+    def lose_node(self):
+        self._kill_pod(self.remote, D, self.lab.pods.silence, A)
+
+    def _kill_pod(self, app, pod, kill, *others):
+        """Kubernetes never learns of it. Once it is out, a quick fault must not bring it back."""
+
+        def is_out():
+            self.ingress.poke(app.host)
+            return self.sidecar.holds(app.backend, *others)
+
+        kill(pod)
+        until(is_out, _CONVERGE_SECONDS)
+        self.random.choice((self.reload_nginx, self.kill_worker, self.freeze_sidecar))()
+        for response in self.ingress.responses(app.host):
+            good = response.status == 200 and pod not in response.tried
+            self.ejection_tally["good" if good else "sent to an ejected pod"] += 1
+        self.lab.pods.recover(pod)
+        self.ended = time.monotonic()
+        until(lambda: self.sidecar.holds(app.backend, pod, *others), 2 * _CONVERGE_SECONDS)
+
     def inject(self, fault):
         floor = self.sidecar.control("state").json["floor"]
         began, self.ended = time.monotonic(), None
@@ -202,7 +230,7 @@ class Chaos:
         series += self.random.choices(list(self.faults), list(self.faults.values()), k=count)
         self.sidecar.set(dict_size="1m").install()
         self.ingress.sync()
-        self.sidecar.start(lease_seconds=LEASE)
+        self.sidecar.start(lease_seconds=LEASE, eject="true")
         threads = [
             threading.Thread(target=job, daemon=True) for job in (self.churn, self.post_late)
         ]
@@ -223,7 +251,7 @@ class Chaos:
                 self.stopped.set()
                 for thread in threads:
                     thread.join()
-        return self.judge(load.samples)
+        return self.judge(load.samples) + self.ejection_tally
 
     def judge(self, samples):
         apps, tally = {app.host: app for app in self.apps}, collections.Counter()
@@ -272,7 +300,11 @@ def main():
         print(f"{name.replace('_', ' '):<32}{len(times):>6}{max(times):>20.2f} s")
     print(f"{chaos.slow_restarts} quick restarts of the sidecar outlasted its lease of {LEASE} s")
     print(f"\n{sum(chaos.written.values())} changes. Requests:")
-    for verdict in ("sent to a removed address", "failed, untouched backend"):
+    for verdict in (
+        "sent to a removed address",
+        "sent to an ejected pod",
+        "failed, untouched backend",
+    ):
         if not any(each.startswith(verdict) for each in tally):
             tally[verdict] = 0
     for verdict, count in tally.items():

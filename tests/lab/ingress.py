@@ -16,6 +16,7 @@ WORKERS = 2
 _LAB_SNIPPET = """
 add_header X-Worker $pid always;
 add_header X-Backend $proxy_upstream_name always;
+add_header X-Tried $upstream_addr always;
 server {
     listen 127.0.0.1:%d reuseport;
     client_body_buffer_size 1m;
@@ -91,6 +92,14 @@ class Ingress:
 
     def get(self, host, path="/", **headers):
         return web.request(self.port, path, headers={"Host": host, **headers}, seconds=90)
+
+    def poke(self, host):
+        """Makes a request, but does not wait long for it."""
+        with contextlib.suppress(ConnectionError):
+            web.request(self.port, "/", headers={"Host": host}, seconds=0.2)
+
+    def post_to(self, host, path):
+        return web.request(self.port, path, "data", {"Host": host}, seconds=90)
 
     def on_each_worker(self, port, *request, times=1):
         """Makes a request `times` times on each worker, and returns the responses by worker."""

@@ -7,7 +7,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.lab import nginx, web
+from tests.lab import firewall, nginx, web
 from tests.lab.process import until
 
 CONTROL = 7999
@@ -34,6 +34,8 @@ http {
             elseif pods:get("dead " .. ngx.var.server_addr) then
                 return ngx.exit(444)
             end
+            if ngx.var.arg_sleep then ngx.sleep(tonumber(ngx.var.arg_sleep)) end
+            ngx.status = tonumber(ngx.var.arg_status) or 200
             ngx.header.content_length = 2
             ngx.print("ok")
         } }
@@ -89,6 +91,7 @@ class Pods:
         nginx.write_conf(self.directory, _CONF % values)
         self._process = nginx.start(self.directory)
         self._process.wait_until(lambda: web.request(CONTROL, "/"))
+        firewall.reset()
         self._listen_udp("127.0.0.1", 53, _answer_dns)
         self._thread = threading.Thread(target=self._serve_udp, daemon=True)
         self._thread.start()
@@ -125,8 +128,20 @@ class Pods:
     def start(self, address):
         web.request(CONTROL, "/delete", f"dead {address}")
 
+    def crash(self, *addresses):
+        """From now on these pods refuse connections, and reset those that they have."""
+        firewall.add("refusing", addresses)
+
+    def silence(self, *addresses):
+        """From now on no packet reaches these pods, as when their node is lost."""
+        firewall.add("silent", addresses)
+
+    def recover(self, *addresses):
+        firewall.remove(addresses)
+
     def reset(self):
         web.request(CONTROL, "/clear")
+        firewall.reset()
 
     def hold(self, send):
         """Has a pod sit on the request that `send(path)` makes. Returns a function that makes

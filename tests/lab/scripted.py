@@ -45,6 +45,7 @@ http {
         proxy_http_version 1.1;
         proxy_set_header Connection "";
         proxy_next_upstream_tries 3;
+        proxy_connect_timeout 5s;
         location / {
             set $proxy_upstream_name $backend;
             set $proxy_alternative_upstream_name "";
@@ -151,7 +152,11 @@ class View:
             "sessionAffinityConfig": {
                 "name": notes.get("affinity", ""),
                 "mode": notes.get("affinity-mode", ""),
-                "cookieSessionAffinity": {"name": "INGRESSCOOKIE", "locations": {}},
+                "cookieSessionAffinity": {
+                    "name": "INGRESSCOOKIE",
+                    "locations": {},
+                    "change_on_failure": notes.get("session-cookie-change-on-failure") == "true",
+                },
             },
             "upstreamHashByConfig": hashing,
             **({"load-balance": notes["load-balance"]} if "load-balance" in notes else {}),

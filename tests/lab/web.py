@@ -1,5 +1,6 @@
-"""A small blocking HTTP client."""
+"""A small HTTP client."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -18,6 +19,12 @@ class Response(NamedTuple):
     @property
     def json(self):
         return json.loads(self.body)
+
+    @property
+    def tried(self):
+        """The addresses of the pods that an ingress has tried, in order."""
+        peers = self.headers.get("X-Tried", "").split(", ")
+        return [peer.rpartition(":")[0].strip("[]") for peer in peers if peer]
 
     @property
     def outcome(self):
@@ -44,3 +51,20 @@ def exchange(connection, path, body=None, headers=None, method=None):
 def request(port, path, body=None, headers=None, host="127.0.0.1", seconds=30):
     with contextlib.closing(connect(port, host, seconds)) as connection:
         return exchange(connection, path, body, headers)
+
+
+async def fetch(port, target, headers, seconds):
+    """The whole response as text, or "" if none came in time.
+
+    A reload closes connections that have not sent a request yet, so it tries twice.
+    """
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            for _ in range(2):
+                with contextlib.suppress(ConnectionError):
+                    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+                    with contextlib.closing(writer):
+                        writer.write(f"GET {target} HTTP/1.0\r\n{headers}\r\n".encode())
+                        if text := await reader.read():
+                            return text.decode()
+    return ""

@@ -9,10 +9,10 @@ from tests.lab.duel.judge import account
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("first", "fault"), [(0, None), (12, "refused")])
-def test_no_scenario_is_lost_to_stock(lab, first, fault):
+@pytest.mark.parametrize(("first", "fault", "eject"), [(0, None, True), (12, "refused", False)])
+def test_no_scenario_is_lost_to_stock(lab, first, fault, eject):
     with Arena(lab) as arena:
-        results = arena.round(range(first, first + 12), "late", fault)
+        results = arena.round(range(first, first + 12), "late", fault, eject)
         assert not arena.ours.complaints()
     if lost := [account(each.stage, verdict) for each, verdict in results if verdict.lost]:
         pytest.fail("\n\n".join(lost))

@@ -6,14 +6,22 @@ import pytest
 
 from tests.lab.apps import A, B
 from tests.lab.duel.judge import Judge
-from tests.lab.duel.stage import Pod
+from tests.lab.duel.stage import Death, Pod
 from tests.lab.duel.traffic import Answer, Pair, Posts
 
 ALWAYS = [(0, 99)]
+LOST_NODE = {"deaths": [Death(9, 99, silent=True, alone=False)]}
 
 
 def is_lost(
-    stock, ours, seconds=2, withdrawn=None, our_post=(A,), stock_fails_too=False, **conditions
+    stock,
+    ours,
+    seconds=2,
+    withdrawn=None,
+    our_post=(A,),
+    stock_fails_too=False,
+    deaths=(),
+    **conditions,
 ):
     """From second 10 on, each side gives this outcome for a while."""
     pods = {address: Pod("pod", address, "app") for address in (A, B)}
@@ -26,7 +34,7 @@ def is_lost(
     pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web")) for at in times]
     if stock_fails_too:
         pairs[::10] = [each._replace(stock=each.ours) for each in pairs[::10]]
-    stage = SimpleNamespace(pod_at=lambda address, _: pods.get(address))
+    stage = SimpleNamespace(pod_at=lambda address, _: pods.get(address), deaths=deaths)
     return Judge(stage, pairs, posts, **conditions).verdict().lost
 
 
@@ -44,6 +52,12 @@ def is_lost(
         (A, B, {"withdrawn": B}, True),
         (B, B, {"withdrawn": B}, True),
         (A, "198.18.9.9", {}, True),
+        (A, 0, {}, True),
+        (A, 0, LOST_NODE | {"seconds": 6}, False),
+        (A, 503, LOST_NODE, True),
+        (A, 502, {"deaths": [Death(9, 99, silent=False, alone=False)]}, True),
+        (A, 0, LOST_NODE | {"eject": True}, False),
+        (0, 0, LOST_NODE | {"eject": True, "seconds": 6}, True),
         (A, 503, {"blind": ALWAYS}, False),
         (A, 503, {"blind": ALWAYS, "seconds": 6}, True),
         (A, 503, {"blind": ALWAYS, "held": ALWAYS, "seconds": 6}, True),

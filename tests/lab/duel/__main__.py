@@ -12,6 +12,8 @@ from tests.lab.duel.judge import account
 from tests.lab.session import Lab
 
 _SIDE_BY_SIDE = 32
+# Half of the rounds of each controller, and of each fault.
+_EJECT = ("true", "false", "true", "false", "false", "true", "false", "true")
 
 
 def _options():
@@ -20,6 +22,7 @@ def _options():
     parser.add_argument("--seed", type=int, default=0, help="that of the first scenario")
     parser.add_argument("--controller", choices=CONTROLLERS, help="by default, each in turn")
     parser.add_argument("--fault", choices=["none", *filter(None, FAULTS)], help="likewise")
+    parser.add_argument("--eject", choices=("true", "false"), help="likewise")
     parser.add_argument("--checkout", type=Path, help="another version to put on our side")
     return parser.parse_args()
 
@@ -35,9 +38,13 @@ def main():
     batches = [seeds[at : at + _SIDE_BY_SIDE] for at in range(0, len(seeds), _SIDE_BY_SIDE)]
     tally, lost, longest = collections.Counter(), 0, 0
     with Lab() as lab, Arena(lab, options.checkout and options.checkout.absolute()) as arena:
-        for batch, (fault, controller) in zip(batches, itertools.cycle(conditions), strict=False):
-            print(f"seeds {batch[0]} to {batch[-1]}: {controller}, {fault or 'no fault'}")
-            for scenario, verdict in arena.round(batch, controller, fault):
+        ejecting = itertools.cycle([options.eject] if options.eject else _EJECT)
+        rounds = zip(batches, itertools.cycle(conditions), ejecting, strict=False)
+        for batch, (fault, controller), eject in rounds:
+            print(
+                f"seeds {batch[0]} to {batch[-1]}: {controller}, {fault or 'no fault'}, {eject=!s}"
+            )
+            for scenario, verdict in arena.round(batch, controller, fault, eject == "true"):
                 tally += verdict.tally
                 longest = max(longest, verdict.longest_blind)
                 if verdict.lost:

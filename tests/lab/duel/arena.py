@@ -6,7 +6,7 @@ import random
 import threading
 import time
 
-from tests.lab import REAL_CONTROLLER
+from tests.lab import REAL_CONTROLLER, kubelet
 from tests.lab.apps import address
 from tests.lab.duel.judge import Judge
 from tests.lab.duel.plays import Scenario
@@ -39,16 +39,18 @@ class Arena(contextlib.ExitStack):
         self.sidecar.use(self.relay.url, self.lab.cluster.ca)
         if self._checkout:
             self.sidecar.env["PYTHONPATH"] = str(self._checkout)
-        self.sidecar.install()
+        self._live = kubelet.project(self.lab.directory(), {})
+        self.sidecar.set(config_dir=self._live).install()
         for ingress in (self.stock, self.ours):
             ingress.flags, ingress.free = [], True  # the real controller's defaults
         self._sync()
         self.sidecar.start()
         return self
 
-    def round(self, seeds, controller, fault):
+    def round(self, seeds, controller, fault, eject):
         """Plays the scenarios side by side. Returns each with its verdict."""
         cluster, chance = self.lab.cluster, random.Random(seeds[0])
+        kubelet.project(self._live, {"ENDPOINTSYNC_EJECT": str(eject)})
         scenarios = [Scenario(self.lab, seed, self._addresses) for seed in seeds]
         cluster.each(Scenario.prepare, scenarios)
         hosts = [each.stage.host for each in scenarios]
@@ -63,8 +65,10 @@ class Arena(contextlib.ExitStack):
             cluster.each(lambda job: job(), jobs, len(jobs))
             time.sleep(5)  # the controllers catch up
         cluster.clear()
+        self.lab.pods.reset()
+        conditions = (traffic.posts, blind, held, eject)
         return [
-            (each, Judge(each.stage, traffic.pairs[host], traffic.posts, blind, held).verdict())
+            (each, Judge(each.stage, traffic.pairs[host], *conditions).verdict())
             for each, host in zip(scenarios, hosts, strict=True)
         ]
 

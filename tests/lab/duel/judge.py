@@ -14,6 +14,7 @@ POLL_SECONDS = 1.3  # each worker takes up a post at a moment of its own, within
 NOTICE_SECONDS = 1.5  # from a Pod's change to its slice's, on a busy machine
 SYNC_SECONDS = 3.4  # the least time between two posts
 BLIND_SECONDS = 5
+EJECT_SECONDS = 3.5  # from the first request that meets a silent pod, on a busy machine
 
 FAILED, WITHDRAWN = "failed where stock served", "reached a withdrawn pod"
 STOCK_MISUSED = "stock used a pod that was unready or no longer the Service's"
@@ -22,6 +23,8 @@ OUT_OF_STEP = "the two controllers were out of step"
 UNPOLLED = "the workers took up a post at different moments"
 UNKNOWN = "the controller had just added the backend, with an outdated list"
 BLIND = "we were blind"
+SILENT = "it drew a silent pod that was still ready, and stock drew another"
+NOT_EJECTED = "went on trying a silent pod"
 
 
 class Verdict(NamedTuple):
@@ -41,9 +44,9 @@ def has_failed(answer):
 class Judge:
     """`blind` and `held` are the spans in which our path had a fault, and the controllers stood."""
 
-    def __init__(self, stage, pairs, posts, blind=(), held=()):
+    def __init__(self, stage, pairs, posts, blind=(), held=(), eject=False):
         self.stage, self.pairs, self.posts = stage, pairs, posts
-        self.blind, self.held = blind, held
+        self.blind, self.held, self.eject = blind, held, eject
 
     def verdict(self):
         tally = collections.Counter(requests=len(self.pairs))
@@ -53,6 +56,11 @@ class Judge:
             tally["ours failed"] += has_failed(pair.ours)
             tally["stock reached a withdrawn pod"] += self._misuses(pair, pair.stock)
             tally["ours reached a withdrawn pod"] += self._misuses(pair, pair.ours)
+            if death := self._death(pair):
+                fault = "lost node" if death.silent else "crash"
+                when = f"during a {fault}, {'with' if self.eject else 'without'} ejection"
+                tally[f"{when}: stock failed"] += has_failed(pair.stock) and not death.alone
+                tally[f"{when}: ours failed"] += has_failed(pair.ours) and not death.alone
             if not (kind := self._offence(pair)):
                 continue
             cause = self._cause(pair, kind)
@@ -67,11 +75,28 @@ class Judge:
         only_stock = sum(has_failed(p.stock) and not has_failed(p.ours) for p in self.pairs)
         if len(shared) > only_stock + POLL_SECONDS / PAUSE_SECONDS:
             offences += shared
+        offences += self._not_ejected()
         runs = _runs(blind)
         spans = [run[-1][0].began - run[0][0].began for run in runs]
         for run, span in zip(runs, spans, strict=True):
             offences += run if span > BLIND_SECONDS else []
         return Verdict(tally, offences, max(spans, default=0))
+
+    def _death(self, pair):
+        spans = ((d, d.start - PAUSE_SECONDS, d.end + NOTICE_SECONDS) for d in self.stage.deaths)
+        return next((death for death, start, end in spans if start <= pair.began <= end), None)
+
+    def _not_ejected(self):
+        """Whatever stock did. While we are blind, the backend may be the controller's."""
+        first, late = {}, []
+        for pair in self.pairs if self.eject else ():
+            death = self._death(pair)
+            if death and not death.alone and pair.ours.outcome == 0:
+                since = first.setdefault(death, pair.began)
+                blind = any(start <= pair.began and since <= end for start, end in self.blind)
+                if pair.began - since > EJECT_SECONDS and not blind:
+                    late.append((pair, NOT_EJECTED))
+        return late
 
     def _pod(self, pair, answer):
         return None if has_failed(answer) else self.stage.pod_at(answer.outcome, pair.ended)
@@ -99,6 +124,8 @@ class Judge:
                 return STOCK_MISUSED
             if any(has_failed(each.stock) for each in near):
                 return STOCK_TOO
+            if pair.ours.outcome == 0 and (death := self._death(pair)) and death.silent:
+                return SILENT
             if self._unpolled(pair, pod):
                 return UNPOLLED
             if self._out_of_step(pair):

@@ -115,6 +115,26 @@ def readiness_flap(app, stage):
         stage.pause(0.2, 4)
 
 
+def crash(app, stage):
+    pod = app.random.choice(stage.labelled(app.label))
+    stage.kill(pod, silent=False, seconds=(1, 3))
+    if noticed := app.chance(0.6):  # or else it restarts between two readiness probes
+        stage.set_ready(pod, False)
+        stage.pause(0.5, 2)
+    stage.revive(pod)
+    if noticed:
+        stage.set_ready(pod, True)
+
+
+def lost_node(app, stage):
+    pod = app.random.choice(stage.labelled(app.label))
+    stage.kill(pod, silent=True, seconds=(4, 8))
+    stage.set_ready(pod, False)
+    stage.start(app.label, early=app.chance(0.3))
+    stage.pause(0.5, 2)
+    stage.evict(pod)
+
+
 def switch_ingress(app, stage):
     blue, blue_label = app.service, app.label
     app.label, app.service = app.deploy(), stage.new_name("service")
@@ -212,6 +232,8 @@ PLAYS = [
     rollout,
     scale_to_zero_and_back,
     readiness_flap,
+    crash,
+    lost_node,
     switch_ingress,
     switch_selector,
     rename_port,

@@ -6,12 +6,22 @@ It also keeps the truth that the judge needs: which pod had an address, and when
 import math
 import sched
 import time
+from typing import NamedTuple
 
 from tests.lab.apps import PREFIX, ingress_body
 from tests.lab.cluster import path
 
 NAMESPACE = "shop"
 EARLY_SECONDS = 0.5  # by which a pod without a readiness probe is ready before it listens
+
+
+class Death(NamedTuple):
+    """A time in which a pod was dead, and Kubernetes did not know."""
+
+    start: float
+    end: float
+    silent: bool
+    alone: bool  # its Service had no other pod
 
 
 class Pod:
@@ -47,7 +57,7 @@ class Stage:
     def __init__(self, lab, name, addresses, random):
         self.cluster, self.server = lab.cluster, lab.pods
         self.name, self.host, self.random = name, f"{name}.test", random
-        self.pods, self.story = [], []
+        self.pods, self.story, self.deaths = [], [], []
         self._addresses, self._names = addresses, 0
         self._timers = sched.scheduler()
 
@@ -108,6 +118,23 @@ class Stage:
             if self.random.random() < 0.3:  # it fails its readiness probe from SIGTERM on
                 self._set_status(pod, False)
             self._timers.enter(seconds, 0, self._exit, [pod])
+
+    def kill(self, pod, silent, seconds):
+        """Waits for as long as Kubernetes takes to notice."""
+        self.tell(f"{pod.address} {'goes silent' if silent else 'crashes'}")
+        began = time.monotonic()
+        (self.server.silence if silent else self.server.crash)(pod.address)
+        self.pause(*seconds)
+        alone = len(self.labelled(pod.label)) == 1
+        self.deaths.append(Death(began, time.monotonic(), silent, alone))
+
+    def revive(self, pod):
+        self.tell(f"{pod.address} listens again")
+        self.server.recover(pod.address)
+
+    def evict(self, pod):
+        pod.terminating_at = time.monotonic()
+        self._exit(pod)
 
     def create_service(self, name, label, port=80):
         self.tell(f"create Service {name} for {label}")

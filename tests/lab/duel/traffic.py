@@ -12,12 +12,15 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
+from tests.lab.web import fetch
+
 PAUSE_SECONDS = 0.1
 _MOST_SECONDS = 180
+_PATIENCE_SECONDS = 4.5  # less than nginx's connect time-out, so a try at a silent pod is a failure
 
 
 class Answer(NamedTuple):
-    outcome: str | int  # a pod's address, a status, or 0 if the connection failed
+    outcome: str | int  # a pod's address, a status, or 0 if no answer came
     backend: str = ""  # the one that nginx.conf names for the host
 
 
@@ -54,25 +57,8 @@ class Posts:
         return self.backends[bisect.bisect(self.times, start) - 1 : bisect.bisect(self.times, end)]
 
 
-async def _get(port, target, headers):
-    """A reload closes connections that have not sent a request yet, so it tries twice."""
-    for _ in range(2):
-        try:
-            async with asyncio.timeout(20):
-                reader, writer = await asyncio.open_connection("127.0.0.1", port)
-                try:
-                    writer.write(f"GET {target} HTTP/1.0\r\n{headers}\r\n".encode())
-                    if text := await reader.read():
-                        return text.decode()
-                finally:
-                    writer.close()
-        except OSError:
-            pass
-    return ""
-
-
 async def _ask(ingress, host, key):
-    text = await _get(ingress.port, "/", f"Host: {host}\r\nKey: {key}\r\n")
+    text = await fetch(ingress.port, "/", f"Host: {host}\r\nKey: {key}\r\n", _PATIENCE_SECONDS)
     headers = dict(re.findall(r"\nX-(\w+): (\S+)", text))
     return Answer(headers.get("Pod") or int(text[9:12] or 0), headers.get("Backend", ""))
 
@@ -100,7 +86,7 @@ class Traffic:
     async def _follow(self, ingress, posts):
         last = ""
         while time.monotonic() < self._deadline:
-            text = await _get(ingress.status_port, "/configuration/backends", "")
+            text = await fetch(ingress.status_port, "/configuration/backends", "", 20)
             body = text.partition("\r\n\r\n")[2]
             if body != last and body.startswith("["):
                 posts.add(json.loads(last := body), time.monotonic())
@@ -108,8 +94,15 @@ class Traffic:
 
     async def _load(self, host):
         await asyncio.sleep(random.uniform(1, 2) * PAUSE_SECONDS)
-        for key in itertools.takewhile(lambda _: time.monotonic() < self._deadline, range(10**6)):
-            began = time.monotonic()
-            answers = await asyncio.gather(*(_ask(side, host, key) for side in self._sides))
-            self.pairs[host].append(Pair(began, time.monotonic(), *answers))
-            await asyncio.sleep(began + PAUSE_SECONDS - time.monotonic())
+        async with asyncio.TaskGroup() as requests:
+            for key in itertools.takewhile(
+                lambda _: time.monotonic() < self._deadline, range(10**6)
+            ):
+                requests.create_task(self._pair(host, key))
+                await asyncio.sleep(PAUSE_SECONDS)
+        self.pairs[host].sort(key=lambda pair: pair.began)
+
+    async def _pair(self, host, key):
+        began = time.monotonic()
+        answers = await asyncio.gather(*(_ask(side, host, key) for side in self._sides))
+        self.pairs[host].append(Pair(began, time.monotonic(), *answers))

@@ -38,6 +38,9 @@ local function sync_backend(backend)
     balancer.peers, balancer.turn = peers, nil
   end
   balancer.backend = backend
+  if balancer.prepare then
+    balancer:prepare()
+  end
   balancers[backend.name] = peers[1] and balancer
 end
 
@@ -90,6 +93,9 @@ local function choose()
     local primary = balancers[ngx.var.proxy_upstream_name]
     local canary = primary and balancers[(primary.backend.alternativeBackends or {})[1]]
     ngx.ctx.balancer = canary and wants(canary) and canary or primary
+    if canary and ngx.ctx.balancer == canary then
+      ngx.var.proxy_alternative_upstream_name = canary.backend.name
+    end
   end
   return ngx.ctx.balancer
 end
@@ -113,6 +119,11 @@ function _M.balance()
   end
 end
 
-function _M.log() end
+function _M.log()
+  local balancer = ngx.ctx.balancer
+  if balancer and balancer.after_balance then
+    balancer:after_balance()
+  end
+end
 
 return _M

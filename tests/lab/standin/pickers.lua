@@ -1,4 +1,7 @@
 -- Stand-ins for the host's ways to choose a peer. Each is the metatable of its instances.
+local new_ring = require("hash_ring")
+local util = require("util")
+
 local function best(list, salt)
   local winner, top
   for _, item in ipairs(list) do
@@ -10,21 +13,30 @@ local function best(list, salt)
   return winner
 end
 
-local function hash_key(self)
-  return (self.backend.upstreamHashByConfig["upstream-hash-by"]:gsub("%$([%w_]+)", function(name)
-    return ngx.var[name] or ""
-  end))
-end
-
 local function sticky_balance(self)
-  local cookie = ngx.var.cookie_INGRESSCOOKIE
+  local cookie, failed = ngx.var.cookie_INGRESSCOOKIE, {}
+  for peer in (ngx.var.upstream_addr or ""):gmatch("[^ ,]+") do
+    failed[peer] = true
+  end
   local peer = cookie and self:find(cookie)
-  if not peer then
-    peer, cookie = self:pick_new_upstream({})
+  local affinity = self.backend.sessionAffinityConfig.cookieSessionAffinity or {}
+  if not peer or (failed[peer] and affinity.change_on_failure) then
+    peer, cookie = self:pick_new_upstream(failed)
     ngx.header["Set-Cookie"] = cookie and "INGRESSCOOKIE=" .. cookie
   end
   return peer
 end
+
+local function make_ring(self, nodes)
+  self.hash_by = self.backend.upstreamHashByConfig["upstream-hash-by"]
+  self.instance = new_ring(nodes)
+end
+
+local function first_node(self)
+  return (self.instance:find(util.generate_var_value(self.hash_by)))
+end
+
+local answers, last_answer = 0, {}
 
 local pickers = {
   round_robin = {
@@ -33,19 +45,50 @@ local pickers = {
       return self.peers[self.turn]
     end,
   },
+  -- The better of two pods that the request has not tried. Only a last try makes a score worse.
   ewma = {
-    balance = function(self) return self.peers[math.random(#self.peers)] end,
+    balance = function(self)
+      local tried, left = ngx.ctx.tried or {}, {}
+      for _, peer in ipairs(self.peers) do
+        if not tried[peer] then
+          table.insert(left, math.random(#left + 1), peer)
+        end
+      end
+      local peer, rival = left[1] or self.peers[1], left[2]
+      if rival and (last_answer[rival] or 0) < (last_answer[peer] or 0) then
+        peer = rival
+      end
+      tried[peer], ngx.ctx.tried = true, tried
+      return peer
+    end,
+    after_balance = function()
+      answers = answers + 1
+      last_answer[(ngx.var.upstream_addr or ""):match("%S*$")] = answers
+    end,
   },
   chash = {
-    balance = function(self) return best(self.peers, hash_key(self)) end,
+    prepare = function(self) make_ring(self, self.peers) end,
+    balance = first_node,
   },
   chashsubset = { -- depends on the order of the list
-    balance = function(self)
-      local size, firsts = self.backend.upstreamHashByConfig["upstream-hash-by-subset-size"], {}
-      for first = 0, #self.peers - 1, size do
-        table.insert(firsts, first)
+    prepare = function(self)
+      local endpoints, names = self.backend.endpoints or {}, {}
+      local size = self.backend.upstreamHashByConfig["upstream-hash-by-subset-size"]
+      self.subsets = {}
+      for first = 0, #endpoints - 1, size do
+        local subset = {}
+        for i = 1, size do
+          subset[i] = endpoints[(first + i - 1) % #endpoints + 1]
+        end
+        table.insert(names, "from " .. first)
+        self.subsets["from " .. first] = subset
       end
-      return self.peers[(best(firsts, hash_key(self)) + math.random(size) - 1) % #self.peers + 1]
+      make_ring(self, names)
+    end,
+    balance = function(self)
+      local subset = self.subsets[first_node(self)]
+      local endpoint = subset[math.random(#subset)]
+      return endpoint.address .. ":" .. endpoint.port
     end,
   },
   balanced = {

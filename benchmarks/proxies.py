@@ -1,0 +1,70 @@
+"""Debian's nginx and HAProxy in front of fixed pods, with ingress-nginx's time-outs and tries."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tests.lab import nginx, web
+from tests.lab.process import Process
+from tests.lab.session import Lab
+
+# max_fails and fail_timeout keep their defaults: out for 10 s after one failure.
+_NGINX = """
+worker_processes 2;
+error_log stderr crit;
+http {
+    %(temp)s
+    access_log off;
+    upstream pods { %(servers)s keepalive 320; }
+    server {
+        listen 127.0.0.1:%(port)d reuseport;
+        add_header X-Tried $upstream_addr always;
+        proxy_http_version 1.1;
+        proxy_set_header Connection "";
+        proxy_connect_timeout 5s;
+        proxy_next_upstream_tries 3;
+        location / { proxy_pass http://pods; }
+    }
+}
+"""
+# As eager as `observe` gets: out after one error. It needs `check`, which connects every 2 s.
+_HAPROXY = """
+global
+    maxconn 4000
+defaults
+    mode http
+    timeout connect 5s
+    timeout client 60s
+    timeout server 60s
+    retries 2
+    retry-on conn-failure empty-response response-timeout
+    option redispatch 1
+    http-reuse always
+listen pods
+    bind 127.0.0.1:%(port)d
+    balance roundrobin
+    default-server check observe layer4 error-limit 1 on-error mark-down
+%(servers)s
+"""
+
+
+@contextlib.contextmanager
+def _serving(process: Process, port: int) -> Iterator[int]:
+    try:
+        process.wait_until(lambda: web.request(port, "/").status == 200)
+        yield port
+    finally:
+        process.stop()
+
+
+def plain_nginx(lab: Lab, pods: list[str], port: int) -> contextlib.AbstractContextManager[int]:
+    directory, servers = lab.directory(), "".join(f"server {pod}:8080;" for pod in pods)
+    values = {"temp": nginx.temp_paths(), "servers": servers, "port": port}
+    nginx.write_conf(directory, _NGINX % values)
+    return _serving(nginx.start(directory), port)
+
+
+def haproxy(lab: Lab, pods: list[str], port: int) -> contextlib.AbstractContextManager[int]:
+    conf = lab.directory() / "haproxy.cfg"
+    servers = "\n".join(f"    server pod{n} {pod}:8080" for n, pod in enumerate(pods))
+    conf.write_text(_HAPROXY % {"port": port, "servers": servers})
+    return _serving(Process(["haproxy", "-db", "-f", conf], conf.with_name("log")), port)

@@ -1,0 +1,99 @@
+"""Pods that are dead but still ready, with the default settings: where requests go next."""
+
+import pytest
+
+from tests.lab.apps import A, B, C, D, address
+from tests.lab.load import Load
+
+HASH = {"upstream-hash-by": "$http_key"}
+SUBSETS = HASH | {"upstream-hash-by-subset": "true", "upstream-hash-by-subset-size": 2}
+KEYS = range(60)
+
+
+def by_key(ingress, app):
+    return {key: ingress.get(app.host, Key=str(key)) for key in KEYS}
+
+
+def cookie_of(ingress, app, pod):
+    first = next(each for each in ingress.responses(app.host, 40) if each.outcome == pod)
+    return first.headers["Set-Cookie"].partition(";")[0]
+
+
+def test_round_robin_never_retries_the_pod_that_has_failed(lab, ingress, start):
+    app = lab.app("web", [A, B])
+    start(lease_seconds=60)
+    drop = lab.pods.hold(lambda path: ingress.get(app.host, path))
+    with Load(ingress.port, [app.host], pause=0):  # other requests move the host's turn on
+        assert sorted(drop().tried) == [A, B]
+    lab.pods.crash(A)
+    with Load(ingress.port, [app.host], pause=0), Load(ingress.port, [app.host], pause=0):
+        responses = ingress.responses(app.host, 100)
+    assert {tuple(each.tried) for each in responses} == {(B,), (A, B)}
+    assert {each.outcome for each in responses} == {B}
+
+
+def test_the_third_try_reaches_the_third_pod(lab, ingress, start):
+    kinds = ({}, {"load-balance": "ewma"}, HASH, SUBSETS)
+    apps = [lab.app(f"web{n}", [A, B, C], notes) for n, notes in enumerate(kinds)]
+    start(lease_seconds=60)
+    lab.pods.crash(A, B)
+    for app in apps:
+        assert {each.outcome for each in by_key(ingress, app).values()} == {C}
+
+
+def test_a_hash_moves_to_the_next_pod_on_the_ring(lab, ingress, sidecar, start):
+    app = lab.app("web", [A, B, C], HASH)
+    start(lease_seconds=60)
+    before = {key: each.outcome for key, each in by_key(ingress, app).items()}
+    lab.pods.crash(A)
+    during = {key: each.outcome for key, each in by_key(ingress, app).items()}
+    assert {during[key] for key in KEYS if before[key] == A} == {B, C}
+    assert all(during[key] == before[key] for key in KEYS if before[key] != A)
+    app.set([B, C])
+    sidecar.acknowledged(app.backend, B, C)
+    assert during == {key: each.outcome for key, each in by_key(ingress, app).items()}
+
+
+def test_a_subset_is_left_only_when_all_of_it_has_failed(lab, ingress, start):
+    pods = list(map(address, range(6)))
+    app = lab.app("web", pods, SUBSETS)
+    start(lease_seconds=60)
+    subsets = {frozenset(ingress.served(app.host, 12, Key=str(key))): key for key in KEYS}
+    (own, key), (other, other_key), *_ = subsets.items()
+    first, second = own
+    lab.pods.crash(first)
+    assert ingress.served(app.host, 12, Key=str(key)) == {second}
+    lab.pods.crash(second)
+    assert frozenset(ingress.served(app.host, 12, Key=str(key))) in subsets.keys() - {own}
+    assert ingress.served(app.host, 12, Key=str(other_key)) == other
+
+
+def test_ewma_gives_a_refusing_pod_at_most_its_share(lab, ingress, start):
+    app = lab.app("web", [A, B, C, D], {"load-balance": "ewma"})
+    start(lease_seconds=60)
+    lab.pods.crash(A)
+    responses = ingress.responses(app.host, 300)
+    assert {each.outcome for each in responses} == {B, C, D}
+    assert 0 < sum(each.tried[0] == A for each in responses) <= len(responses) / 4
+    lab.pods.recover(A)
+    assert A in ingress.served(app.host, 300)
+
+
+@pytest.mark.parametrize("mode", ["balanced", "persistent"])
+def test_a_sticky_session_moves_only_as_its_annotation_says(lab, ingress, start, mode):
+    sticky = {"affinity": "cookie", "affinity-mode": mode}
+    staying = lab.app("staying", [A, B], sticky)
+    moving = lab.app("moving", [A, B], sticky | {"session-cookie-change-on-failure": "true"})
+    start(lease_seconds=60)
+    cookies = {app: cookie_of(ingress, app, A) for app in (staying, moving)}
+    lab.pods.crash(A)
+    assert ingress.served(staying.host, Cookie=cookies[staying]) == {502}
+    assert ingress.served(moving.host, Cookie=cookies[moving]) == {B}
+
+
+def test_nginx_still_decides_whether_to_retry(lab, ingress, start):
+    app = lab.app("web", [A, B])
+    start(lease_seconds=60)
+    drop = lab.pods.hold(lambda path: ingress.post_to(app.host, path))
+    response = drop()
+    assert (response.status, len(response.tried)) == (502, 1)
