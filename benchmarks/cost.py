@@ -69,7 +69,7 @@ def cold_start(rig: Rig) -> Figures:
         imports.append(_timed(lambda: subprocess.check_call([sys.executable, "-c", _IMPORTS])))
         starts.append(_timed(sidecar.start))
         assert sidecar.plane()["entries_pushed"] >= len(rig.apps)
-        peaks.append(memory_mib(sidecar.process.pid, "VmHWM"))
+        peaks.append(sidecar.peak_mib())
     return {
         "services": len(rig.apps),
         "bare_list": spread(lists),
@@ -84,12 +84,12 @@ def relist(rig: Rig) -> Figures:
     """Restarting the API server expires the watches."""
     sidecar = rig.sidecar
     rig.switch(ours=True)
-    Path(f"/proc/{sidecar.process.pid}/clear_refs").write_text("5")  # resets the peak
-    before = memory_mib(sidecar.process.pid)
+    Path(f"/proc/{sidecar.worker}/clear_refs").write_text("5")  # resets the peak
+    before = memory_mib(sidecar.worker)
     rig.lab.cluster.namespace("later")  # so that the restart is at a newer version than the watches
     rig.lab.cluster.restart_apiserver()
     until(lambda: sidecar.metric("lists_total") >= 6, 120, 1)
-    peak = memory_mib(sidecar.process.pid, "VmHWM")
+    peak = memory_mib(sidecar.worker, "VmHWM")
     return {"services": len(rig.apps), "before_mib": round(before, 1), "peak_mib": round(peak, 1)}
 
 
@@ -105,16 +105,16 @@ def idle(rig: Rig) -> Figures:
     rig.switch(ours=True)
     time.sleep(2)
     seconds, requests = rig.scaled(65), api_requests()
-    before = cpu_seconds(sidecar.process.pid)
+    before = sidecar.cpu_seconds()
     time.sleep(seconds)
-    between_audits = (cpu_seconds(sidecar.process.pid) - before) / seconds
+    between_audits = (sidecar.cpu_seconds() - before) / seconds
     requests = api_requests() - requests
 
     sidecar.stop()
     sidecar.start(audit_seconds=4)
-    before = cpu_seconds(sidecar.process.pid)
+    before = sidecar.cpu_seconds()
     until(lambda: sidecar.metric("audits_total"), 60, 2)
-    audit = (cpu_seconds(sidecar.process.pid) - before) / Settings().audit_seconds
+    audit = (sidecar.cpu_seconds() - before) / Settings().audit_seconds
     sidecar.set(memory_limit="", audit_seconds="")
     return {
         "percent_of_a_core": round((between_audits + audit) * 100, 3),
@@ -126,7 +126,7 @@ def idle(rig: Rig) -> Figures:
 def cpu_per_change(rig: Rig) -> Figures:
     rig.switch(ours=True)
     measure(rig, rig.apps[:1], rig.scaled(100), 0.005)
-    count, pid = rig.scaled(300), rig.sidecar.process.pid
+    count, pid = rig.scaled(300), rig.sidecar.worker
     costs: dict[str, list[float]] = {"sidecar": [], "nginx": []}
     for _ in range(5):
         before = cpu_seconds(pid), _workers_cpu(rig)

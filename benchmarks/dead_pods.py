@@ -1,4 +1,4 @@
-"""One of three pods dies, and Kubernetes does not notice. Five proxies have the same load at once."""
+"""One of three pods dies, unknown to Kubernetes, behind five proxies with the same load."""
 
 import asyncio
 import contextlib

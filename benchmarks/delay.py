@@ -10,7 +10,6 @@ from benchmarks.probe import beside_the_floor, measure
 from benchmarks.rig import Figures, Rig, background, progress, spread
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import A, App
-from tests.lab.process import memory_mib
 
 # Longer than the controller's rate limit of one sync in 3.3 s, so that each change finds it idle.
 _STOCK_PAUSE = 3.7
@@ -33,7 +32,7 @@ def compare(
 
 def quiet(rig: Rig) -> Figures:
     figures = compare(rig, rig.apps[:1], turns=40, count=25, pause=0.03, stock=5)
-    return figures | {"sidecar_peak_mib": round(memory_mib(rig.sidecar.process.pid, "VmHWM"), 1)}
+    return figures | {"sidecar_peak_mib": round(rig.sidecar.peak_mib(), 1)}
 
 
 def churn(rig: Rig) -> Figures:

@@ -2,13 +2,22 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import os
+import signal
 import sys
+from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.config import settings
-from endpointsync.support import logs
+
+# All else is imported where it is needed. The supervisor, the probe and the commands must stay
+# small, because they count towards the sidecar's memory limit.
+_CHEAP_MODULES = ("query", "doctor", "pause")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(importlib.import_module("importlib.metadata").version("endpointsync"))
+        parser.exit()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,7 +27,11 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Settings come from environment variables that start with ENDPOINTSYNC_.",
     )
     parser.add_argument(
-        "--version", action="version", version=importlib.metadata.version("endpointsync")
+        "--version",
+        action=_ShowVersion,
+        nargs=0,
+        dest=argparse.SUPPRESS,
+        help="show the version and exit",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -31,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
 
     backend = "a backend's name: <namespace>-<service>-<port>"
     add("run", "run", "run the sidecar")
+    add("started", "started", "the startup probe: exits 0 once the sidecar has loaded")
     add("install", "install", "write the Lua module into the directory that the controller mounts")
     add("status", "query", "show the sidecar's state; exits 1 unless it is healthy", json=True)
     add("diff", "query", "show where the controller's lists differ from ours", json=True)
@@ -62,21 +76,53 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _complain(error: Exception) -> None:
+    for line in str(error).splitlines():
+        print(f"endpointsync: {line}", file=sys.stderr)
+
+
+def _execute(module: str, command: str, arguments: dict[str, Any]) -> int:
+    from endpointsync.config import local
+    from endpointsync.support import logs
+
+    logs.configure()
+    found = local.recall(os.environ) if module in _CHEAP_MODULES else None
+    if found is None:
+        from endpointsync.config import settings
+
+        try:
+            found = settings.from_environment(os.environ)
+        except settings.SettingsError as error:
+            _complain(error)
+            return 2
+        logs.set_level(found[0].log_level)
+        if command == "run":
+            local.save(*found, os.environ)
+    loaded, warnings = found
+    for warning in warnings:
+        logs.warning(warning)
+    run = getattr(importlib.import_module(f"endpointsync.commands.{module}"), command)
+    return int(run(loaded, **arguments))
+
+
 def main() -> int:
+    # The kernel drops a signal to a container's first process until that has a handler.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
     arguments = vars(_parser().parse_args())
     command, module = arguments.pop("command").replace("-", "_"), arguments.pop("module")
-    logs.configure()
     try:
-        loaded, warnings = settings.from_environment(os.environ)
-        logs.set_level(loaded.log_level)
-        for warning in warnings:
-            logs.warning(warning)
-        # Only the chosen command is imported: a pause should not wait for the rest.
-        run = getattr(importlib.import_module(f"endpointsync.commands.{module}"), command)
-        return int(run(loaded, **arguments))
-    except (settings.SettingsError, CommandError) as error:
-        for line in str(error).splitlines():
-            print(f"endpointsync: {line}", file=sys.stderr)
-        return 1 if isinstance(error, CommandError) else 2
+        if command == "run":
+            from endpointsync.runtime.supervisor import Supervisor
+
+            return Supervisor(lambda link: _execute(module, command, {"link": link})).run()
+        if command == "started":
+            from endpointsync.commands.started import started
+            from endpointsync.config.local import lua_dir
+
+            return started(lua_dir(os.environ))
+        return _execute(module, command, arguments)
+    except CommandError as error:
+        _complain(error)
+        return 1
     except KeyboardInterrupt:
         return 130

@@ -1,22 +1,23 @@
 """`endpointsync doctor`: checks each part of an installation, and gives the fix for a failure."""
 
 import asyncio
+import fcntl
 import os
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from endpointsync.cluster import own_pod
-from endpointsync.cluster.api import Api, ApiError, collection
-from endpointsync.cluster.own_pod import Controller
 from endpointsync.commands import CommandError
-from endpointsync.commands.install import has_include, include_line, lua_files
+from endpointsync.commands.install import has_listener, lua_files
 from endpointsync.commands.query import ask, show
-from endpointsync.compute.objects import Kind
-from endpointsync.config.settings import Settings
+from endpointsync.config.local import MIB, Local
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.nginx import Channel, NginxError
+from endpointsync.runtime import memory
+from endpointsync.status.check import Check as Check
+from endpointsync.status.check import check
 
-_OLDEST, _NEWEST = (1, 9), (1, 15)
+_CLIENT_BYTES = 48 * MIB  # what loading the Kubernetes client takes
+_CLUSTER_SECONDS = 120  # for several requests that may each time out
 _INIT = "run `endpointsync install` in an init container, from this image and on this volume"
 _NGINX_FIXES = {
     "unreachable": "check that nginx runs, and ENDPOINTSYNC_NGINX_URL against its --status-port",
@@ -32,85 +33,26 @@ _STREAM_FIX = (
 )
 
 
-class Check(NamedTuple):
-    name: str
-    result: str  # ok, failed or skipped
-    detail: str
-    fix: str = ""
-
-
-def _check(name: str, problem: str, fine: str, fix: str) -> Check:
-    return Check(name, "failed", problem, fix) if problem else Check(name, "ok", fine)
-
-
-def _mount(settings: Settings) -> Iterator[Check]:
+def _mount(settings: Local) -> Iterator[Check]:
     directory, files = settings.lua_dir, lua_files()
     needed = [*files, "token", "lock", "http.conf"]
     missing = [name for name in needed if not os.access(directory / name, os.R_OK)]
     lacks = f"{directory} lacks {', '.join(sorted(missing)[-3:])}" if missing else ""
-    yield _check("mount", lacks, f"{directory} is complete", _INIT)
+    yield check("mount", lacks, f"{directory} is complete", _INIT)
     if missing:
         return
     other = [name for name, content in files.items() if (directory / name).read_bytes() != content]
     differs = f"{other[0]} is from another version" if other else ""
-    yield _check("lua version", differs, "the installed Lua is this version's", _INIT)
+    yield check("lua version", differs, "the installed Lua is this version's", _INIT)
     read_only = "" if os.access(directory, os.W_OK) else f"{directory} is read-only"
-    yield _check("pause", read_only, "can be recorded", "mount the volume writable in the sidecar")
+    yield check("pause", read_only, "can be recorded", "mount the volume writable in the sidecar")
     if port := settings.stream_port:
-        conf = directory / "stream.conf"
-        listens = conf.exists() and f":{port};" in conf.read_text()
+        listens = has_listener(port, settings)
         problem = "" if listens else f"install set up no listener on {port}; was it taken?"
-        yield _check("stream port", problem, f"{port} is set up", _STREAM_FIX)
+        yield check("stream port", problem, f"{port} is set up", _STREAM_FIX)
 
 
-async def _permissions(api: Api, namespace: str | None) -> AsyncIterator[Check]:
-    fix = "run under the controller's ServiceAccount; with a scoped one, see WATCH_NAMESPACE"
-    for kind in Kind:
-        path, problem = collection(kind, namespace), ""
-        try:
-            page, _ = await api.get(f"list {kind.plural}", path, {"limit": "1"})
-            watch = {"watch": "true", "resourceVersion": page["metadata"]["resourceVersion"]}
-            async with api.open(f"watch {kind.plural}", path, watch, 10):
-                pass
-        except ApiError as error:
-            problem = str(error)
-        if problem and kind is Kind.INGRESS:
-            problem += "; all works but the canary hold"
-        yield _check("permissions", problem, f"may list and watch {kind.plural}", fix)
-
-
-async def _snippets(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
-    namespace, _, name = (found.configmap or "").partition("/")
-    try:
-        if not name:
-            raise ApiError("the controller's --configmap is not known")
-        path = f"/api/v1/namespaces/{namespace}/configmaps/{name}"
-        data = (await api.get("get configmaps", path))[0].get("data") or {}
-    except ApiError as error:
-        yield Check("snippets", "skipped", str(error))
-        return
-    for plane in nginx.urls(settings):
-        key, line = f"{plane}-snippet", include_line(plane)
-        problem = "" if has_include(data.get(key, ""), plane) else f"{key} lacks our include"
-        fix = f"add `{line}` to {key} in the ConfigMap {found.configmap}"
-        yield _check("snippets", problem, f"{key} includes ours", fix)
-
-
-def _controller(found: Controller) -> Iterator[Check]:
-    unknown = found.note if found.zone is None else ""
-    fix = "set POD_NAME and POD_NAMESPACE, or ENDPOINTSYNC_TOPOLOGY_ROUTING and ENDPOINTSYNC_ZONE"
-    yield _check(
-        "controller flags", unknown, f"watches {found.namespace or 'every namespace'}", fix
-    )
-    if found.version is None:
-        yield Check("controller version", "skipped", "unknown; ENDPOINTSYNC_CONTROLLER_VERSION")
-        return
-    version = ".".join(map(str, found.version))
-    untested = "" if _OLDEST <= found.version[:2] <= _NEWEST else f"{version} is not tested"
-    yield _check("controller version", untested, version, "use ingress-nginx 1.9 to 1.15")
-
-
-async def _attachment(plane: str, url: str, settings: Settings) -> Check:
+async def _attachment(plane: str, url: str, settings: Local) -> Check:
     channel, name = Channel(url, settings.lua_dir), f"{plane} module"
     try:
         state = await channel.call("state")
@@ -120,51 +62,56 @@ async def _attachment(plane: str, url: str, settings: Settings) -> Check:
         return Check(name, "failed", str(error), _STREAM_FIX if closed else fix)
     detail = f"attached in {state.attached_workers} of {state.workers} workers at {url}"
     problem = detail if state.attached_workers < state.workers else ""
-    return _check(name, problem, detail, "look for a failed worker start in nginx's log")
+    return check(name, problem, detail, "look for a failed worker start in nginx's log")
 
 
-async def _sidecar(settings: Settings) -> list[Check]:
-    try:
-        status = await ask(settings, "status")
-    except CommandError as error:
-        fix = "start `endpointsync run`, on an ENDPOINTSYNC_HEALTH_ADDR that nothing else uses"
-        return [Check("sidecar", "failed", str(error), fix)]
+def _sidecar(status: Any) -> list[Check]:
     fix = "fix the failures above; `endpointsync status` tells more"
     if status["paused"] or status["mode"] == "off":
         fix = "run `endpointsync resume`" if status["paused"] else "set ENDPOINTSYNC_MODE"
     ignored = "; ".join(status["setting_problems"])
     return [
-        _check("live settings", ignored, "none is ignored", "correct the ConfigMap endpointsync"),
-        _check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix),
+        check("live settings", ignored, "none is ignored", "correct the ConfigMap endpointsync"),
+        check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix),
     ]
 
 
-async def _examine(settings: Settings) -> list[Check]:
-    checks, urls, api = list(_mount(settings)), nginx.urls(settings), Api()
+async def _cluster_without_the_sidecar(settings: Local) -> Any:
+    """This takes much memory, so doctors go one by one, and only if there is room."""
+    fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)  # until this process ends
+    container = memory.Container.find()
+    if container and container.room() < _CLIENT_BYTES:
+        skipped = Check("api server", "skipped", "too near the container's memory limit")
+        return {"nginx_url": settings.nginx_url, "checks": [skipped._asdict()]}
+    from endpointsync.config.settings import from_environment
+    from endpointsync.status import cluster_checks
+
+    return await cluster_checks.examine(from_environment(os.environ)[0])
+
+
+async def _examine(settings: Local) -> list[Check]:
     try:
-        found = await own_pod.discover(api, settings)
-        urls["http"] = found.nginx_url
-        checks += _controller(found)
-        checks += [check async for check in _permissions(api, found.namespace)]
-        checks += [check async for check in _snippets(api, found, settings)]
-    except ApiError as error:
-        fix = "mount the ServiceAccount's token, and let the pod reach the API server"
-        checks.append(Check("api server", "failed", str(error), fix))
-    finally:
-        await api.close()
-    checks += [await _attachment(plane, url, settings) for plane, url in urls.items()]
-    return checks + await _sidecar(settings)
+        await ask(settings, "status")  # so that a hung sidecar does not cost the longer wait
+        cluster = await ask(settings, "cluster-checks", _CLUSTER_SECONDS)
+        sidecar = _sidecar(await ask(settings, "status"))
+    except CommandError as error:
+        fix = "start `endpointsync run`, on an ENDPOINTSYNC_HEALTH_ADDR that nothing else uses"
+        sidecar = [Check("sidecar", "failed", str(error), fix)]
+        cluster = await _cluster_without_the_sidecar(settings)
+    urls = nginx.urls(settings) | {"http": cluster["nginx_url"]}
+    attachments = [await _attachment(plane, url, settings) for plane, url in urls.items()]
+    return [*_mount(settings), *(Check(**c) for c in cluster["checks"]), *attachments, *sidecar]
 
 
 def _lines(document: Any) -> Iterator[str]:
-    for check in document["checks"]:
-        yield f"{check['result']:<8} {check['name']:<19} {check['detail']}"
-        if check["fix"]:
-            yield f"{'':<8} {'':<19} fix: {check['fix']}"
+    for each in document["checks"]:
+        yield f"{each['result']:<8} {each['name']:<19} {each['detail']}"
+        if each["fix"]:
+            yield f"{'':<8} {'':<19} fix: {each['fix']}"
 
 
-def doctor(settings: Settings, as_json: bool) -> int:
+def doctor(settings: Local, as_json: bool) -> int:
     checks = asyncio.run(_examine(settings))
-    ok = all(check.result != "failed" for check in checks)
-    show({"ok": ok, "checks": [check._asdict() for check in checks]}, as_json, _lines)
+    ok = all(each.result != "failed" for each in checks)
+    show({"ok": ok, "checks": [each._asdict() for each in checks]}, as_json, _lines)
     return 0 if ok else 1

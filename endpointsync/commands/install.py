@@ -4,10 +4,16 @@ import asyncio
 import secrets
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from endpointsync.commands import CommandError
-from endpointsync.config.settings import MIB, Settings
+from endpointsync.config.local import MIB, Local
+from endpointsync.dataplane.snippets import has_include as has_include
+from endpointsync.dataplane.snippets import include_line as include_line
 from endpointsync.support import logs, loopback
+
+if TYPE_CHECKING:  # `doctor` imports this file, and must stay cheap
+    from endpointsync.config.settings import Settings
 
 LOADER = "safe.lua"
 _PACKAGE = Path(__file__).parent.parent
@@ -25,16 +31,6 @@ server {{
 _CONTROLLER_PORTS = frozenset({80, 442, 443, 8181, 8443, 10245, 10246, 10247, 10254})
 
 
-def include_line(plane: str) -> str:
-    """The line for the controller's ConfigMap. Without the mount, its glob matches nothing."""
-    return f"include /etc/nginx/lua/cjson/{plane}*.conf;"
-
-
-def has_include(snippet: str, plane: str) -> bool:
-    code = " ".join(line.partition("#")[0] for line in snippet.splitlines())
-    return include_line(plane) in " ".join(code.replace('"', "").split())
-
-
 def lua_files() -> dict[str, bytes]:
     """Our Lua, by path. A wheel has it inside the package, a checkout beside it."""
     source = _PACKAGE / "lua" if (_PACKAGE / "lua").is_dir() else _PACKAGE.parent / "lua"
@@ -49,10 +45,14 @@ def _write(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
-def _is_our_listener(port: int, settings: Settings) -> bool:
-    """Whether nginx already runs from this volume, and has the port from an earlier install."""
+def has_listener(port: int, settings: Local) -> bool:
     conf = settings.lua_dir / "stream.conf"
-    if not (conf.exists() and f":{port};" in conf.read_text()):
+    return conf.exists() and f":{port};" in conf.read_text()
+
+
+def _is_our_listener(port: int, settings: Local) -> bool:
+    """Whether nginx already runs from this volume, and has the port from an earlier install."""
+    if not has_listener(port, settings):
         return False
     request = b"GET / HTTP/1.0\r\nContent-Length: 0\r\n\r\n"  # no token: it may be a stranger
     try:
@@ -62,7 +62,7 @@ def _is_our_listener(port: int, settings: Settings) -> bool:
     return b'"protocol":' in body
 
 
-def _port_problem(port: int, settings: Settings) -> str:
+def _port_problem(port: int, settings: Local) -> str:
     ours = (settings.health_addr.port, int(settings.nginx_url.rpartition(":")[2]))
     if port in _CONTROLLER_PORTS or port in ours:
         return "the controller or the sidecar uses it"
@@ -73,7 +73,7 @@ def _port_problem(port: int, settings: Settings) -> str:
     return ""
 
 
-def _write_stream(settings: Settings) -> None:
+def _write_stream(settings: Local) -> None:
     path, port = settings.lua_dir / "stream.conf", settings.stream_port
     # A listener on a taken port would keep nginx from starting.
     if port and not (problem := _port_problem(port, settings)):
@@ -84,7 +84,7 @@ def _write_stream(settings: Settings) -> None:
         logs.warning("TCP and UDP stay stock: the stream port is taken", port=port, cause=problem)
 
 
-def install(settings: Settings) -> int:
+def install(settings: "Settings") -> int:
     directory, files = settings.lua_dir, lua_files()
     loader = files.pop(LOADER)
     try:

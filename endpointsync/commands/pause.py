@@ -6,15 +6,14 @@ import time
 
 from endpointsync.commands import CommandError
 from endpointsync.commands.query import ask
-from endpointsync.config.live import pause_file
-from endpointsync.config.settings import Settings
+from endpointsync.config.local import Local, pause_file
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.nginx import Channel, NginxError
 
 _RESUME_SECONDS = 5
 
 
-async def _release(url: str, settings: Settings) -> str:
+async def _release(url: str, settings: Local) -> str:
     try:
         await Channel(url, settings.lua_dir).call("release", {})
     except NginxError as error:
@@ -22,7 +21,7 @@ async def _release(url: str, settings: Settings) -> str:
     return ""
 
 
-async def _pause(settings: Settings) -> list[str]:
+async def _pause(settings: Local) -> list[str]:
     problems = {plane: await _release(url, settings) for plane, url in nginx.urls(settings).items()}
     if problems["http"]:  # the sidecar may have learnt another status port from the pod
         with contextlib.suppress(CommandError):
@@ -31,7 +30,7 @@ async def _pause(settings: Settings) -> list[str]:
     return [f"{plane}: {problem}" for plane, problem in problems.items() if problem]
 
 
-def pause(settings: Settings) -> int:
+def pause(settings: Local) -> int:
     try:
         pause_file(settings).touch()  # first, or the sidecar would claim the lease straight back
     except OSError as error:
@@ -42,7 +41,7 @@ def pause(settings: Settings) -> int:
     return 0
 
 
-async def _resumed(settings: Settings) -> str:
+async def _resumed(settings: Local) -> str:
     deadline = time.monotonic() + _RESUME_SECONDS
     while True:
         try:
@@ -56,7 +55,7 @@ async def _resumed(settings: Settings) -> str:
         await asyncio.sleep(0.05)
 
 
-def resume(settings: Settings) -> int:
+def resume(settings: Local) -> int:
     try:
         pause_file(settings).unlink(missing_ok=True)
     except OSError as error:

@@ -8,13 +8,13 @@ from typing import Any
 from urllib.parse import urlencode
 
 from endpointsync.commands import CommandError
-from endpointsync.config.settings import Address, Settings
+from endpointsync.config.local import Address, Local
 from endpointsync.support import loopback
 
 _MOST_LISTED = 20
 
 
-async def ask(settings: Settings, route: str, seconds: float = 10, **query: str) -> Any:
+async def ask(settings: Local, route: str, seconds: float = 10, **query: str) -> Any:
     host, port = settings.health_addr
     host = host if ipaddress.ip_address(host).is_loopback else "127.0.0.1"
     request = f"GET /{route}?{urlencode(query, errors='replace')} HTTP/1.0\r\n\r\n".encode()
@@ -129,23 +129,23 @@ def _explain_lines(story: Any) -> Iterator[str]:
         )
 
 
-def status(settings: Settings, as_json: bool) -> int:
+def status(settings: Local, as_json: bool) -> int:
     document = asyncio.run(ask(settings, "status"))
     show(document, as_json, _status_lines)
     return 0 if document["healthy"] else 1
 
 
-def diff(settings: Settings, as_json: bool) -> int:
+def diff(settings: Local, as_json: bool) -> int:
     show(asyncio.run(ask(settings, "diff")), as_json, _diff_lines)
     return 0
 
 
-def explain(settings: Settings, backend: str, as_json: bool) -> int:
+def explain(settings: Local, backend: str, as_json: bool) -> int:
     show(asyncio.run(ask(settings, "explain", backend=backend)), as_json, _explain_lines)
     return 0
 
 
-def wait(settings: Settings, backend: str, address: str, state: str, timeout: float) -> int:
+def wait(settings: Local, backend: str, address: str, state: str, timeout: float) -> int:
     query = {"backend": backend, "address": address, "state": state, "timeout": str(timeout)}
     asyncio.run(ask(settings, "wait", max(0, timeout) + 5, **query))
     print(f"{address} is {'in' if state == 'in' else 'out of'} {backend}")

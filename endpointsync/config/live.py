@@ -1,9 +1,10 @@
 """What an operator changes while we run: the files in the config directory, and the pause."""
 
-import os
 from pathlib import Path
 from typing import Any
 
+from endpointsync.config.local import is_paused as is_paused
+from endpointsync.config.local import pause_file as pause_file
 from endpointsync.config.settings import (
     LIVE,
     PREFIX,
@@ -14,18 +15,8 @@ from endpointsync.config.settings import (
     unknown,
 )
 
-_PAUSED = "paused"
 _LIMITS = frozenset({"mode", "allow_namespaces", "deny_namespaces"})
 _DIRECTORY = "config_dir"
-
-
-def pause_file(settings: Settings) -> Path:
-    """It lies in the pod's emptyDir, so it outlives a restart of either container."""
-    return settings.lua_dir / _PAUSED
-
-
-def is_paused(settings: Settings) -> bool:
-    return os.path.exists(pause_file(settings))  # unlike Path.exists, it never raises
 
 
 def _field_of(path: Path) -> str:

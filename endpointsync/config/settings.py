@@ -5,25 +5,20 @@ import ipaddress
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-PREFIX = "ENDPOINTSYNC_"
-MIB = 1024 * 1024
+from endpointsync.config.local import LUA_DIR, unquote
+from endpointsync.config.local import MIB as MIB
+from endpointsync.config.local import PREFIX as PREFIX
+from endpointsync.config.local import Address as Address
+
 _LABEL = r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"
 
 
 class SettingsError(Exception):
     """Invalid settings, one a line."""
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def _match(pattern: str, text: str) -> re.Match[str]:
@@ -108,7 +103,7 @@ class Settings(BaseModel):
     slices_by_label: bool = Field(False, description=_SWITCH)
     zone_fallback: bool = Field(False, description=_SWITCH)
 
-    lua_dir: Path = Field(Path("/etc/nginx/lua/cjson"), description="a path")
+    lua_dir: Path = Field(LUA_DIR, description="a path")
     config_dir: Path | None = Field(None, description="a path")
     nginx_url: Annotated[str, BeforeValidator(_url)] = Field(
         "http://127.0.0.1:10246",
@@ -144,20 +139,13 @@ LIVE = frozenset(
 VARIABLES = {PREFIX + field.upper(): field for field in Settings.model_fields}
 
 
-def _unquote(text: str) -> str:
-    text = text.removeprefix("\ufeff").strip()
-    while len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
-        text = text[1:-1].strip()
-    return text
-
-
 def parse(variable: str, text: str) -> dict[str, Any]:
     """The field that a known variable sets, with its value. A blank value sets nothing."""
     field = VARIABLES[variable]
-    if not _unquote(text):
+    if not unquote(text):
         return {}
     try:
-        return {field: getattr(Settings.model_validate({field: _unquote(text)}), field)}
+        return {field: getattr(Settings.model_validate({field: unquote(text)}), field)}
     except ValidationError:
         allowed = Settings.model_fields[field].description
         raise SettingsError(f"{variable} is {text[:200]!r}, but must be {allowed}") from None

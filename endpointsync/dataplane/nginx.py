@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from endpointsync.compute.result import Entry
-from endpointsync.config.settings import Settings
+from endpointsync.config.local import Local
 from endpointsync.support import loopback
 from endpointsync.support.timing import paced
 
@@ -45,7 +45,7 @@ class Reply:
     no_room: list[str]
 
 
-def urls(settings: Settings) -> dict[str, str]:
+def urls(settings: Local) -> dict[str, str]:
     """Where the control routes of each of nginx's subsystems are."""
     stream = {"stream": f"http://127.0.0.1:{settings.stream_port}"} if settings.stream_port else {}
     return {"http": settings.nginx_url, **stream}

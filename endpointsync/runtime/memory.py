@@ -1,33 +1,67 @@
-"""How much memory we use and may use. Being killed would make the whole ingress pod unready."""
+"""How much memory we use and may use. The kernel would kill the whole container, exec'd commands
+included, and that makes the ingress pod unready."""
 
 import contextlib
-import ctypes
 import gc
 import mmap
 from pathlib import Path
+from typing import NamedTuple
 
-# The container's own limit, under cgroup v2 and v1.
-_LIMIT_FILES = (
-    Path("/sys/fs/cgroup/memory.max"),
-    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
-)
+FASTEST_GROWTH = 100 << 20  # bytes a second; we look again before this could reach the limit
+_CGROUP = Path("/sys/fs/cgroup")
 _NO_LIMIT = 1 << 50
+_SAFE_SHARE = 0.95
+
+
+class Container(NamedTuple):
+    """Our own cgroup, if it has a limit."""
+
+    limit: int
+    usage_file: Path
+
+    @classmethod
+    def find(cls) -> "Container | None":
+        for limit_file, usage_file in (
+            ("memory.max", "memory.current"),
+            ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),  # cgroup v1
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                limit = int((_CGROUP / limit_file).read_text())
+                return cls(limit, _CGROUP / usage_file) if limit < _NO_LIMIT else None
+        return None
+
+    def used(self) -> int:
+        """Less the cached files, which the kernel drops before it kills."""
+        words = self.usage_file.with_name("memory.stat").read_bytes().split()
+        cached = sum(int(words[words.index(key) + 1]) for key in (b"active_file", b"inactive_file"))
+        return int(self.usage_file.read_bytes()) - cached
+
+    def room(self) -> int:
+        return int(self.limit * _SAFE_SHARE) - self.used()
 
 
 def container_limit() -> int | None:
-    for path in _LIMIT_FILES:
-        with contextlib.suppress(OSError, ValueError):
-            limit = int(path.read_text())
-            return limit if limit < _NO_LIMIT else None
-    return None
+    container = Container.find()
+    return container.limit if container else None
+
+
+def _statm(process: int | str, column: int) -> int:
+    with open(f"/proc/{process}/statm", "rb", buffering=0) as statm:
+        return int(statm.read(200).split()[column]) * mmap.PAGESIZE
 
 
 def resident() -> int:
-    with open("/proc/self/statm", "rb", buffering=0) as statm:
-        return int(statm.read(100).split()[1]) * mmap.PAGESIZE
+    return _statm("self", 1)
+
+
+def data_size(pid: int) -> int:
+    """What RLIMIT_DATA limits, give or take the main stack."""
+    return _statm(pid, 5)
 
 
 def give_back() -> None:
+    import ctypes  # the supervisor has no use for it
+
     gc.collect()
     with contextlib.suppress(AttributeError):  # only glibc has it, and only glibc needs it
         ctypes.CDLL(None).malloc_trim(0)

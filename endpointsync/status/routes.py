@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from endpointsync.compute import peers
 from endpointsync.dataplane.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.status import health, report
+from endpointsync.status import cluster_checks, health, report
 from endpointsync.status.explain import explain
 from endpointsync.status.gauges import Gauges
 from endpointsync.support import logs, metrics
@@ -54,6 +54,7 @@ class Routes:
         app = web.Application(middlewares=[_keep_local])
         for route in (self.livez, self.healthz, self.status, self.metrics, self.diff):
             app.router.add_get(f"/{route.__name__}", route)
+        app.router.add_get("/cluster-checks", self.check_cluster)
         app.add_routes([web.get("/explain", self.explain), web.get("/wait", self.wait)])
         runner = web.AppRunner(
             app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
@@ -85,6 +86,9 @@ class Routes:
 
     async def diff(self, _: web.Request) -> web.Response:
         return _json(report.diff(self._sidecar))
+
+    async def check_cluster(self, _: web.Request) -> web.Response:
+        return _json(await cluster_checks.examine(self._sidecar.settings))
 
     async def explain(self, request: web.Request) -> web.Response:
         name = request.query.get("backend", "")

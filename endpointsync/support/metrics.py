@@ -40,6 +40,7 @@ AUDITS = _counter("audits", "Finished audits.")
 AUDIT_DIFFERENCES = _counter("audit_differences", "Differences that a check found.", "source")
 EJECTIONS = _counter("ejections", "Pods that were ejected, or would have been.", "cause")
 POD_PROBES = _counter("pod_probes", "TCP connects that the sidecar has made to pods.")
+RESTARTS = _counter("restarts", "Workers that have ended inside this container.", "cause")
 TASK_FAILURES = _counter("task_failures", "Internal errors that restarted a task.")
 
 # A series that first appears with its first event would hide that event from increase().

@@ -22,10 +22,15 @@ local due, backend_of = {}, {} -- by peer
 
 local _M = {}
 
-local function mark(peer, at)
+local function backend_name()
   local canary = ngx.var.proxy_alternative_upstream_name
+  return canary ~= "" and canary or ngx.var.proxy_upstream_name
+end
+
+-- Reading variables would be most of what a request pays, so a name is kept while its peer is busy.
+local function mark(peer, at)
   due[peer] = at
-  backend_of[peer] = canary ~= "" and canary or ngx.var.proxy_upstream_name
+  backend_of[peer] = at ~= FAILED and backend_of[peer] or backend_name()
 end
 
 local function last_try_got_no_answer()
@@ -76,6 +81,7 @@ local function report()
   if #lines > 0 and mailbox.send(table.concat(lines, "\n")) then
     for _, peer in ipairs(reported) do
       due[peer] = nil
+      backend_of[peer] = nil
     end
   end
 end

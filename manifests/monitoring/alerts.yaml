@@ -13,6 +13,11 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "The sidecar in {{ $labels.pod }} does not answer."
+        - alert: EndpointsyncRestarting
+          expr: increase(endpointsync_restarts_total[30m]) > 2
+          labels: {severity: warning}
+          annotations:
+            summary: "The sidecar's worker in {{ $labels.pod }} keeps ending with a {{ $labels.cause }}."
         - alert: EndpointsyncUnhealthy
           expr: endpointsync_healthy == 0 unless on (job, instance) endpointsync_info{mode=~"off|paused"}
           for: 5m
@@ -37,6 +42,11 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "Changes take over a second to reach nginx in {{ $labels.pod }}."
+        - alert: EndpointsyncPodEjected
+          expr: endpointsync_ejected_seconds{mode="enforce"} > 120
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.peer }} of {{ $labels.backend }} is ready but {{ $labels.cause }}. {{ $labels.pod }} ejected it {{ $value | humanizeDuration }} ago."
         - alert: EndpointsyncDictFilling
           expr: endpointsync_dict_used_bytes / endpointsync_dict_capacity_bytes > 0.8
           for: 15m

@@ -61,6 +61,7 @@ class Chaos:
         self.history, self.slow_restarts = [(-math.inf, "the start")], 0
         self.faults = {
             self.kill_sidecar: 3,
+            self.kill_sidecars_worker: 2,
             self.freeze_sidecar: 3,
             self.kill_sidecar_past_lease: 1,
             self.freeze_sidecar_past_lease: 1,
@@ -104,6 +105,11 @@ class Chaos:
     def kill_sidecar(self):
         self.sidecar.stop()
         self.sidecar.start()
+
+    def kill_sidecars_worker(self):
+        victim = self.sidecar.worker
+        send(victim, signal.SIGKILL)
+        until(lambda: self.sidecar.worker != victim and self.sidecar.health() == "ok", 90)
 
     def freeze_sidecar(self):
         with self.sidecar.process.frozen():
@@ -219,7 +225,11 @@ class Chaos:
             self.convergence[fault.__name__].append(math.inf)
         # On a busy machine, a restart that was meant to be quick can outlast the lease too.
         lapsed = self.sidecar.control("state").json["floor"] != floor
-        slow = fault == self.kill_sidecar and lapsed and ended - began > LEASE - 1
+        slow = (
+            fault in (self.kill_sidecar, self.kill_sidecars_worker)
+            and lapsed
+            and ended - began > LEASE - 1
+        )
         self.slow_restarts += slow
         if slow or fault.__name__.endswith("past_lease") or fault == self.restart_nginx:
             self.suspended.append((began, time.monotonic()))

@@ -9,7 +9,7 @@ import socket
 import time
 
 from tests.lab import web
-from tests.lab.process import children, send, title, until
+from tests.lab.process import children, frozen, send, title, until
 
 WORKERS = 2
 # The probe runs a test's Lua inside a worker.
@@ -79,16 +79,8 @@ class Ingress:
         send(self.master(), signal.SIGHUP)
         until(lambda: len(now := self.workers()) == WORKERS and not now & old, 300)
 
-    @contextlib.contextmanager
     def workers_frozen(self, workers=None):
-        workers = workers or self.workers()
-        for pid in workers:
-            send(pid, signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            for pid in workers:
-                send(pid, signal.SIGCONT)
+        return frozen(list(workers or self.workers()))
 
     def get(self, host, path="/", **headers):
         return web.request(self.port, path, headers={"Host": host, **headers}, seconds=90)

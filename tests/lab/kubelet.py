@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 
-def project(directory, files):
+def project(directory, files, keep_old=False):
     directory.mkdir(parents=True, exist_ok=True)
     data, draft = directory / "..data", directory / "..data_tmp"
     old = data.resolve() if data.exists() else None
@@ -20,6 +20,6 @@ def project(directory, files):
     for name in files:
         if not (directory / name).is_symlink():
             (directory / name).symlink_to(f"..data/{name}")
-    if old:
+    if old and not keep_old:
         shutil.rmtree(old)
     return directory

@@ -67,6 +67,17 @@ def send(pid, number):
         os.kill(pid, number)
 
 
+@contextlib.contextmanager
+def frozen(pids):
+    for pid in pids:
+        send(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in reversed(pids):
+            send(pid, signal.SIGCONT)
+
+
 def _has_ended(pid):
     with contextlib.suppress(OSError):
         return stat(pid)[0] == "Z"
@@ -100,10 +111,6 @@ class Process(subprocess.Popen):
             self.wait()
             until(lambda: all(map(_has_ended, family)), step=0.002)
 
-    @contextlib.contextmanager
     def frozen(self):
-        self.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.send_signal(signal.SIGCONT)
+        """With all that it has started."""
+        return frozen([self.pid, *descendants(self.pid)])

@@ -10,7 +10,7 @@ from tests.lab import UPSTREAM, nginx
 from tests.lab.apps import App, address
 from tests.lab.cluster import path, write_kubeconfig
 from tests.lab.ingress import WORKERS, Ingress
-from tests.lab.process import Process, children, descendants, send, title, until
+from tests.lab.process import Process, children, descendants, frozen, send, title, until
 
 NAMESPACE = "controllers"
 _MOUNT = "/etc/nginx/lua/cjson"
@@ -106,13 +106,8 @@ class RealIngress(Ingress):
         for pid in children(self.process.pid):
             send(pid, number)
 
-    @contextlib.contextmanager
     def controller_frozen(self):
-        self._signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._signal(signal.SIGCONT)
+        return frozen(children(self.process.pid))
 
     def _await_marker(self):
         """Moves a pod of our own, and waits for the controller to post that."""

@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab import ROOT, web
 from tests.lab.cluster import write_kubeconfig
-from tests.lab.process import Process, until
+from tests.lab.process import Process, children, cpu_seconds, memory_mib, until
 
 NAMESPACE = "ingress"
 USER = f"system:serviceaccount:{NAMESPACE}:sidecar"
@@ -122,6 +123,20 @@ class Sidecar:
     def stop(self):
         if self.process:
             self.process.stop()
+
+    @property
+    def worker(self):
+        """The id of the process that does the work. Release 0.1.0 has only the one."""
+        return next(iter(children(self.process.pid)), self.process.pid)
+
+    def cpu_seconds(self):
+        return sum(map(cpu_seconds, {self.worker, self.process.pid}))
+
+    def peak_mib(self):
+        """The worker's, and the pages that the supervisor does not share with it."""
+        rollup = Path(f"/proc/{self.process.pid}/smaps_rollup").read_text()
+        own = int(rollup.split("Private_Dirty:")[1].split()[0]) / 1024
+        return memory_mib(self.worker, "VmHWM") + own * (self.worker != self.process.pid)
 
     def get(self, path, **options):
         return web.request(self.port, path, **options)

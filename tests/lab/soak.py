@@ -41,7 +41,7 @@ def soak(lab, ingress, sidecar, seconds):
             sidecar.acknowledged(app.backend, *pods)
             wrong += not ingress.served(app.backend) <= set(pods)
         state = sidecar.control("state").json
-        reading = {"sidecar": memory_mib(sidecar.process.pid)}
+        reading = {"sidecar": memory_mib(sidecar.worker)}
         reading |= {f"worker {n}": memory_mib(pid) for n, pid in enumerate(workers)}
         reading["dict"] = (state["dict_bytes"] - state["dict_free_bytes"]) / 2**20
         for part, mib in reading.items():

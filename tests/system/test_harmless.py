@@ -12,7 +12,7 @@ from tests.lab import UPSTREAM, web
 from tests.lab.apps import A, B, C, address, slice_body
 from tests.lab.kubelet import project
 from tests.lab.load import Load
-from tests.lab.process import memory_mib, until
+from tests.lab.process import until
 
 NEEDS_STREAM = pytest.mark.skipif(not UPSTREAM, reason="set LAB_UPSTREAM for TCP and UDP")
 HEADLESS = {"clusterIP": "None"}
@@ -162,7 +162,7 @@ def test_large_objects_after_small_ones_are_read_in_small_pages(lab, sidecar, st
     assert sidecar.status()["watches"][f"{kind.lower()}s"]["objects"] == len(
         lab.cluster.items(kind)
     )
-    assert memory_mib(sidecar.process.pid, "VmHWM") < 128
+    assert sidecar.peak_mib() < 128
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,78 @@
+"""The checks of `doctor` that need the API server. The sidecar makes them, as it has the client."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from endpointsync.cluster import own_pod
+from endpointsync.cluster.api import Api, ApiError, collection
+from endpointsync.cluster.own_pod import Controller
+from endpointsync.compute.objects import Kind
+from endpointsync.config.settings import Settings
+from endpointsync.dataplane import nginx
+from endpointsync.dataplane.snippets import has_include, include_line
+from endpointsync.status.check import Check, check
+
+_OLDEST, _NEWEST = (1, 9), (1, 15)
+
+
+async def _permissions(api: Api, namespace: str | None) -> AsyncIterator[Check]:
+    fix = "run under the controller's ServiceAccount; with a scoped one, see WATCH_NAMESPACE"
+    for kind in Kind:
+        path, problem = collection(kind, namespace), ""
+        try:
+            page, _ = await api.get(f"list {kind.plural}", path, {"limit": "1"})
+            watch = {"watch": "true", "resourceVersion": page["metadata"]["resourceVersion"]}
+            async with api.open(f"watch {kind.plural}", path, watch, 10):
+                pass
+        except ApiError as error:
+            problem = str(error)
+        if problem and kind is Kind.INGRESS:
+            problem += "; all works but the canary hold"
+        yield check("permissions", problem, f"may list and watch {kind.plural}", fix)
+
+
+async def _snippets(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
+    namespace, _, name = (found.configmap or "").partition("/")
+    try:
+        if not name:
+            raise ApiError("the controller's --configmap is not known")
+        path = f"/api/v1/namespaces/{namespace}/configmaps/{name}"
+        data = (await api.get("get configmaps", path))[0].get("data") or {}
+    except ApiError as error:
+        yield Check("snippets", "skipped", str(error))
+        return
+    for plane in nginx.urls(settings):
+        key, line = f"{plane}-snippet", include_line(plane)
+        problem = "" if has_include(data.get(key, ""), plane) else f"{key} lacks our include"
+        fix = f"add `{line}` to {key} in the ConfigMap {found.configmap}"
+        yield check("snippets", problem, f"{key} includes ours", fix)
+
+
+def _controller(found: Controller) -> Iterator[Check]:
+    unknown = found.note if found.zone is None else ""
+    fix = "set POD_NAME and POD_NAMESPACE, or ENDPOINTSYNC_TOPOLOGY_ROUTING and ENDPOINTSYNC_ZONE"
+    yield check("controller flags", unknown, f"watches {found.namespace or 'every namespace'}", fix)
+    if found.version is None:
+        yield Check("controller version", "skipped", "unknown; ENDPOINTSYNC_CONTROLLER_VERSION")
+        return
+    version = ".".join(map(str, found.version))
+    untested = "" if _OLDEST <= found.version[:2] <= _NEWEST else f"{version} is not tested"
+    yield check("controller version", untested, version, "use ingress-nginx 1.9 to 1.15")
+
+
+async def examine(settings: Settings) -> dict[str, Any]:
+    """Uses a client of its own, so that it takes no connection from the watches."""
+    checks: list[Check] = []
+    nginx_url, api = settings.nginx_url, Api()
+    try:
+        found = await own_pod.discover(api, settings)
+        nginx_url = found.nginx_url
+        checks += _controller(found)
+        checks += [each async for each in _permissions(api, found.namespace)]
+        checks += [each async for each in _snippets(api, found, settings)]
+    except ApiError as error:
+        fix = "mount the ServiceAccount's token, and let the pod reach the API server"
+        checks.append(Check("api server", "failed", str(error), fix))
+    finally:
+        await api.close()
+    return {"nginx_url": nginx_url, "checks": [each._asdict() for each in checks]}
