@@ -59,6 +59,20 @@ def _parser() -> argparse.ArgumentParser:
         "--stream", action="store_true", help="cover TCP and UDP; implied by tcp or udp values"
     )
     helm.add_argument("--metrics", action="store_true", help="open /metrics on the pod's address")
+    helm.add_argument(
+        "--mode",
+        choices=("enforce", "shadow", "off"),
+        type=str.lower,
+        help="the mode in the pod spec; a live setting overrides it",
+    )
+    helm.add_argument(
+        "--path",
+        dest="paths",
+        metavar="PATH",
+        action="append",
+        help="which values to change, as a refusal lists them; may be repeated",
+    )
+    helm.add_argument("--remove", action="store_true", help="take endpointsync out again")
     return parser
 
 

@@ -6,7 +6,8 @@ controller:
       include /etc/nginx/lua/cjson/http*.conf;
   extraVolumes:
   - name: endpointsync
-    emptyDir: {}
+    emptyDir:
+      medium: Memory
   - name: endpointsync-config
     configMap:
       name: endpointsync
@@ -58,7 +59,7 @@ controller:
     resources:
       requests:
         cpu: 25m
-        memory: 96Mi
+        memory: 112Mi
       limits:
         memory: 256Mi
     volumeMounts:
@@ -88,3 +89,11 @@ controller:
     ports:
     - name: endpointsync
       containerPort: 10271
+    startupProbe:
+      exec:
+        command:
+        - endpointsync
+        - started
+      periodSeconds: 1
+      timeoutSeconds: 10
+      failureThreshold: 300

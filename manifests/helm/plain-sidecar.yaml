@@ -6,7 +6,8 @@ controller:
       include /etc/nginx/lua/cjson/http*.conf;
   extraVolumes:
   - name: endpointsync
-    emptyDir: {}
+    emptyDir:
+      medium: Memory
   - name: endpointsync-config
     configMap:
       name: endpointsync
@@ -59,7 +60,7 @@ controller:
     resources:
       requests:
         cpu: 25m
-        memory: 96Mi
+        memory: 112Mi
       limits:
         memory: 256Mi
     volumeMounts:
@@ -79,3 +80,11 @@ controller:
           fieldPath: metadata.namespace
     - name: ENDPOINTSYNC_CONFIG_DIR
       value: /etc/endpointsync
+    startupProbe:
+      exec:
+        command:
+        - endpointsync
+        - started
+      periodSeconds: 1
+      timeoutSeconds: 10
+      failureThreshold: 300

@@ -8,7 +8,8 @@ controller:
       include /etc/nginx/lua/cjson/stream*.conf;
   extraVolumes:
   - name: endpointsync
-    emptyDir: {}
+    emptyDir:
+      medium: Memory
   - name: endpointsync-config
     configMap:
       name: endpointsync
@@ -63,7 +64,7 @@ controller:
     resources:
       requests:
         cpu: 25m
-        memory: 96Mi
+        memory: 112Mi
       limits:
         memory: 256Mi
     volumeMounts:
@@ -86,3 +87,11 @@ controller:
       value: /etc/endpointsync
     - name: ENDPOINTSYNC_STREAM_PORT
       value: '10272'
+    startupProbe:
+      exec:
+        command:
+        - endpointsync
+        - started
+      periodSeconds: 1
+      timeoutSeconds: 10
+      failureThreshold: 300

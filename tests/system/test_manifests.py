@@ -66,7 +66,7 @@ def check(lab, objects, variant):
     assert list(containers).index("endpointsync-install") < list(containers).index("endpointsync")
     sidecar, plain = containers["endpointsync"], "plain-sidecar" in variant
     assert (sidecar in spec["containers"]) == plain == ("restartPolicy" not in sidecar)
-    assert not [key for key in sidecar if key.endswith("Probe")]
+    assert [key for key in sidecar if key.endswith("Probe")] == ["startupProbe"]
     mounts = containers["controller"]["volumeMounts"]
     (mount,) = [each["mountPath"] for each in mounts if each["name"] == "endpointsync"]
     assert mount == "/chroot" * ("chroot" in variant) + "/etc/nginx/lua/cjson"

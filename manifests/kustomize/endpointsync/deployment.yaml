@@ -48,7 +48,7 @@ spec:
         resources:
           requests:
             cpu: 25m
-            memory: 96Mi
+            memory: 112Mi
           limits:
             memory: 256Mi
         volumeMounts:
@@ -69,6 +69,14 @@ spec:
               fieldPath: metadata.namespace
         - name: ENDPOINTSYNC_CONFIG_DIR
           value: /etc/endpointsync
+        startupProbe:
+          exec:
+            command:
+            - endpointsync
+            - started
+          periodSeconds: 1
+          timeoutSeconds: 10
+          failureThreshold: 300
       containers:
       - name: controller
         volumeMounts:
@@ -77,7 +85,8 @@ spec:
           readOnly: true
       volumes:
       - name: endpointsync
-        emptyDir: {}
+        emptyDir:
+          medium: Memory
       - name: endpointsync-config
         configMap:
           name: endpointsync
