@@ -60,6 +60,26 @@ def test_without_a_pod_hinted_backends_stay_with_the_controller(lab, sidecar, st
     assert sidecar.holds(plain.backend, A, B)
 
 
+def test_flags_behind_a_shell_are_followed(lab, ingress, sidecar, start):
+    app = lab.app("web", ZONED, notes=TOPOLOGY)
+    script = "ulimit -n 4096; exec /nginx-ingress-controller --enable-topology-aware-routing"
+    container = {"name": "proxy", "image": "controller:v1.15.1", "command": ["sh", "-c", script]}
+    own_pod(lab, sidecar, container=container)
+    start()
+    assert sidecar.holds(app.backend, A) and ingress.served(app.host) == {A}
+
+
+def test_hidden_flags_and_a_forks_version_are_unknown_and_fail_no_check(lab, sidecar, start):
+    hinted = lab.app("hinted", ZONED, notes=TOPOLOGY)
+    container = {"name": "controller", "image": "fork:2026.5.3", "command": ["/start.sh"]}
+    own_pod(lab, sidecar, container=container)
+    start()
+    assert sidecar.plane()["left_to_controller"][hinted.backend] == "topology-unknown"
+    report = json.loads(sidecar.command("doctor", "--json").stdout)
+    results = {each["name"]: each["result"] for each in report["checks"]}
+    assert report["ok"] and results["controller version"] == "skipped"
+
+
 def test_a_scoped_account_watches_only_its_namespace(lab, ingress, sidecar, start):
     token = account(lab.cluster, "scoped", [], OWN_RULES + CLUSTER_RULES[:3])
     sidecar.use(lab.cluster.url, lab.cluster.ca, token=token)
