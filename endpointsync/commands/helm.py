@@ -16,6 +16,7 @@ from endpointsync.commands import (
     values_file,
     values_ours,
     values_places,
+    values_removal,
     yaml_edit,
 )
 from endpointsync.commands.values_file import Input, at, overlay
@@ -26,7 +27,7 @@ from endpointsync.commands.yaml_tree import Bare, same
 from endpointsync.config.settings import Settings
 
 Item = dict[str, Any]
-_OUR_KEYS = rf"controller\.({'|'.join(values_ours.LISTS)}|config\.(http|stream)-snippet)\b"
+_OUR_KEYS = rf"controller\.({'|'.join(values_removal.LISTS)}|config\.(http|stream)-snippet)\b"
 
 
 def _descend(parent: Any, keys: Keys, change: Callable[[Any], Any]) -> Any:
@@ -44,7 +45,7 @@ def _descend(parent: Any, keys: Keys, change: Callable[[Any], Any]) -> Any:
     if after or before:
         parent[key] = after
     if before and not after:
-        values_ours.drop(parent, key)
+        values_removal.drop(parent, key)
     return parent
 
 
@@ -118,7 +119,7 @@ def _install(source: Input, place: Place, options: Options) -> list[str]:
 def _remove(source: Input, places: list[Place]) -> list[str]:
     before = copy.deepcopy(source.documents)
     for place in places:
-        _change(source.documents, place, values_ours.remove)
+        _change(source.documents, place, values_removal.remove)
     if same([each or None for each in before], [each or None for each in source.documents]):
         return ["endpointsync is not in these values, so they are unchanged"]
     if not any(source.documents):

@@ -1,6 +1,7 @@
 """Reads Helm values, and writes them back with only the changed lines different."""
 
 import contextlib
+import difflib
 import re
 import sys
 from collections.abc import Iterator
@@ -29,11 +30,21 @@ class Input:
 
     def changed_text(self) -> str:
         text = self.text.removeprefix(_BOM)
-        line_break = "\r\n" if text.count("\r\n") * 2 > text.count("\n") else "\n"
         with yaml_errors("cannot change your values"):
-            text = yaml_edit.edit(text.replace("\r\n", "\n"), self.documents)
+            changed = yaml_edit.edit(text.replace("\r\n", "\n"), self.documents)
         mark = _BOM if self.text.startswith(_BOM) else ""
-        return mark + (text if text.strip() else "{}\n").replace("\n", line_break)
+        return mark + _with_line_breaks(text, changed if changed.strip() else "{}\n")
+
+
+def _with_line_breaks(original: str, changed: str) -> str:
+    """Each line that stays keeps its LF or CRLF, and a new line gets the more common one."""
+    usual = "\r\n" if original.count("\r\n") * 2 > original.count("\n") else "\n"
+    before, after = original.splitlines(keepends=True), changed.splitlines(keepends=True)
+    lines = [line.replace("\n", usual) for line in after]
+    plain = [line.replace("\r\n", "\n") for line in before]
+    for old, new, count in difflib.SequenceMatcher(None, plain, after).get_matching_blocks():
+        lines[new : new + count] = before[old : old + count]
+    return "".join(lines)
 
 
 @contextlib.contextmanager

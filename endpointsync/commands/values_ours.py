@@ -1,25 +1,22 @@
-"""Our part of the ingress-nginx chart's values: how it is added, and taken out again.
+"""Adds our part to the ingress-nginx chart's values.
 
-What is already there wins, edits to our own containers included, so adding can be repeated.
+What is already there wins, edits to our own containers included, so it can be repeated.
 """
 
 import copy
-import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from endpointsync.commands import CommandError, values_controller
+from endpointsync.commands import CommandError, values_controller, values_removal
 from endpointsync.commands.install import has_include, include_line
 from endpointsync.commands.values_file import at
-from endpointsync.commands.yaml_tree import Map, same
+from endpointsync.commands.yaml_tree import same
 
 T = TypeVar("T", dict[str, Any], list[Any])
 Item = dict[str, Any]
 
-LISTS = ("extraVolumes", "extraVolumeMounts", "extraInitContainers", "extraContainers")
 _LUA_DIR, _CONFIG_DIR = "/etc/nginx/lua/cjson", "/etc/endpointsync"
 _SIDECAR, _INSTALLER = "endpointsync", "endpointsync-install"
-_NAMES = (_SIDECAR, _INSTALLER, "endpointsync-config")
 _CONFINED = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
@@ -48,7 +45,7 @@ class Options:
     mode: str | None = None
 
 
-def part(parent: Item, key: str, empty: T) -> T:
+def _part(parent: Item, key: str, empty: T) -> T:
     if parent.get(key) is None:
         parent[key] = empty
     found = parent[key]
@@ -58,21 +55,13 @@ def part(parent: Item, key: str, empty: T) -> T:
     return found
 
 
-def drop(parent: Item, key: str) -> None:
-    """Takes out a key that we have emptied, or gives it back what it had before we filled it."""
-    if isinstance(parent, Map) and key in parent.earlier:
-        parent[key] = parent.earlier[key]
-    else:
-        del parent[key]
-
-
 def _find(items: Any, name: str) -> Item | None:
     return next((item for item in items or () if at(item, "name") == name), None)
 
 
 def _add(parent: Item, key: str, item: Item) -> Item:
     """Makes sure that a list has an item of this name."""
-    items = part(parent, key, list[Any]())
+    items = _part(parent, key, list[Any]())
     if (found := _find(items, item["name"])) is None:
         items.append(found := copy.deepcopy(item))
     return found
@@ -120,7 +109,7 @@ def _place_sidecar(controller: Item, kind: str | None, effective: Item) -> Item:
     if was_plain:
         _inherit(controller, "extraContainers", effective)
     misplaced = _find(controller.get(other), _SIDECAR)
-    _remove_items(controller, other, (_SIDECAR,))
+    values_removal.remove_items(controller, other, (_SIDECAR,))
     return _add(controller, key, misplaced or {"name": _SIDECAR})
 
 
@@ -156,11 +145,11 @@ def _inherit(controller: Item, key: str, effective: Item) -> None:
     """Helm replaces a list, so ours starts as a copy of the one that would be in effect."""
     if key not in controller:
         controller[key] = copy.deepcopy(at(effective, "controller", key))
-    part(controller, key, list[Any]())
+    _part(controller, key, list[Any]())
 
 
 def _include(controller: Item, plane: str, effective: Item) -> None:
-    config, key = part(controller, "config", dict[str, Any]()), f"{plane}-snippet"
+    config, key = _part(controller, "config", dict[str, Any]()), f"{plane}-snippet"
     snippet = at(effective, "controller", "config", key) or ""
     if not isinstance(snippet, str):
         raise CommandError(f"{key} in your values must be text")
@@ -186,7 +175,7 @@ def _volumes(controller: Item, effective: Item) -> None:
 
 def add(values: Item, options: Options, effective: Item) -> None:
     """`effective` is what the chart will see: these values, with all others that we know of."""
-    controller = part(values, "controller", dict[str, Any]())
+    controller = _part(values, "controller", dict[str, Any]())
     _include(controller, "http", effective)
     for key in ("extraVolumes", "extraVolumeMounts", "extraInitContainers"):
         _inherit(controller, key, effective)
@@ -198,36 +187,3 @@ def add(values: Item, options: Options, effective: Item) -> None:
         _include(controller, "stream", effective)
         for container in (installer, sidecar):
             _add(container, "env", {"name": "ENDPOINTSYNC_STREAM_PORT", "value": "10272"})
-
-
-def _remove_items(controller: Item, key: str, names: tuple[str, ...]) -> None:
-    items = controller.get(key)
-    if isinstance(items, list) and items:
-        controller[key] = [item for item in items if at(item, "name") not in names]
-        if not controller[key]:
-            drop(controller, key)
-
-
-def _exclude(config: Item, plane: str) -> None:
-    key, line = f"{plane}-snippet", re.escape(include_line(plane))
-    if isinstance(snippet := config.get(key), str) and has_include(snippet, plane):
-        own_line = rf"\n[ \t]*{line}[ \t]*$|\A[ \t]*{line}[ \t]*\n"
-        config[key] = re.sub(own_line, "", snippet, flags=re.MULTILINE)
-        config[key] = re.sub(rf"^([^#\n]*?) ?{line}", r"\1", config[key], flags=re.MULTILINE)
-        if not config[key].strip():
-            drop(config, key)
-
-
-def remove(values: Item) -> None:
-    controller = values.get("controller")
-    if not (isinstance(controller, dict) and controller):
-        return
-    for key in LISTS:
-        _remove_items(controller, key, _NAMES)
-    if isinstance(config := controller.get("config"), dict) and config:
-        _exclude(config, "http")
-        _exclude(config, "stream")
-        if not config:
-            drop(controller, "config")
-    if not controller:
-        drop(values, "controller")

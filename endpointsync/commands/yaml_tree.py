@@ -141,7 +141,7 @@ class _Builder:
         if node.style in ("|", ">"):
             keeps_blank_lines = "+" in source.split()[0]
             kept = source.rstrip(" ").removesuffix("\n") if keeps_blank_lines else source.rstrip()
-            node.end = start + len(kept)
+            node.end = self.text.index("\n", start + len(kept))
         elif not node.style and event.tag != "tag:yaml.org,2002:str":
             if event.value in _NULLS:
                 node.scalar = None

@@ -3,6 +3,8 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: endpointsync
+  labels:
+    release: kube-prometheus-stack # it selects by the name of its own Helm release
 spec:
   groups:
     - name: endpointsync

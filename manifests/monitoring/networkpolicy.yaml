@@ -9,7 +9,7 @@ metadata:
 spec:
   podSelector:
     matchLabels:
-      app.kubernetes.io/name: ingress-nginx
+      app.kubernetes.io/name: ingress-nginx # or the chart's alias; without it, other pods may be cut off
       app.kubernetes.io/component: controller
   policyTypes: [Ingress]
   ingress:

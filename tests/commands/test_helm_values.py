@@ -3,7 +3,24 @@
 import pytest
 import yaml
 
-from tests.commands.values import IMAGE, MANIFESTS, OWN_VALUES, VARIANTS, helm_values, merged
+from endpointsync.commands import helm, values_file
+from endpointsync.config import live, settings
+from tests.commands.invoke import run
+from tests.commands.values import (
+    IMAGE,
+    MANIFESTS,
+    OWN_VALUES,
+    VARIANTS,
+    containers,
+    helm_values,
+    installed,
+    merged,
+    refusal,
+)
+from tests.lab import ROOT
+
+RELEASED = (ROOT / "tests/commands/released-values.yaml").read_text()
+TOKEN = {"name": "token", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -43,6 +60,10 @@ def test_merging_finds_the_chart_inside_another_and_in_helms_own_output():
         ("[1]", "does not hold a map"),
         ("null", "--image is needed"),
         ("\n", "is empty"),
+        ("controller:\n  replicaCount: {{ count }}", "as in a {{ template }}"),
+        ("controller: *absent", "line 1: no anchor &absent"),
+        (b"controller: {name: caf\xe9}", "cannot read -"),
+        ("COMPUTED VALUES:\ncontroller: {}\n", "put the output without --all before it"),
     ],
 )
 def test_values_that_cannot_be_merged_are_refused_with_the_cause(values, cause):
@@ -54,3 +75,124 @@ def test_the_component_and_the_values_have_the_same_containers():
     patch = yaml.safe_load((MANIFESTS / "kustomize/endpointsync/deployment.yaml").read_text())
     values = yaml.safe_load((MANIFESTS / "helm/values.yaml").read_text())["controller"]
     assert patch["spec"]["template"]["spec"]["initContainers"] == values["extraInitContainers"]
+
+
+def test_the_sidecar_has_a_startup_probe_and_no_other():
+    for kind in ("native", "plain"):
+        _, sidecar = containers(installed("{}", "--sidecar", kind))
+        assert [key for key in sidecar if key.endswith("Probe")] == ["startupProbe"]
+        assert sidecar["startupProbe"]["exec"]["command"] == ["endpointsync", "started"]
+
+
+def test_values_of_the_first_release_become_todays_and_can_be_removed():
+    assert yaml.safe_load(merged(RELEASED)) == yaml.safe_load(installed("{}", "--stream"))
+    assert not yaml.safe_load(merged(RELEASED, "--remove"))
+
+
+def test_several_files_are_laid_over_each_other(tmp_path):
+    top = tmp_path / "top.yaml"
+    top.write_text("controller: {replicaCount: 3, podLabels: {zone: a}, extraVolumes: [{name: b}]}")
+    result = run("helm-values", "-", top, "--image", IMAGE, text=OWN_VALUES)
+    controller = yaml.safe_load(result.stdout)["controller"]
+    assert (controller["replicaCount"], controller["extraVolumes"][0]) == (3, {"name": "b"})
+    assert controller["podLabels"] == {"team": "edge", "zone": "a"}
+    assert yaml.safe_load(installed(f"{OWN_VALUES}---\n{top.read_text()}")) == yaml.safe_load(
+        result.stdout
+    )
+
+
+def test_the_released_functions_still_merge(tmp_path):
+    (tmp_path / "own.yaml").write_text(OWN_VALUES)
+    values = values_file.load([str(tmp_path / "own.yaml")])
+    helm.merge(values, IMAGE, None, False, False)
+    assert yaml.safe_load(values_file.dump(values)) == yaml.safe_load(installed(OWN_VALUES))
+
+
+@pytest.mark.parametrize("mode", ["shadow", "off"])
+def test_the_installed_mode_holds_once_the_live_configmap_is_deleted(tmp_path, mode):
+    _, sidecar = containers(merged(installed(installed("{}", "--mode", "enforce"), "--mode", mode)))
+    variables = {each["name"]: each.get("value", "") for each in sidecar["env"]}
+    base, _ = settings.from_environment(variables | {"ENDPOINTSYNC_CONFIG_DIR": str(tmp_path)})
+    (tmp_path / "ENDPOINTSYNC_MODE").write_text("enforce")
+    current, _ = live.read(base, base)
+    (tmp_path / "ENDPOINTSYNC_MODE").unlink()
+    assert (current.mode, live.read(base, current)[0].mode) == ("enforce", mode)
+
+
+def test_removing_the_only_values_names_the_flag_that_helm_needs():
+    result = helm_values(installed("USER-SUPPLIED VALUES:\nnull\n"), "--remove")
+    assert (result.returncode, result.stdout) == (0, "{}\n") and "--reset-values" in result.stderr
+
+
+def test_removing_what_is_not_there_changes_nothing_and_says_so():
+    result = helm_values(OWN_VALUES, "--remove")
+    assert result.stdout == OWN_VALUES and "is not in these values" in result.stderr
+    assert "goes only with --path" in refusal(OWN_VALUES, "--remove", "--stream")
+
+
+def test_a_large_number_is_quoted_in_helms_output_and_pointed_out_in_a_file():
+    values = "controller:\n  config:\n    max-worker-open-files: 1048576\n"
+    assert 'files: "1048576"\n' in installed("USER-SUPPLIED VALUES:\n" + values)
+    result = helm_values(values, "--image", IMAGE)
+    assert result.stdout.startswith(values) and "1048576 as a float" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("tag", "warned"),
+    [("v1.8.4", True), ("v1.16.0", True), ("2026.5.3", True), ("v1.12.1-hardened3", False)],
+)
+def test_an_unsupported_controller_gets_a_warning(tag, warned):
+    result = helm_values(f"controller: {{image: {{tag: {tag}}}}}", "--image", IMAGE)
+    assert containers(result.stdout)
+    assert (f"{tag} is not a supported version" in result.stderr) == warned
+
+
+@pytest.mark.parametrize(
+    ("resources", "quality"),
+    [
+        ("{requests: {cpu: 1, memory: 1Gi}, limits: {cpu: 1000m, memory: 1024Mi}}", "Guaranteed"),
+        ("{requests: null, limits: {cpu: 1, memory: 1Gi}}", "Guaranteed"),
+        ("{limits: {cpu: 1, memory: 1Gi}}", "Burstable"),  # the chart's requests stay
+        ("{}", "Burstable"),
+        ("null", "BestEffort"),
+    ],
+)
+def test_our_containers_keep_the_pods_qos_class(resources, quality):
+    own = f"controller:\n  resources: {resources}\n"
+    later = installed("controller:\n  resources: {}\n").replace(
+        "resources: {}", f"resources: {resources}"
+    )
+    for container in (*containers(installed(own)), *containers(merged(later))):
+        ours = container.get("resources")
+        assert (ours is None) == (quality == "BestEffort")
+        assert bool(ours and ours["requests"] == ours["limits"]) == (quality == "Guaranteed")
+
+
+@pytest.mark.parametrize(
+    ("controller", "user"),
+    [
+        ("{image: {runAsUser: 1000680000}}", (1000680000, 82)),
+        ("{image: {runAsUser: null, runAsGroup: null}}", (None, None)),
+        ("{containerSecurityContext: {runAsNonRoot: true}}", (None, None)),
+        ("{containerSecurityContext: {runAsUser: 7, runAsGroup: 8}}", (7, 8)),
+        ("{containerSecurityContext: {runAsUser: 0}}", (101, 82)),
+        ("", (101, 82)),
+    ],
+)
+def test_our_containers_run_as_the_controllers_user_unless_that_is_root(controller, user):
+    for container in containers(installed(f"controller: {controller}")):
+        context = container["securityContext"]
+        assert (context.get("runAsUser"), context.get("runAsGroup")) == user
+
+
+def test_the_sidecar_gets_a_token_that_is_mounted_by_hand():
+    values = {"serviceAccount": {"automountServiceAccountToken": False}}
+    assert "no ServiceAccount token" in helm_values(yaml.dump(values), "--image", IMAGE).stderr
+    values["controller"] = {"extraVolumeMounts": [TOKEN]}
+    installer, sidecar = containers(merged(installed(yaml.dump(values))))
+    assert sidecar["volumeMounts"].count(TOKEN) == 1 and TOKEN not in installer["volumeMounts"]
+
+
+def test_the_volume_is_in_memory_which_the_cluster_autoscaler_may_evict():
+    volume = yaml.safe_load(installed("{}"))["controller"]["extraVolumes"][0]
+    assert volume == {"name": "endpointsync", "emptyDir": {"medium": "Memory"}}

@@ -1,8 +1,15 @@
 """Helm values for the tests, and the command that merges ours into them."""
 
+import io
+import sys
 import tomllib
+from contextlib import redirect_stderr, redirect_stdout
+from subprocess import CompletedProcess
+from unittest import mock
 
-from tests.commands.invoke import run
+import yaml
+
+from endpointsync import cli
 from tests.lab import ROOT
 
 MANIFESTS = ROOT / "manifests"
@@ -31,10 +38,44 @@ controller:
 
 
 def helm_values(values, *arguments):
-    return run("helm-values", "-", *arguments, text=values)
+    """Runs the command in this process, with the values on standard input."""
+    content = values.encode() if isinstance(values, str) else values
+    output, errors = io.TextIOWrapper(io.BytesIO()), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["endpointsync", "helm-values", "-", *map(str, arguments)]),
+        mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(content))),
+        mock.patch("logging.basicConfig"),  # or later tests would log to our standard error
+        redirect_stdout(output),
+        redirect_stderr(errors),
+    ):
+        status = cli.main()
+    return CompletedProcess(arguments, status, output.buffer.getvalue().decode(), errors.getvalue())
 
 
 def merged(values, *arguments):
     result = helm_values(values, *arguments)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def installed(values, *arguments):
+    return merged(values, "--image", IMAGE, *arguments)
+
+
+def refusal(values, *arguments):
+    result = helm_values(values, "--image", IMAGE, *arguments)
+    assert (result.returncode, result.stdout) == (1, "")
+    return result.stderr
+
+
+def containers(values):
+    """Our two, from the chart's values as data or text."""
+    controller = (yaml.safe_load(values) if isinstance(values, str) else values)["controller"]
+    found = controller["extraInitContainers"] + (controller.get("extraContainers") or [])
+    by_name = {each["name"]: each for each in found}
+    return by_name["endpointsync-install"], by_name["endpointsync"]
+
+
+def only_adds_lines(before, after):
+    remaining = iter(after.splitlines(keepends=True))
+    return all(line in remaining for line in before.splitlines(keepends=True))

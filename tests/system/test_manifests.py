@@ -1,72 +1,33 @@
 """The Helm values, the Kustomize components and the monitoring files."""
 
 import json
-import os
 import re
-import subprocess
 
 import pytest
 import yaml
 
 from endpointsync.config import settings
+from tests.commands.kustomize import SKELETON, documents, kustomize, only
 from tests.commands.values import IMAGE, MANIFESTS, OWN_VALUES, VARIANTS, merged
 from tests.lab import CHART, ROOT, TOOLS
 from tests.lab.apps import A
 from tests.lab.cluster import path
 
 NEEDS_CHART = pytest.mark.skipif(not CHART, reason="set LAB_CHART to the ingress-nginx chart")
-# As much of the static manifests as the components depend on.
-SKELETON = """
-{apiVersion: v1, kind: ConfigMap, metadata: {name: ingress-nginx-controller}}
----
-apiVersion: apps/v1
-kind: Deployment
-metadata: {name: ingress-nginx-controller}
-spec:
-  template:
-    spec:
-      containers:
-        - name: controller
-          image: controller
-          securityContext:
-            runAsNonRoot: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
-"""
-
-
-def documents(command, text=None):
-    output = subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True)
-    return list(filter(None, yaml.safe_load_all(output.stdout)))
 
 
 def render(values):
     return documents([TOOLS / "helm", "template", "ingress-nginx", CHART, "-f", "-"], values)
 
 
-def kustomize(directory, base, variant):
-    (directory / "base.yaml").write_text(base)
-    names = ["endpointsync", *variant.replace("values", "").split()]
-    components = [os.path.relpath(MANIFESTS / "kustomize" / name, directory) for name in names]
-    layout = {"resources": ["base.yaml"], "components": components}
-    (directory / "kustomization.yaml").write_text(json.dumps(layout))
-    return documents([TOOLS / "kubectl", "kustomize", directory])
-
-
-def only(objects, kind):
-    (found,) = [each for each in objects if each["kind"] == kind]
-    return found
-
-
-def check(lab, objects, variant):
+def check(lab, objects, variant, probes=("startupProbe",)):
     """The API server must accept the pod, under the restricted level where stock's could be."""
     spec = only(objects, "Deployment")["spec"]["template"]["spec"]
     containers = {each["name"]: each for each in spec["initContainers"] + spec["containers"]}
     assert list(containers).index("endpointsync-install") < list(containers).index("endpointsync")
     sidecar, plain = containers["endpointsync"], "plain-sidecar" in variant
     assert (sidecar in spec["containers"]) == plain == ("restartPolicy" not in sidecar)
-    assert [key for key in sidecar if key.endswith("Probe")] == ["startupProbe"]
+    assert [key for key in sidecar if key.endswith("Probe")] == list(probes)
     mounts = containers["controller"]["volumeMounts"]
     (mount,) = [each["mountPath"] for each in mounts if each["name"] == "endpointsync"]
     assert mount == "/chroot" * ("chroot" in variant) + "/etc/nginx/lua/cjson"
@@ -95,7 +56,7 @@ def check(lab, objects, variant):
         assert answer.status == 201, answer.text
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "stream metrics plain-sidecar"])
+@pytest.mark.parametrize("variant", [*VARIANTS, "stream metrics shadow guaranteed plain-sidecar"])
 @pytest.mark.parametrize("base", ["skeleton", pytest.param("upstream", marks=NEEDS_CHART)])
 def test_the_components_give_a_pod_that_is_accepted(lab, tmp_path, base, variant):
     static = CHART and CHART / "../../deploy/static/provider/cloud/deploy.yaml"
@@ -115,6 +76,30 @@ def test_the_chart_renders_to_objects_that_are_accepted(lab, variant):
         return [each for each in objects if "Role" in each["kind"]]
 
     assert permissions(objects) == permissions(render("{}"))
+
+
+@NEEDS_CHART
+def test_the_values_of_the_first_release_still_render_to_a_pod_that_is_accepted(lab):
+    objects = render((ROOT / "tests/commands/released-values.yaml").read_text())
+    check(lab, objects, "stream", probes=())
+
+
+@NEEDS_CHART
+@pytest.mark.parametrize(
+    ("resources", "quality"),
+    [
+        ("{requests: {cpu: 1, memory: 1Gi}, limits: {cpu: 1, memory: 1Gi}}", "Guaranteed"),
+        ("null", "BestEffort"),
+    ],
+)
+def test_the_api_server_gives_the_pod_the_controllers_qos_class(lab, resources, quality):
+    objects = render(merged(f"controller: {{resources: {resources}}}", "--image", IMAGE))
+    pod = {
+        "metadata": {"name": "pod"},
+        "spec": only(objects, "Deployment")["spec"]["template"]["spec"],
+    }
+    answer = lab.cluster.send(path("Pod", "shop") + "?dryRun=All", pod)
+    assert json.loads(answer.text)["status"]["qosClass"] == quality
 
 
 @NEEDS_CHART
@@ -156,3 +141,14 @@ def test_the_scrape_path_fits_together(lab):
     assert policy["spec"]["ingress"][0]["ports"][0]["port"] == port["containerPort"]
     policy["metadata"]["namespace"] = "shop"
     lab.cluster.create(policy, "?dryRun=All&fieldValidation=Strict")
+
+
+def test_kube_prometheus_stack_selects_the_files_and_they_select_an_aliased_chart():
+    monitor, rules = (
+        yaml.safe_load((MANIFESTS / f"monitoring/{name}.yaml").read_text())
+        for name in ("podmonitor", "alerts")
+    )
+    for each in (monitor, rules):
+        assert each["metadata"]["labels"] == {"release": "kube-prometheus-stack"}
+    aliased = {"app.kubernetes.io/name": "edge", "app.kubernetes.io/component": "controller"}
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= aliased.items()

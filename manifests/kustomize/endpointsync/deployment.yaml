@@ -78,11 +78,8 @@ spec:
           timeoutSeconds: 10
           failureThreshold: 300
       containers:
-      - name: controller
-        volumeMounts:
-        - name: endpointsync
-          mountPath: /etc/nginx/lua/cjson
-          readOnly: true
+      - name: controller # only so that pod.yaml can read its user; mount.yaml adds its mount
+        securityContext: {}
       volumes:
       - name: endpointsync
         emptyDir:

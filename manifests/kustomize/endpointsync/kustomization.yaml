@@ -1,16 +1,7 @@
-# Adds a native sidecar to ingress-nginx's static manifests. The other components go after this one.
-# It sets http-snippet. If you have one, set it in a patch of your own, with this line in it.
+# Adds a native sidecar to ingress-nginx's manifests. The other components go after this one.
+# It appends to http-snippet. A patch of yours that sets it later must have the include too.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-patches:
-  - target: {kind: ConfigMap, name: ingress-nginx-controller}
-    patch: |-
-      apiVersion: v1
-      kind: ConfigMap
-      metadata:
-        name: ingress-nginx-controller
-      data:
-        http-snippet: |
-          include /etc/nginx/lua/cjson/http*.conf;
-  - target: {kind: Deployment, name: ingress-nginx-controller}
-    path: deployment.yaml
+components: [save]
+resources: [words.yaml]
+transformers: [require.yaml, pod.yaml, restore, mount.yaml, snippet.yaml]

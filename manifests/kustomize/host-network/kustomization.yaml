@@ -1,15 +1,9 @@
 # Runs the pod on the node's network. Port 10271 on the node's loopback must be free.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
+components: [../endpointsync/find]
 patches:
-  - target: {kind: Deployment, name: ingress-nginx-controller}
+  - target: {kind: Deployment|DaemonSet, annotationSelector: endpointsync=target}
     patch: |-
-      apiVersion: apps/v1
-      kind: Deployment
-      metadata:
-        name: ingress-nginx-controller
-      spec:
-        template:
-          spec:
-            hostNetwork: true
-            dnsPolicy: ClusterFirstWithHostNet
+      - {op: add, path: /spec/template/spec/hostNetwork, value: true}
+      - {op: add, path: /spec/template/spec/dnsPolicy, value: ClusterFirstWithHostNet}

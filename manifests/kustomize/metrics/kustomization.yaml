@@ -1,8 +1,10 @@
 # Opens /metrics on the pod's address. It goes before plain-sidecar.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
+components: [../endpointsync/save]
+transformers: [../endpointsync/restore]
 patches:
-  - target: {kind: Deployment, name: ingress-nginx-controller}
+  - target: {kind: Deployment|DaemonSet, annotationSelector: endpointsync=target}
     patch: |-
       apiVersion: apps/v1
       kind: Deployment

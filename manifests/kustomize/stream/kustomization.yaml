@@ -1,17 +1,11 @@
-# Covers TCP and UDP services. It sets stream-snippet, and goes before plain-sidecar.
+# Covers TCP and UDP services. It appends to stream-snippet, and goes before plain-sidecar.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
+components: [../endpointsync/save]
+resources: [words.yaml]
+transformers: [../endpointsync/restore, snippet.yaml]
 patches:
-  - target: {kind: ConfigMap, name: ingress-nginx-controller}
-    patch: |-
-      apiVersion: v1
-      kind: ConfigMap
-      metadata:
-        name: ingress-nginx-controller
-      data:
-        stream-snippet: |
-          include /etc/nginx/lua/cjson/stream*.conf;
-  - target: {kind: Deployment, name: ingress-nginx-controller}
+  - target: {kind: Deployment|DaemonSet, annotationSelector: endpointsync=target}
     patch: |-
       apiVersion: apps/v1
       kind: Deployment

@@ -1,0 +1,1 @@
+- {op: add, path: /metadata/annotations/endpointsync, value: target}

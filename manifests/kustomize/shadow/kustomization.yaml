@@ -1,0 +1,19 @@
+# Starts in shadow mode, unless a live setting says otherwise. It goes before plain-sidecar.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+components: [../endpointsync/save]
+transformers: [../endpointsync/restore]
+patches:
+  - target: {kind: Deployment|DaemonSet, annotationSelector: endpointsync=target}
+    patch: |-
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata:
+        name: ingress-nginx-controller
+      spec:
+        template:
+          spec:
+            initContainers:
+              - name: endpointsync-install # named so that it stays first
+              - name: endpointsync
+                env: [{name: ENDPOINTSYNC_MODE, value: shadow}]
