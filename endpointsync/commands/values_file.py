@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import re
+import statistics
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,17 +32,21 @@ class Input:
     def changed_text(self) -> str:
         text = self.text.removeprefix(_BOM)
         with yaml_errors("cannot change your values"):
-            changed = yaml_edit.edit(text.replace("\r\n", "\n"), self.documents)
+            changed = yaml_edit.edit(_with_lf(text), self.documents)
         mark = _BOM if self.text.startswith(_BOM) else ""
         return mark + _with_line_breaks(text, changed if changed.strip() else "{}\n")
 
 
+def _with_lf(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text)
+
+
 def _with_line_breaks(original: str, changed: str) -> str:
-    """Each line that stays keeps its LF or CRLF, and a new line gets the more common one."""
-    usual = "\r\n" if original.count("\r\n") * 2 > original.count("\n") else "\n"
+    """Each line that stays keeps its line break, and a new line gets the most common one."""
+    usual = statistics.mode(re.findall(r"\r\n?|\n", original) or ["\n"])
     before, after = original.splitlines(keepends=True), changed.splitlines(keepends=True)
     lines = [line.replace("\n", usual) for line in after]
-    plain = [line.replace("\r\n", "\n") for line in before]
+    plain = [_with_lf(line) for line in before]
     for old, new, count in difflib.SequenceMatcher(None, plain, after).get_matching_blocks():
         lines[new : new + count] = before[old : old + count]
     return "".join(lines)
@@ -89,7 +94,7 @@ def _sections(file: str) -> Iterator[tuple[str, str]]:
 
 
 def _documents(file: str, text: str) -> list[Any]:
-    documents = yaml_tree.read(text.removeprefix(_BOM).replace("\r\n", "\n"))
+    documents = yaml_tree.read(_with_lf(text.removeprefix(_BOM)))
     if not all(isinstance(document, dict | None) for document in documents):
         raise CommandError(f"{file} does not hold a map of Helm values")
     return documents
@@ -124,7 +129,7 @@ def read(files: list[str]) -> Input:
             raise CommandError("a file of Kubernetes resources cannot be merged with other files")
         layers = 1
     elif len(texts) > 1 or layers > 1:
-        roots = yaml_tree.parse(text.removeprefix(_BOM))
+        roots = yaml_tree.parse(_with_lf(text.removeprefix(_BOM)))
         text = text if len(roots) < 2 else ""
         documents = [_merged(documents)]
     return Input(text, documents or [None], layers, is_export, _merged(computed))

@@ -1,10 +1,13 @@
 """Splices for a YAML text: where an entry's lines begin and end, and where new ones belong."""
 
+import re
 from collections.abc import Iterator
 
 from endpointsync.commands import yaml_tree
 from endpointsync.commands.yaml_tree import Entry, Node
 from endpointsync.commands.yaml_write import Indent
+
+_DASH = re.compile(r"^ *(-)", re.MULTILINE)
 
 
 def _nested_blocks(node: Node) -> Iterator[Entry]:
@@ -46,9 +49,9 @@ class Lines:
         start = node.entries[index].key.start
         if node.kind == "map" or node.style:
             return start
-        while not self.text[self._line(start) : start].lstrip().startswith("-"):
-            start = self._line(start) - 1
-        return self.text.index("-", self._line(start))
+        above = node.entries[index - 1].value.end if index else self._line(node.start)
+        dash = _DASH.search(self.text, above, start)
+        return dash.start(1) if dash else node.start
 
     def _below(self, position: int, column: int) -> int:
         """The next line, or the one after the comments that are indented into this entry."""

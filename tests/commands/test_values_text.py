@@ -36,6 +36,8 @@ SPELLINGS = {
     "as is": COMMENTED,
     "crlf": COMMENTED.replace("\n", "\r\n"),
     "mixed line breaks": COMMENTED.replace("\n", "\r\n", 3),
+    "cr": COMMENTED.replace("\n", "\r"),
+    "anchored list": "controller:\n  extraVolumes: &unused # a - b\n  - name: mine\n",
     "bom": "\ufeff" + COMMENTED,
     "no last line break": COMMENTED.rstrip(),
     "trailing spaces": COMMENTED.replace("\n", "  \n"),
