@@ -48,7 +48,7 @@ spec:
         resources:
           requests:
             cpu: 25m
-            memory: 96Mi
+            memory: 112Mi
           limits:
             memory: 256Mi
         volumeMounts:
@@ -69,15 +69,21 @@ spec:
               fieldPath: metadata.namespace
         - name: ENDPOINTSYNC_CONFIG_DIR
           value: /etc/endpointsync
+        startupProbe:
+          exec:
+            command:
+            - endpointsync
+            - started
+          periodSeconds: 1
+          timeoutSeconds: 10
+          failureThreshold: 300
       containers:
-      - name: controller
-        volumeMounts:
-        - name: endpointsync
-          mountPath: /etc/nginx/lua/cjson
-          readOnly: true
+      - name: controller # only so that pod.yaml can read its user; mount.yaml adds its mount
+        securityContext: {}
       volumes:
       - name: endpointsync
-        emptyDir: {}
+        emptyDir:
+          medium: Memory
       - name: endpointsync-config
         configMap:
           name: endpointsync
