@@ -1,5 +1,8 @@
 # Any base with Python 3.11 to 3.13 and its venv module will do.
 ARG BASE_IMAGE=python:3.13-slim
+# The root is read-only at run time, so each start would compile whatever has no bytecode by then.
+# It is checked by hash, because builders change the times of files.
+ARG COMPILE="python3 -m compileall -q -f --invalidation-mode checked-hash"
 
 FROM ${BASE_IMAGE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -12,13 +15,20 @@ COPY pyproject.toml README.md LICENSE ./
 COPY lua lua
 COPY endpointsync endpointsync
 RUN /tools/bin/pip --python /opt/endpointsync/bin/python install --no-deps .
-# We use only the Kubernetes client's configuration, so its second, asynchronous copy goes. The root
-# is read-only at run time, so bytecode is written now, for just the modules that we import.
+# We use only the Kubernetes client's configuration, so its second, asynchronous copy goes. Of its
+# hundreds of generated classes, only those that the configuration imports get bytecode.
+ARG COMPILE
 RUN rm -r /opt/endpointsync/lib/python*/site-packages/kubernetes/aio \
-    && /opt/endpointsync/bin/python -I -c \
-    "import endpointsync.commands.run, kubernetes.config, anyio._backends._asyncio"
+    && $COMPILE -x '/kubernetes/client/(api|models)/' /opt/endpointsync/lib \
+    && /opt/endpointsync/bin/python -I -B -c "import sys, kubernetes.config; \
+    print(*(m.__file__ for n, m in sys.modules.items() if n.startswith('kubernetes.')), sep='\n')" \
+    >imported && $COMPILE -i imported
 
 FROM ${BASE_IMAGE}
+# The slim images have no bytecode for the standard library.
+ARG COMPILE
+RUN $COMPILE -x '/(tests?|site-packages)/' \
+    "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 COPY --from=build /opt/endpointsync /opt/endpointsync
 ENV PATH=/opt/endpointsync/bin:$PATH PYTHONDONTWRITEBYTECODE=1
 # The controller's user and group.
