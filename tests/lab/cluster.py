@@ -99,19 +99,24 @@ class Cluster:
         finally:
             process.stop()
 
+    def node_flags(self):
+        """The API server's flags that depend on whether pods really run. Here none does."""
+        return [
+            *("--bind-address=127.0.0.1", "--advertise-address=198.18.255.254"),
+            "--service-cluster-ip-range=198.19.0.0/16,fd00:19::/112",
+            *("--endpoint-reconciler-type=none", "--disable-admission-plugins=ServiceAccount"),
+        ]
+
     def _launch_apiserver(self, port, etcd_port):
         here = self.directory
         return Process(
             [
                 *(TOOLS / "kube-apiserver", f"--etcd-servers=http://127.0.0.1:{etcd_port}"),
-                *("--bind-address=127.0.0.1", f"--secure-port={port}", f"--cert-dir={here}/certs"),
-                *("--advertise-address=198.18.255.254", "--endpoint-reconciler-type=none"),
-                *("--service-cluster-ip-range=198.19.0.0/16,fd00:19::/112",),
+                *(f"--secure-port={port}", f"--cert-dir={here}/certs", *self.node_flags()),
                 *(f"--token-auth-file={here}/tokens", "--authorization-mode=RBAC"),
                 *(f"--service-account-key-file={here}/accounts.key", "--profiling=false"),
                 *(f"--service-account-signing-key-file={here}/accounts.key",),
-                "--delete-collection-workers=8",
-                *("--service-account-issuer=lab", "--disable-admission-plugins=ServiceAccount"),
+                *("--delete-collection-workers=8", "--service-account-issuer=lab"),
             ],
             here / f"apiserver-{port}.log",
         )

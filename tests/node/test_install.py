@@ -1,0 +1,77 @@
+"""From a stock release to an enforcing one, as the documentation tells it, under traffic."""
+
+import pytest
+
+from tests.node import IMAGE, recipes
+from tests.node.checks import assert_sidecars_move_traffic, assert_sidecars_only_watch
+from tests.node.hosts import NAMESPACE
+from tests.node.release import INSTALLER, REPLICAS, SIDECAR, stock_values
+from tests.node.traffic import PORTS, ask
+
+
+@pytest.fixture
+def stock(release):
+    return release.roll_out(stock_values())
+
+
+@pytest.fixture
+def shadowing(release, image):
+    return release.roll_out(release.with_sidecar(image, "--mode", "shadow"))
+
+
+def assert_started_in_order(states):
+    """The Lua is installed, the sidecar passes its probe, nginx starts, and the pod is ready."""
+    assert any(pod.state(SIDECAR) == "running" for pod in states), "no probe held the sidecar back"
+    for pod in states:
+        if pod.container_id(SIDECAR):
+            assert pod.exit_code(INSTALLER) == 0
+        if pod.container_id("controller"):
+            assert pod.state(SIDECAR) == "started"
+    assert states[-1].ready and not states[-1].restarts
+
+
+def test_the_readme_installs_it_in_shadow_mode(release, app, stock, history, traffic):
+    recipes.install(release)
+    pods = release.await_rollout()
+    for pod in pods:
+        assert pod.images[SIDECAR] == IMAGE
+        assert_started_in_order(history.of(pod.name))
+        release.await_healthy(pod, "shadow")
+        release.command(pod, "doctor")
+    assert_sidecars_only_watch(release, pods, app)
+    assert history.fewest_serving() == REPLICAS
+    assert traffic.failures() == []
+
+
+def test_the_live_settings_enforce_until_they_are_deleted(
+    node, release, app, shadowing, history, traffic
+):
+    def await_mode(mode):
+        for pod in shadowing:
+            release.await_healthy(pod, mode)
+
+    try:
+        recipes.enforce_live(release)
+        await_mode("enforce")
+        assert_sidecars_move_traffic(release, shadowing, app)
+    finally:
+        node.kubectl("delete", "-n", NAMESPACE, "configmap", "endpointsync", check=False)
+    await_mode("shadow")
+    assert history.disturbances(shadowing) == []
+    assert traffic.failures() == []
+
+
+def test_the_readme_goes_from_shadow_to_enforce(release, app, shadowing, history, traffic):
+    recipes.enforce(release)
+    assert_sidecars_move_traffic(release, release.await_rollout(), app)
+    assert history.fewest_serving() == REPLICAS
+    assert traffic.failures() == []
+
+
+def test_an_application_rolls_while_the_controller_is_late(release, app, enforcing, traffic):
+    old = app.pod()
+    with release.host.late():
+        app.roll()
+        answers = {ask(pod.address, port) for pod in enforcing for port in PORTS}
+        assert answers == {app.pod().name} != {old.name}
+        assert traffic.failures() == []

@@ -1,0 +1,51 @@
+"""Whatever happens in the sidecar's container, it never restarts and the pod stays ready."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.node.checks import assert_sidecars_move_traffic
+from tests.node.node import wait
+from tests.node.release import SIDECAR
+
+
+def signal_workers(node, pods, signal):
+    """On all pods at once. Returns when each has another worker, and the old one is gone."""
+    supervisors = [node.first_process(pod, SIDECAR) for pod in pods]
+    old = [worker for each in supervisors for worker in node.children(each)]
+    assert len(old) == len(pods)
+    node.guest.run(f"kill -{signal} {' '.join(map(str, old))}")
+
+    def are_replaced():
+        assert [node.first_process(pod, SIDECAR) for pod in pods] == supervisors
+        workers = [worker for each in supervisors for worker in node.children(each)]
+        return len(workers) == len(pods) and not set(workers) & set(old)
+
+    wait(are_replaced)
+
+
+def test_five_kills_of_the_worker_cost_nothing(node, release, app, enforcing, history, traffic):
+    for _ in range(5):
+        signal_workers(node, enforcing, "KILL")
+        for pod in enforcing:
+            release.await_healthy(pod)
+    assert_sidecars_move_traffic(release, enforcing, app)
+    assert history.disturbances(enforcing) == []
+    assert traffic.failures() == []
+
+
+def test_a_frozen_worker_is_replaced(node, release, app, enforcing, history, traffic):
+    signal_workers(node, enforcing, "STOP")
+    assert_sidecars_move_traffic(release, enforcing, app)
+    assert history.disturbances(enforcing) == []
+    assert traffic.failures() == []
+
+
+def test_seven_doctors_at_once_fit_in_the_container(node, release, enforcing, history, traffic):
+    pod = enforcing[0]
+    with ThreadPoolExecutor(7) as pool:
+        reports = list(pool.map(lambda _: release.document(pod, "doctor"), range(7)))
+    print("peak bytes:", node.cgroup_file(pod, SIDECAR, "memory.peak"), *reports, sep="\n")
+    assert all(report.get("checks") for report in reports)
+    assert "oom_kill 0" in node.cgroup_file(pod, SIDECAR, "memory.events").splitlines()
+    release.await_healthy(pod)
+    assert history.disturbances(enforcing) == []
+    assert traffic.failures() == []
