@@ -11,7 +11,7 @@ from endpointsync.commands import CommandError
 
 # All else is imported where it is needed. The supervisor, the probe and the commands must stay
 # small, because they count towards the sidecar's memory limit.
-_CHEAP_MODULES = ("query", "doctor", "pause")
+_CHEAP_MODULES = ("query", "doctor", "pause", "wait")
 
 
 class _ShowVersion(argparse.Action):
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add("doctor", "doctor", "check the installation, and give the fix for each failure", json=True)
     add("pause", "pause", "put nginx back on the controller's lists at once")
     add("resume", "pause", "end a pause")
-    wait = add("wait", "query", "wait until an address is in or out of a backend on this replica")
+    wait = add("wait", "wait", "wait until an address is in or out of a backend on this replica")
     wait.add_argument("backend", metavar="BACKEND", help=backend)
     wait.add_argument("address", metavar="ADDRESS", help="a pod's IP address")
     wait.add_argument("state", choices=("in", "out"), type=str.lower)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.commands import CommandError
+from endpointsync.commands.client import ask, show
 from endpointsync.commands.install import has_listener, lua_files
-from endpointsync.commands.query import ask, show
 from endpointsync.config.local import MIB, Local
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.nginx import Channel, NginxError

@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from endpointsync.commands import CommandError
-from endpointsync.commands.query import ask
+from endpointsync.commands.client import ask
 from endpointsync.config.local import Local, pause_file
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.nginx import Channel, NginxError

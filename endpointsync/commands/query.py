@@ -1,40 +1,15 @@
-"""`status`, `diff`, `explain` and `wait`: ask the running sidecar, and show its answer."""
+"""`status`, `diff` and `explain`: ask the running sidecar, and show its answer."""
 
 import asyncio
-import ipaddress
-import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlencode
 
-from endpointsync.commands import CommandError
-from endpointsync.config.local import Address, Local
-from endpointsync.support import loopback
+from endpointsync.commands.client import ask as ask
+from endpointsync.commands.client import show as show
+from endpointsync.commands.wait import wait as wait
+from endpointsync.config.local import Local
 
 _MOST_LISTED = 20
-
-
-async def ask(settings: Local, route: str, seconds: float = 10, **query: str) -> Any:
-    host, port = settings.health_addr
-    host = host if ipaddress.ip_address(host).is_loopback else "127.0.0.1"
-    request = f"GET /{route}?{urlencode(query, errors='replace')} HTTP/1.0\r\n\r\n".encode()
-    try:
-        status, body = await loopback.exchange(host, port, request, seconds)
-        answer = json.loads(body)
-    except (OSError, ValueError) as error:
-        detail = str(error) or "it did not answer in time"
-        raise CommandError(f"no sidecar answers at {Address(host, port)}: {detail}") from error
-    if status != 200:
-        raise CommandError(answer["error"])
-    return answer
-
-
-def show(document: Any, as_json: bool, render: Callable[[Any], Iterable[str]]) -> None:
-    if as_json:
-        print(json.dumps(document, indent=2))
-        return
-    for line in render(document):  # text from the cluster must not drive the terminal
-        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line).rstrip())
 
 
 def _row(label: str, value: object) -> str:
@@ -142,11 +117,4 @@ def diff(settings: Local, as_json: bool) -> int:
 
 def explain(settings: Local, backend: str, as_json: bool) -> int:
     show(asyncio.run(ask(settings, "explain", backend=backend)), as_json, _explain_lines)
-    return 0
-
-
-def wait(settings: Local, backend: str, address: str, state: str, timeout: float) -> int:
-    query = {"backend": backend, "address": address, "state": state, "timeout": str(timeout)}
-    asyncio.run(ask(settings, "wait", max(0, timeout) + 5, **query))
-    print(f"{address} is {'in' if state == 'in' else 'out of'} {backend}")
     return 0

@@ -1,4 +1,4 @@
-# docs/operations.md has the advice for each alert.
+# docs/monitoring.md has the advice for each alert.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:

@@ -115,7 +115,7 @@ def test_helm_reads_the_users_values_the_same_after_the_merge():
 def test_every_metric_in_the_alerts_the_dashboard_and_the_docs_exists(lab, sidecar, start):
     lab.app("web", [A])
     start()
-    exposed = set(re.findall(r"^(\w+)[ {]", sidecar.get("/metrics").text, re.MULTILINE))
+    exposed = set(re.findall(r"^(?:# TYPE )?(\w+)[ {]", sidecar.get("/metrics").text, re.MULTILINE))
     rules = yaml.safe_load((MANIFESTS / "monitoring/alerts.yaml").read_text())["spec"]["groups"][0][
         "rules"
     ]
@@ -124,7 +124,7 @@ def test_every_metric_in_the_alerts_the_dashboard_and_the_docs_exists(lab, sidec
     used = set(re.findall(r"\b(?:endpointsync|process)_\w+", " ".join(queries)))
     assert len(used) > 15 and used <= exposed
 
-    page = (ROOT / "docs/operations.md").read_text()
+    page = (ROOT / "docs/monitoring.md").read_text()
     ours = {re.sub("_(bucket|sum|count)$", "", name) for name in exposed if "endpointsync" in name}
     assert set(re.findall(r"`(endpointsync_\w+)`", page)) == ours
     assert set(re.findall(r"`(Endpointsync\w+)`", page)) == {rule["alert"] for rule in rules}
