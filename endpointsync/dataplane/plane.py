@@ -16,7 +16,7 @@ from endpointsync.compute.snapshot import Snapshot
 from endpointsync.dataplane.nginx import Channel, NginxError, Reply
 from endpointsync.dataplane.outbox import UNSURE
 from endpointsync.dataplane.push import Pusher, Stance
-from endpointsync.support import logs, metrics
+from endpointsync.support import logs
 from endpointsync.support.timing import Alarm, paced
 
 _WORKER_POLL_SECONDS = 1.2  # workers take up to a second to notice a post from the controller
@@ -209,9 +209,7 @@ class Plane:
     def _define(self, definition: Definition) -> None:
         name, now = definition.name, time.monotonic()
         had_entry = self.snapshot.entry(name) is not None
-        lead = self.snapshot.define(definition, now)
-        if lead is not None:
-            metrics.LEAD.observe(lead)
+        self.snapshot.define(definition, now)
         if had_entry and self.snapshot.entry(name) is None:
             # Without the entry, a worker that has yet to take this post would go back to the last.
             self.pusher.outbox.put_off(name, now + _WORKER_POLL_SECONDS)
