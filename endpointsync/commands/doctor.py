@@ -9,6 +9,7 @@ from typing import Any
 from endpointsync.commands import CommandError
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.install import has_listener, lua_files
+from endpointsync.commands.query import comparison
 from endpointsync.config.local import MIB, Local
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.nginx import Channel, NginxError
@@ -16,6 +17,7 @@ from endpointsync.runtime import memory
 from endpointsync.status.check import Check as Check
 from endpointsync.status.check import check
 
+STUCK_SECONDS = 30  # a healthy controller takes 3 s, plus the time for a reload
 _CLIENT_BYTES = 48 * MIB  # what loading the Kubernetes client takes
 _CLUSTER_SECONDS = 120  # for several requests that may each time out
 _INIT = "run `endpointsync install` in an init container, from this image and on this volume"
@@ -65,13 +67,38 @@ async def _attachment(plane: str, url: str, settings: Local) -> Check:
     return check(name, problem, detail, "look for a failed worker start in nginx's log")
 
 
+def _allow_list(status: Any) -> Iterator[Check]:
+    if idle := status["idle_namespaces"]:
+        detail = f"matches no backend in {', '.join(idle)}"
+        counts = [plane["backends"] for plane in status["planes"].values()]
+        nothing = "" if any(each["held"] + each["observed"] for each in counts) else detail
+        yield check("allow list", nothing, detail, "correct ENDPOINTSYNC_ALLOW_NAMESPACES")
+
+
+def _controller_lag(status: Any) -> Iterator[Check]:
+    fix = (
+        "look for failing reloads in the controller's log; until it catches up, a pause, an"
+        " uninstall or a failed sidecar would put nginx on its old lists"
+    )
+    for name, plane in status["planes"].items():
+        detail, counts = f"{name}: {comparison(plane)}", plane["backends"]
+        if not (plane["comparable"] and counts["held"] + counts["observed"]):
+            yield Check("controller lag", "skipped", detail)
+        else:
+            stuck = plane["controller_behind_seconds"] >= STUCK_SECONDS
+            yield check("controller lag", detail if stuck else "", detail, fix)
+
+
 def _sidecar(status: Any) -> list[Check]:
     fix = "fix the failures above; `endpointsync status` tells more"
     if status["paused"] or status["mode"] == "off":
         fix = "run `endpointsync resume`" if status["paused"] else "set ENDPOINTSYNC_MODE"
-    ignored = "; ".join(status["setting_problems"])
+    ignored, unknown = "; ".join(status["setting_problems"]), "; ".join(status["ignored_variables"])
     return [
+        check("variables", unknown, "none is ignored", "correct the sidecar's environment"),
         check("live settings", ignored, "none is ignored", "correct the ConfigMap endpointsync"),
+        *_allow_list(status),
+        *_controller_lag(status),
         check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix),
     ]
 

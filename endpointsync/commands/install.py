@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # `doctor` imports this file, and must stay cheap
 LOADER = "safe.lua"
 _PACKAGE = Path(__file__).parent.parent
 _STREAM_DICT_BYTES = 8 * MIB
+_MARKS_DICT_BYTES = 4 * MIB  # about 16,000 removed pods; only shadow mode touches it
 _ANSWER_SECONDS = 5
 _STREAM = """\
 lua_shared_dict endpointsync_stream {size};
@@ -97,6 +98,7 @@ def install(settings: "Settings") -> int:
             if not (directory / name).exists():
                 _write(directory / name, text.encode())
         http = f"lua_shared_dict endpointsync_http {settings.dict_size};\n"
+        http += f"lua_shared_dict endpointsync_marks {_MARKS_DICT_BYTES};\n"
         _write(directory / "http.conf", http.encode())
         _write_stream(settings)
         _write(directory / LOADER, loader)  # last: without it, nginx runs none of the rest

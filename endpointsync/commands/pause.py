@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import time
 
-from endpointsync.commands import CommandError
-from endpointsync.commands.client import ask
+from endpointsync.commands import CommandError, text
+from endpointsync.commands.client import ask, show
 from endpointsync.config.local import Local, pause_file
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.nginx import Channel, NginxError
 
 _RESUME_SECONDS = 5
+_ASK_SECONDS = 2  # the sidecar may be hung
 
 
 async def _release(url: str, settings: Local) -> str:
@@ -25,19 +26,60 @@ async def _pause(settings: Local) -> list[str]:
     problems = {plane: await _release(url, settings) for plane, url in nginx.urls(settings).items()}
     if problems["http"]:  # the sidecar may have learnt another status port from the pod
         with contextlib.suppress(CommandError):
-            url = (await ask(settings, "status", 2))["nginx_url"]
+            url = (await ask(settings, "status", _ASK_SECONDS))["nginx_url"]
             problems["http"] = await _release(url, settings)
     return [f"{plane}: {problem}" for plane, problem in problems.items() if problem]
 
 
-def pause(settings: Local) -> int:
+async def _consequences(settings: Local, verb: str) -> list[str]:
+    """What it means to be on the controller's lists."""
+    try:
+        diff = await ask(settings, "diff", _ASK_SECONDS)
+    except CommandError as error:
+        return [f"How many backends {verb} back to old lists is not known: {error}"]
+    rows = diff["differences"]
+    if not rows:
+        unknown = f"How many backends {verb} back to old lists is not known: {diff['problem']}"
+        return [f"0 backends {verb} back to old lists." if diff["complete"] else unknown]
+    lines = [f"{text.count(len(rows), 'backend')} {verb} back to old lists; `diff` shows them."]
+    if behind := max(each["behind_seconds"] or 0 for each in rows):
+        lines.append(f"The controller is up to {text.duration(behind)} behind.")
+    if dead := [each["backend"] for each in rows if each["no_pod_in_common"]]:
+        names = ", ".join(dead[:5]) + (f" and {len(dead) - 5} more" if dead[5:] else "")
+        lines.append(f"The controller lists no ready pod, so requests may all fail, for: {names}")
+    return lines
+
+
+async def _after_the_pause(settings: Local) -> list[str]:
+    try:
+        mode = (await ask(settings, "status", _ASK_SECONDS))["mode"]
+    except CommandError as error:
+        return [f"How many backends fell back to old lists is not known: {error}"]
+    if mode != "enforce":
+        return [f"No traffic has changed: the mode is {mode}."]
+    return await _consequences(settings, "fell")
+
+
+async def _dry_run(settings: Local) -> list[str]:
+    status = await ask(settings, "status")
+    if status["mode"] != "enforce" or status["paused"]:
+        why = "it is paused" if status["paused"] else f"the mode is {status['mode']}"
+        return [f"A pause would change no traffic: {why}."]
+    return ["Nothing was changed.", *await _consequences(settings, "would fall")]
+
+
+def pause(settings: Local, dry_run: bool = False) -> int:
+    if dry_run:
+        show(asyncio.run(_dry_run(settings)), False, iter)
+        return 0
     try:
         pause_file(settings).touch()  # first, or the sidecar would claim the lease straight back
     except OSError as error:
         raise CommandError(f"cannot record the pause in ENDPOINTSYNC_LUA_DIR: {error}") from error
     if problems := asyncio.run(_pause(settings)):
         raise CommandError(f"paused, but it may take a lease to show: {'; '.join(problems)}")
-    print("Paused. nginx is on the controller's lists until `endpointsync resume`.")
+    print("Paused. nginx is on the controller's lists until `endpointsync resume`.", flush=True)
+    show(asyncio.run(_after_the_pause(settings)), False, iter)
     return 0
 
 

@@ -1,27 +1,20 @@
-"""`status`, `diff` and `explain`: ask the running sidecar, and show its answer."""
+"""`status` and `diff`: ask the running sidecar, and show its answer."""
 
 import asyncio
+import collections
 from collections.abc import Iterator
 from typing import Any
 
+from endpointsync.commands import text
 from endpointsync.commands.client import ask as ask
 from endpointsync.commands.client import show as show
+from endpointsync.commands.explain import explain as explain
+from endpointsync.commands.text import row
 from endpointsync.commands.wait import wait as wait
+from endpointsync.compute.reasons import NO_ACTION
 from endpointsync.config.local import Local
 
 _MOST_LISTED = 20
-
-
-def _row(label: str, value: object) -> str:
-    return f"{label:<18} {value}"
-
-
-def _ago(seconds: float | None) -> str:
-    return "never" if seconds is None else f"{seconds:.1f} s ago"
-
-
-def _peers(listed: list[str] | None, absent: str) -> str:
-    return absent if listed is None else " ".join(listed) or "empty"
 
 
 def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
@@ -32,76 +25,83 @@ def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
         yield f"    and {len(reasons) - _MOST_LISTED} more; --json lists all"
 
 
-def _ejection(each: Any) -> str:
-    verb = "is out" if each["in_effect"] else "would be out"
-    return f"{verb} since {each['since']}: {each['meaning']}"
+def comparison(plane: Any) -> str:
+    """What we know of the controller's lists. `fleet` may bring it from an earlier release."""
+    counts = plane["backends"]
+    if not plane.get("comparable", not plane["error"]):
+        return "unknown: we cannot see both nginx and the cluster"
+    if not counts["held"] + counts["observed"]:
+        return "no backend to compare"
+    if behind := plane.get("controller_behind_on", plane["differing"]):
+        return f"behind on {behind}, by up to {text.duration(plane['controller_behind_seconds'])}"
+    if plane["differing"]:
+        return f"up to date; {text.count(plane['differing'], 'list')} of ours differ on purpose"
+    return "agrees with us"
+
+
+def _left_to_controller(left: dict[str, str]) -> Iterator[str]:
+    expected = collections.Counter(why for why in left.values() if why in NO_ACTION)
+    if expected:
+        yield row("  needs no action", ", ".join(f"{n} {why}" for why, n in expected.most_common()))
+    others = {name: why for name, why in left.items() if why not in NO_ACTION}
+    yield from _named("  left to the controller", others)
+
+
+def _plane_lines(name: str, plane: Any) -> Iterator[str]:
+    counts = plane["backends"]
+    ours = f"{counts['held']} held" if plane["holding"] else f"{counts['observed']} observed"
+    yield row(f"{name} backends", f"{ours}, {counts['controller']} left to the controller")
+    yield row("  controller", comparison(plane))
+    renewed = f"renewed {text.ago(plane['lease_age_seconds'])}"
+    yield row("  lease", renewed if plane["holding"] else "not held")
+    yield row("  pushes", f"{plane['pushes']}, with {plane['entries_pushed']} entries")
+    if plane["error"]:
+        yield row("  nginx", plane["error"])
+    elif nginx := plane["nginx"]:
+        used = 1 - nginx["dict_free_bytes"] / nginx["dict_bytes"]
+        yield row("  nginx", f"dict {used:.0%} full, {nginx['errors']} Lua errors")
+    ejected = {
+        f"{e['backends'][0]} {e['peer']}": text.ejection(e["in_effect"], e["since"], e["meaning"])
+        for e in plane["ejected"]
+    }
+    yield from _named("  ejected", ejected)
+    yield from _left_to_controller(plane["left_to_controller"])
+    yield from _named("  last list kept", plane["last_list_kept"])
 
 
 def _status_lines(status: Any) -> Iterator[str]:
-    yield _row("endpointsync", f"{status['version']}, mode {status['mode']}")
-    yield _row("health", status["problem"] or "ok")
-    yield from (_row("ignored setting", problem) for problem in status["setting_problems"])
+    yield row("endpointsync", f"{status['version']}, mode {status['mode']}")
+    yield row("health", status["problem"] or "ok")
+    for problem in status["setting_problems"] + status["ignored_variables"]:
+        yield row("ignored setting", problem)
+    if status["idle_namespaces"]:
+        yield row("allow list", f"no backend in {', '.join(status['idle_namespaces'])}")
     for kind, watch in status["watches"].items():
-        yield _row(kind, f"{watch['objects']}, last known current {_ago(watch['age_seconds'])}")
+        yield row(kind, f"{watch['objects']}, last known current {text.ago(watch['age_seconds'])}")
     if ingresses := status["ingresses"]:
-        yield _row("ingresses", ingresses["error"] or ingresses["objects"])
+        yield row("ingresses", ingresses["error"] or ingresses["objects"])
     yield from _named("bad objects", status["bad_objects"])
     for name, plane in status["planes"].items():
-        counts = plane["backends"]
-        ours = f"{counts['held']} held" if plane["holding"] else f"{counts['observed']} observed"
         yield ""
-        yield _row(f"{name} backends", f"{ours}, {counts['controller']} left to the controller")
-        behind = f"behind on {plane['differing']}, by up to {plane['controller_behind_seconds']} s"
-        yield _row("  controller", behind if plane["differing"] else "agrees with us")
-        renewed = f"renewed {_ago(plane['lease_age_seconds'])}"
-        yield _row("  lease", renewed if plane["holding"] else "not held")
-        yield _row("  pushes", f"{plane['pushes']}, with {plane['entries_pushed']} entries")
-        if nginx := plane["nginx"]:
-            used = 1 - nginx["dict_free_bytes"] / nginx["dict_bytes"]
-            yield _row("  nginx", f"dict {used:.0%} full, {nginx['errors']} Lua errors")
-        ejected = {f"{e['backends'][0]} {e['peer']}": e for e in plane["ejected"]}
-        yield from _named("  ejected", {name: _ejection(each) for name, each in ejected.items()})
-        yield from _named("  left to the controller", plane["left_to_controller"])
-        yield from _named("  last list kept", plane["last_list_kept"])
+        yield from _plane_lines(name, plane)
 
 
 def _diff_lines(diff: Any) -> Iterator[str]:
-    if diff["problem"]:
-        yield f"Not healthy, so this may be incomplete: {diff['problem']}"
-    for row in diff["differences"]:
-        behind = f", the controller is {row['behind_seconds']:.1f} s behind" * bool(
-            row["behind_seconds"]
-        )
-        yield f"{row['backend']} ({row['service']}){behind}"
-        yield from (f"  + {peer}  missing from the controller's list" for peer in row["only_ours"])
-        yield from (
-            f"  - {peer}  still in the controller's list" for peer in row["only_controller"]
-        )
-    if not diff["differences"]:
+    yield from text.unhealthy(diff["problem"])
+    for each in diff["differences"]:
+        behind = each["behind_seconds"]
+        lag = f", the controller is {text.duration(behind)} behind" if behind else ""
+        yield f"{each['backend']} ({each['service']}){lag}"
+        yield from (f"  + {peer}  missing from the controller's list" for peer in each["only_ours"])
+        yield from (f"  - {p}  still in the controller's list" for p in each["only_controller"])
+    if diff["differences"]:
+        return
+    if not diff["complete"]:
+        yield "Whether a list differs from the controller's is not known."
+    elif not diff["compared"]:
+        yield "There is no list to compare: no backend is ours."
+    else:
         yield "No list differs from the controller's."
-
-
-def _explain_lines(story: Any) -> Iterator[str]:
-    yield _row("backend", f"{story['backend']} ({story['plane']})")
-    why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
-    yield _row("state", story["state"] + why + ", only for old workers" * story["departed"])
-    yield _row("service", story["service"] or "none confirmed")
-    yield _row("in use", _peers(story["in_use"], "changing"))
-    yield _row("our list", _peers(story["our_list"], "none"))
-    if story["draining"]:
-        yield _row("draining", " ".join(story["draining"]))
-    if story["last_resort"]:
-        yield _row("last resort", " ".join(story["last_resort"]))
-    yield from (_row("ejected", f"{each['peer']} {_ejection(each)}") for each in story["ejected"])
-    yield _row("controller's list", _peers(story["controller_list"], ""))
-    for each in story["slices"]:
-        yield _row("slice", f"{each['name']}  {each['problem']}")
-        yield from (f"  + {address}" for address in each["used"])
-        yield from (f"  - {address}  {why}" for address, why in each["left_out"].items())
-    for past in story["generations"][:10]:
-        yield _row(f"generation {past['generation']}", "") + (
-            f"{past['peers']} in the list, {_ago(past['age_seconds'])}"
-        )
 
 
 def status(settings: Local, as_json: bool) -> int:
@@ -112,9 +112,4 @@ def status(settings: Local, as_json: bool) -> int:
 
 def diff(settings: Local, as_json: bool) -> int:
     show(asyncio.run(ask(settings, "diff")), as_json, _diff_lines)
-    return 0
-
-
-def explain(settings: Local, backend: str, as_json: bool) -> int:
-    show(asyncio.run(ask(settings, "explain", backend=backend)), as_json, _explain_lines)
     return 0

@@ -16,6 +16,7 @@ from endpointsync.compute.objects import Slice, order
 from endpointsync.compute.reasons import IN_TRANSITION, Reason
 from endpointsync.compute.resolve import Lists, Rules, Target
 from endpointsync.compute.result import Entry, Fresh, Kept, Left, Result
+from endpointsync.compute.steps import Sighting
 
 __all__ = ["Backend", "Entry", "Ingresses", "Past", "Sight", "split_name"]
 
@@ -75,6 +76,21 @@ class Backend:
     @property
     def takes_tcp(self) -> bool:
         return split_name(self.definition.name, self.stream)[0] != "UDP"
+
+    @property
+    def sighting(self) -> Sighting:
+        listed = self._lists.peers if self._lists else None
+        return Sighting(listed, self.entry.ejected if self.entry else "", self.reason, self._slices)
+
+    def stock_digest(self, store: Store, rules: Rules) -> int | None:
+        """Of the list that the controller should have, if we know it."""
+        if not (self.entry and self.history.steps):
+            return None
+        if (stock := rules.as_stock()) is not rules:
+            slices = tuple(each for each in self._slices if resolve.counts(each, stock))
+            answer = self._resolve(self.entry.service, slices, store, stock)
+            return peers.digest(answer.peers) if isinstance(answer, Lists) else None
+        return self.history.steps[-1].digest
 
     def target(self, store: Store) -> Target | Reason:
         service = store.service(self.binding.service) if self.binding else None

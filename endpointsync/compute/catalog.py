@@ -30,6 +30,7 @@ class Definition:
     fingerprint: int = 0
     hashed: bool = False  # its balancer has a hash ring, as a sticky one does
     canary_rules: str = ""
+    canaries: tuple[str, ...] = ()  # the backends that take a share of its requests
 
 
 def _reason(name: str, spec: Any, listed: list[str]) -> Reason | None:
@@ -69,6 +70,7 @@ def _define(name: str, raw: Any, text: str) -> Definition:
             hashed=sticky or "upstream-hash-by" in field(raw, "upstreamHashByConfig", NO_FIELDS),
             canary=canary,
             canary_rules=_canary_rules(raw) if canary else "",
+            canaries=tuple(map(str, field(raw, "alternativeBackends", NO_ITEMS))),
             size=len(text),
             fingerprint=hash(text),
         )

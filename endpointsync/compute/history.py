@@ -42,24 +42,19 @@ class Standing(enum.Enum):
 class History:
     """Our side and the controller's side of one backend."""
 
-    __slots__ = ("_misses", "_reached", "_theirs", "since", "standing", "steps")
+    __slots__ = ("_misses", "_reached", "since", "standing", "steps", "theirs")
 
     def __init__(self) -> None:
         self.steps: list[Past] = []
         self.standing = Standing.TRUSTED
         self.since = -math.inf  # the last post that spoke against us; a read must be newer
-        self._theirs: int | None = None  # the digest of the controller's list
+        self.theirs: int | None = None  # the digest of the controller's list
         self._reached = -1  # the step that the controller has got to
         self._misses = 0  # posts in a row that have brought it no further
 
     @property
     def differs(self) -> bool:
-        return bool(self.steps) and self.steps[-1].digest != self._theirs
-
-    def last_had(self, listed: str) -> Past | None:
-        """The last time that we had this list, if that was recently."""
-        digest = peers.digest(listed)
-        return next((past for past in reversed(self.steps) if past.digest == digest), None)
+        return bool(self.steps) and self.steps[-1].digest != self.theirs
 
     def record(self, listed: str, revision: int, now: float) -> bool:
         """Takes our present list. Returns whether it is a new one."""
@@ -75,9 +70,9 @@ class History:
     def posted(self, listed: str, now: float) -> Verdict | None:
         """Takes the controller's list. Returns None if it is the same as before."""
         digest = peers.digest(listed)
-        if digest == self._theirs:
+        if digest == self.theirs:
             return None
-        self._theirs = digest
+        self.theirs = digest
         self._misses = -1  # `post_ended` follows, and this post is no miss
         if self.steps and not self.differs:
             self._agree()

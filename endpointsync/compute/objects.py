@@ -8,6 +8,7 @@ import enum
 import hashlib
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +19,8 @@ SERVICE_LABEL = "kubernetes.io/service-name"
 ANNOTATION_PREFIX = "nginx.ingress.kubernetes.io"
 HEADLESS = "headless-"
 UNKNOWN_POD = 0
+NO_NAME = "-"
+_LONGEST_NAME = 253
 _TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
 
 
@@ -81,6 +84,12 @@ class Slice(Object):
     ports: tuple[Port, ...] = ()
     endpoints: tuple[Endpoint, ...] = ()
     trigger_time: str = ""
+    names: str = ""  # the pod and the node of each endpoint; as one text, they take least memory
+
+    def named(self) -> Iterator[tuple[Endpoint, str, str]]:
+        """Each endpoint with the names of its pod and node, which may be NO_NAME."""
+        words = self.names.split() or [NO_NAME] * 2 * len(self.endpoints)
+        return zip(self.endpoints, words[::2], words[1::2], strict=True)
 
 
 @dataclass(slots=True)
@@ -88,6 +97,12 @@ class Ingress(Object):
     hosts: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()  # as the controller names them
     canary: str = ""  # its rules, if it is a canary
+    routes: tuple[tuple[str, str], ...] = ()  # each host with each of its backends, if hosts differ
+
+    def backends_of(self, host: str) -> list[str]:
+        if self.routes:
+            return [backend for each, backend in self.routes if each == host]
+        return list(self.backends) if host in self.hosts else []
 
 
 def field(parent: Any, name: str, default: T) -> T:
@@ -174,7 +189,7 @@ def _is_usable(address: Any, problems: list[str]) -> bool:
     return True
 
 
-def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
+def _endpoints(raw: Any, problems: list[str], names: list[str]) -> list[Endpoint]:
     is_fqdn = field(raw, "addressType", "") == "FQDN"
     if is_fqdn:
         problems.append("address type FQDN is not supported")
@@ -182,18 +197,30 @@ def _endpoints(raw: Any, problems: list[str]) -> list[Endpoint]:
     for endpoint in field(raw, "endpoints", NO_ITEMS):
         state = _state(field(endpoint, "conditions", NO_FIELDS))
         zones = _zones(endpoint)
-        uid = field(field(endpoint, "targetRef", NO_FIELDS), "uid", "")
+        target = field(endpoint, "targetRef", NO_FIELDS)
+        uid = field(target, "uid", "")
+        named = field(target, "name", "") or NO_NAME, field(endpoint, "nodeName", "") or NO_NAME
         pod = hash(uid) if uid else UNKNOWN_POD
         for address in field(endpoint, "addresses", NO_ITEMS):
             usable = _is_usable(address, problems) and not is_fqdn
             endpoints.append(Endpoint(address, state if usable else State.INVALID, zones, pod))
+            names += named
     return endpoints
+
+
+def _join_names(names: list[str]) -> str:
+    """Nothing checks a pod's name in a hand-written slice, so it may be no name at all."""
+    if names.count(NO_NAME) == len(names) or max(map(len, names)) > _LONGEST_NAME:
+        return ""
+    text = " ".join(names)
+    return text if text.split() == names else ""
 
 
 def _slice(raw: Any, key: str, resource_version: str, service: str) -> Slice:
     ports = tuple(map(_port, field(raw, "ports", NO_ITEMS)))
     problems = [f"port {p.number} is not usable" for p in ports if not 0 < p.number < 65536]
-    endpoints = _endpoints(raw, problems)
+    names: list[str] = []
+    endpoints = _endpoints(raw, problems, names)
     return Slice(
         key,
         resource_version,
@@ -202,6 +229,7 @@ def _slice(raw: Any, key: str, resource_version: str, service: str) -> Slice:
         ports=ports,
         endpoints=tuple(endpoints),
         trigger_time=field(field(raw["metadata"], "annotations", NO_FIELDS), _TRIGGER_TIME, ""),
+        names=_join_names(names),
     )
 
 
@@ -227,26 +255,33 @@ def _canary(notes: dict[str, Any], prefix: str) -> str:
     return canary_rules(number("-weight"), number("-weight-total"), *texts)
 
 
-def _ingress(raw: Any, key: str, resource_version: str, prefix: str) -> Ingress:
-    spec = field(raw, "spec", NO_FIELDS)
-    rules = field(spec, "rules", NO_ITEMS)
-    targets = [field(spec, "defaultBackend", NO_FIELDS)]
-    for rule in rules:
-        paths = field(field(rule, "http", NO_FIELDS), "paths", NO_ITEMS)
-        targets += [field(path, "backend", NO_FIELDS) for path in paths]
-    backends = []
+def _backend_names(namespace: str, targets: list[Any]) -> list[str]:
+    names = []
     for target in targets:
         if service := field(target, "service", NO_FIELDS):
             port = field(service, "port", NO_FIELDS)
             wanted = field(port, "number", 0) or field(port, "name", "")
-            backends.append(f"{key.partition('/')[0]}-{field(service, 'name', '')}-{wanted}")
+            names.append(f"{namespace}-{field(service, 'name', '')}-{wanted}")
+    return names
+
+
+def _ingress(raw: Any, key: str, resource_version: str, prefix: str) -> Ingress:
+    spec, namespace = field(raw, "spec", NO_FIELDS), key.partition("/")[0]
+    default = _backend_names(namespace, [field(spec, "defaultBackend", NO_FIELDS)])
+    by_host: dict[str, list[str]] = {}
+    for rule in field(spec, "rules", NO_ITEMS):
+        paths = field(field(rule, "http", NO_FIELDS), "paths", NO_ITEMS)
+        names = _backend_names(namespace, [field(path, "backend", NO_FIELDS) for path in paths])
+        by_host.setdefault(field(rule, "host", ""), list(default)).extend(names)
+    routes = dict.fromkeys((host, name) for host, names in by_host.items() for name in names)
     return Ingress(
         key,
         resource_version,
         service="",
-        hosts=tuple(dict.fromkeys(field(rule, "host", "") for rule in rules)),
-        backends=tuple(dict.fromkeys(backends)),
+        hosts=tuple(by_host),
+        backends=tuple(dict.fromkeys([*default, *(name for _, name in routes)])),
         canary=_canary(field(raw["metadata"], "annotations", NO_FIELDS), prefix),
+        routes=tuple(routes) if len(by_host) > 1 else (),
     )
 
 

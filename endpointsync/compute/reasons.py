@@ -30,6 +30,12 @@ IN_TRANSITION = frozenset(
     {Reason.SERVICE_GONE, Reason.PORT_GONE, Reason.NO_SLICES, Reason.PORT_MISMATCH}
 )
 
+# These are as they should be, so `status` only counts them.
+NO_ACTION = frozenset(
+    {Reason.DEFAULT_BACKEND, Reason.EXTERNAL_NAME, Reason.SERVICE_UPSTREAM}
+    | {Reason.EXCLUDED, Reason.UNPROVEN}
+)
+
 MEANING = {
     Reason.DEFAULT_BACKEND: "default backends always stay with the controller",
     Reason.EXTERNAL_NAME: "the Service is of type ExternalName",

@@ -1,7 +1,7 @@
 """The list of one Service port. With the default rules it is the controller's, quirks included."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from endpointsync.compute import peers
@@ -24,6 +24,12 @@ class Rules:
     drain_sticky: bool = False
     slices_by_label: bool = False
     zone_fallback: bool = False
+
+    def as_stock(self) -> "Rules":
+        """Without the options that make a list differ from the controller's."""
+        if not (self.use_terminating or self.slices_by_label or self.zone_fallback):
+            return self
+        return replace(self, use_terminating=False, slices_by_label=False, zone_fallback=False)
 
     def covers(self, service: str) -> bool:
         namespace = service.partition("/")[0]

@@ -17,9 +17,11 @@ from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
 from endpointsync.compute.ejection import Answer, Ejection
 from endpointsync.compute.history import Standing
+from endpointsync.compute.narrator import Narrator
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.resolve import Rules
 from endpointsync.compute.result import Entry, Kept
+from endpointsync.compute.steps import Sighting
 
 # The post that we find at our start, and the one that the controller may be working on then.
 _POSTS_BEFORE_US = 2
@@ -47,6 +49,7 @@ class Snapshot:
         self.contested: dict[str, Backend] = {}  # in the catalog, with another list than ours
         self.ejected: dict[str, Ejection] = {}  # by peer
         self.thinned: dict[str, Entry] = {}  # the entries that have an ejected peer
+        self.narrator = Narrator()
         self._may_eject = False
         self._sight = Sight()
         self._posts = 0
@@ -72,21 +75,26 @@ class Snapshot:
         for name in names:
             self.refresh(name, now, kind is Kind.SERVICE, (now, trigger_time))
 
-    def define(self, definition: Definition, now: float) -> float | None:
-        """Takes a definition from the controller. Returns by how long we were ahead of its list."""
+    def define(self, definition: Definition, now: float) -> None:
+        """Takes a definition from the controller."""
         name = definition.name
-        self.departed.pop(name, None)
+        is_new = self.departed.pop(name, None) is not None or name not in self.backends
         backend = self.backends.get(name) or self._add(definition)
         had_history = bool(backend.history.steps)
-        moved = backend.define(definition, self.store, self._posts < _POSTS_BEFORE_US, now)
-        self.refresh(name, now)
+        if backend.define(definition, self.store, self._posts < _POSTS_BEFORE_US, now):
+            self.narrator.posted(backend, now)
+        before = None if is_new else backend.sighting
+        self._update(backend, now, rebind=True, event=None)
+        if before is None and self._posts == 0:
+            before = backend.sighting  # what we find at our start has not just happened
+        self._narrate(backend, before, now)
         if self._posts == 0 and not had_history and backend.contested:
             backend.history.question(now)  # we have only just listed the cluster
-        past = backend.history.last_had(definition.peers) if moved and had_history else None
-        return now - past.at if past else None
 
     def depart(self, name: str, now: float) -> None:
-        self.departed.setdefault(name, now)
+        if name not in self.departed:
+            self.departed[name] = now
+            self.narrator.departed(self.backends[name], now)
         self.contested.pop(name, None)
 
     def end_post(self, now: float) -> None:
@@ -160,7 +168,7 @@ class Snapshot:
         if backend is None:  # only old workers have it
             rules = entry.canary
             backend = self._add(Definition(name, entry.identities[0], canary_rules=rules))
-            self.depart(name, now)
+            self.departed[name] = now
         for peer in entry.ejected.split() if self._may_eject else ():
             self.ejected.setdefault(peer, Ejection(Answer.INHERITED, now))
         before = backend.binding
@@ -171,9 +179,19 @@ class Snapshot:
     def refresh(
         self, name: str, now: float, rebind: bool = True, event: tuple[float, str] | None = None
     ) -> None:
-        backend = self.backends.get(name)
-        if backend is None:
-            return
+        if backend := self.backends.get(name):
+            before = backend.sighting
+            self._update(backend, now, rebind, event)
+            if name not in self.departed:
+                self._narrate(backend, before, now)
+
+    def _narrate(self, backend: Backend, before: Sighting | None, now: float) -> None:
+        self.narrator.refreshed(backend, before, backend.stock_digest(self.store, self.rules), now)
+
+    def _update(
+        self, backend: Backend, now: float, rebind: bool, event: tuple[float, str] | None
+    ) -> None:
+        name = backend.definition.name
         binding, entry = backend.binding, backend.entry
         if rebind:
             backend.rebind(self.store, now)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -43,6 +43,14 @@ class Reply:
     workers: int
     attached_workers: int
     no_room: list[str]
+    tallies: int = 0  # that the workers have left for us to collect
+
+
+class Tally(NamedTuple):
+    backend: str
+    sent: int
+    failed: int
+    spared: float
 
 
 def urls(settings: Local) -> dict[str, str]:
@@ -106,7 +114,7 @@ class Channel:
         try:
             answer: dict[str, Any] = orjson.loads(body)
             if answer["protocol"] == PROTOCOL:
-                answer = {"accepted": status == 200, "no_room": [], **answer}
+                answer = {"accepted": status == 200, "no_room": [], "tallies": 0, **answer}
                 return Reply(**{name: answer[name] for name in Reply.__dataclass_fields__})
         except (ValueError, KeyError, TypeError):
             pass
@@ -128,3 +136,11 @@ class Channel:
         except (ValueError, KeyError, TypeError) as error:
             raise NginxError("failed", f"cannot read nginx's entries: {error!r}") from error
         return found
+
+    async def tally(self, message: object) -> list[Tally]:
+        """Tells which pods Kubernetes has removed, and collects what the workers have counted."""
+        _, body = await self._request("tally", message)
+        try:
+            return [Tally(*row) for line in body.splitlines() for row in orjson.loads(line)]
+        except (ValueError, TypeError) as error:
+            raise NginxError("failed", f"cannot read nginx's tallies: {error!r}") from error

@@ -49,9 +49,13 @@ async def _snippets(api: Api, found: Controller, settings: Settings) -> AsyncIte
 
 
 def _controller(found: Controller) -> Iterator[Check]:
-    unknown = found.note if found.zone is None else ""
     fix = "set POD_NAME and POD_NAMESPACE, or ENDPOINTSYNC_TOPOLOGY_ROUTING and ENDPOINTSYNC_ZONE"
-    yield check("controller flags", unknown, f"watches {found.namespace or 'every namespace'}", fix)
+    if found.zone is None and not found.note:
+        yield Check("controller flags", "skipped", "unknown; ENDPOINTSYNC_TOPOLOGY_ROUTING")
+    else:
+        unknown = found.note if found.zone is None else ""
+        watches = f"watches {found.namespace or 'every namespace'}"
+        yield check("controller flags", unknown, watches, fix)
     if found.version is None:
         yield Check("controller version", "skipped", "unknown; ENDPOINTSYNC_CONTROLLER_VERSION")
         return

@@ -1,11 +1,11 @@
 """The document behind /explain: how one backend came by its list."""
 
 from endpointsync.compute import peers, resolve
-from endpointsync.compute.objects import Endpoint, Slice, State
+from endpointsync.compute.objects import NO_NAME, Endpoint, Slice, State
 from endpointsync.compute.reasons import MEANING, Reason
 from endpointsync.compute.resolve import Rules, Target
 from endpointsync.dataplane.plane import Plane
-from endpointsync.status import report
+from endpointsync.status import report, search
 from endpointsync.status.report import Document
 
 _GENERATIONS = 32
@@ -26,6 +26,20 @@ def _why_left_out(endpoint: Endpoint, each: Slice, target: Target | Reason, rule
     return ""
 
 
+def _canary(plane: Plane, name: str) -> Document | None:
+    definition = plane.snapshot.backends[name].definition
+    if not definition.canary_rules:
+        return None
+    weight, total, header, *_, cookie = definition.canary_rules.split("\n")
+    return {
+        "primaries": search.primaries(plane, name),
+        "weight": int(weight),
+        "weight_total": int(total),
+        "header": header,
+        "cookie": cookie,
+    }
+
+
 def explain(plane: Plane, name: str) -> Document:
     snapshot = plane.snapshot
     backend = snapshot.backends[name]
@@ -35,7 +49,9 @@ def explain(plane: Plane, name: str) -> Document:
     used = set(map(peers.address_of, ours or ()))
     target = backend.target(snapshot.store)
     slices = []
-    for each in snapshot.store.slices(backend.binding.service) if backend.binding else ():
+    since = snapshot.narrator.lag.since(name)
+    own_slices = snapshot.store.slices(backend.binding.service) if backend.binding else []
+    for each in own_slices:
         reasons = {
             e.address: _why_left_out(e, each, target, snapshot.rules) for e in each.endpoints
         }
@@ -61,7 +77,17 @@ def explain(plane: Plane, name: str) -> Document:
         "last_resort": peers.with_addresses(backend.definition.peers, last_resort),
         "ejected": [each for each in report.ejections(plane) if name in each["backends"]],
         "controller_list": backend.definition.peers.split(),
-        "in_use": plane.in_use(name),
+        "in_use": None if plane.pusher.error else plane.in_use(name),
+        "nginx_error": plane.pusher.error,
+        "behind_seconds": since and report.age(since),
+        "canary": _canary(plane, name),
+        "canaries": backend.definition.canaries,
+        "pods": {
+            e.address: {"pod": pod, "node": None if node == NO_NAME else node}
+            for each in own_slices
+            for e, pod, node in each.named()
+            if pod != NO_NAME
+        },
         "generations": [
             {"generation": past.revision, "age_seconds": report.age(past.at), "peers": past.size}
             for past in reversed(backend.history.steps[-_GENERATIONS:])

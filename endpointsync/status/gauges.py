@@ -15,10 +15,11 @@ from endpointsync.status import health, report
 _FAMILIES = {
     "info": ("The version and the mode, or paused.", ["version", "mode"]),
     "healthy": ("Whether nothing keeps nginx from following the cluster.", []),
-    "setting_problems": ("Live settings that are being ignored.", []),
+    "setting_problems": ("Settings that are being ignored.", []),
     "watch_age_seconds": ("Time since the view was last proven current.", ["kind"]),
     "backends": ("Backends by whose list they have, and why.", ["plane", "state", "reason"]),
     "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
+    "controller_behind_seconds": ("The age of the oldest change that is not posted.", ["plane"]),
     "ejected_seconds": (
         "For each pod that is ejected, or would be in shadow mode, the time since.",
         ["plane", "backend", "peer", "cause", "mode"],
@@ -28,7 +29,7 @@ _FAMILIES = {
     "dict_used_bytes": ("The pages in use in our shared dict.", ["plane"]),
     "lua_errors_total": ("Errors in our Lua module.", ["plane"]),
     "rescued_requests_total": (
-        "Requests served while the controller's list still had a pod that ours had dropped.",
+        "All requests to a backend while the controller listed a pod that we had dropped.",
         ["plane"],
     ),
 }
@@ -56,7 +57,7 @@ class Gauges(Collector):
         sidecar, now = self._sidecar, time.monotonic()
         yield "info", [report.VERSION, "paused" if sidecar.paused else sidecar.settings.mode], 1
         yield "healthy", [], not health.problem(sidecar)
-        yield "setting_problems", [], len(sidecar.setting_problems)
+        yield "setting_problems", [], len(sidecar.setting_problems + sidecar.ignored_variables)
         if sidecar.engine is None:
             return
         for kind, watcher in sidecar.engine.watchers.items():
@@ -66,6 +67,8 @@ class Gauges(Collector):
             for (state, reason), count in states.items():
                 yield "backends", [plane.name, state, reason or ""], count
             yield "backends_differing", [plane.name], len(report.differing(plane))
+            if report.is_comparable(sidecar, plane):
+                yield "controller_behind_seconds", [plane.name], report.behind_seconds(plane)
             for each in report.ejections(plane):
                 labels = [plane.name, each["backends"][0], each["peer"], each["cause"]]
                 yield "ejected_seconds", [*labels, sidecar.settings.mode], each["age_seconds"]

@@ -5,7 +5,6 @@ import importlib.metadata
 import math
 import time
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import Any
 
 from endpointsync.compute import ejection, peers
@@ -16,6 +15,7 @@ from endpointsync.dataplane import nginx
 from endpointsync.dataplane.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.status import health
+from endpointsync.support.timing import clock_time
 
 VERSION = importlib.metadata.version("endpointsync")
 Document = dict[str, Any]
@@ -46,22 +46,25 @@ def in_use(plane: Plane, name: str) -> list[str] | None:
     return plane.in_use(name)
 
 
+def differs(backend: Backend) -> bool:
+    entry = backend.entry
+    return entry is not None and not peers.are_same(entry.peers, backend.definition.peers)
+
+
 def differing(plane: Plane) -> list[Backend]:
-    return [
-        backend
-        for name, backend in plane.snapshot.backends.items()
-        if backend.entry
-        and name not in plane.snapshot.departed
-        and not peers.are_same(backend.entry.peers, backend.definition.peers)
-    ]
+    departed = plane.snapshot.departed
+    return [b for name, b in plane.snapshot.backends.items() if differs(b) and name not in departed]
 
 
-def _behind_seconds(backend: Backend) -> float | None:
-    """How long ago we left the controller's list behind, as far back as we remember."""
-    shared = backend.history.last_had(backend.definition.peers)
-    steps = backend.history.steps
-    later = steps[steps.index(shared) + 1 :] if shared else steps
-    return age(later[0].at) if later else None
+def behind_seconds(plane: Plane) -> float:
+    """The age of the oldest change that the controller has yet to post."""
+    return age(min(plane.snapshot.narrator.lag.behind.values(), default=math.inf)) or 0
+
+
+def is_comparable(sidecar: Sidecar, plane: Plane) -> bool:
+    """Whether we know both the cluster's present and the controller's last post."""
+    sighted = sidecar.engine is not None and not sidecar.engine.stale
+    return sighted and bool(plane.catalog_id) and not plane.error
 
 
 def diff(sidecar: Sidecar) -> Document:
@@ -70,6 +73,7 @@ def diff(sidecar: Sidecar) -> Document:
         for backend in differing(plane):
             assert backend.entry
             ours, theirs = set(backend.entry.peers.split()), set(backend.definition.peers.split())
+            since = plane.snapshot.narrator.lag.since(backend.definition.name)
             rows.append(
                 {
                     "backend": backend.definition.name,
@@ -77,11 +81,18 @@ def diff(sidecar: Sidecar) -> Document:
                     "service": backend.entry.service,
                     "only_ours": sorted(ours - theirs),
                     "only_controller": sorted(theirs - ours),
-                    "behind_seconds": _behind_seconds(backend),
+                    "behind_seconds": since and age(since),
+                    "no_pod_in_common": bool(ours) and not ours & theirs,
                 }
             )
     rows.sort(key=lambda row: str(row["backend"]))
-    return {"problem": health.problem(sidecar), "differences": rows}
+    comparable = [plane for plane in sidecar.planes if is_comparable(sidecar, plane)]
+    return {
+        "problem": health.problem(sidecar),
+        "differences": rows,
+        "complete": bool(comparable) and comparable == sidecar.planes,
+        "compared": sum(s != "controller" for p in comparable for _, (s, _) in states(p)),
+    }
 
 
 def ejections(plane: Plane) -> list[Document]:
@@ -93,7 +104,7 @@ def ejections(plane: Plane) -> list[Document]:
             "in_effect": plane.pusher.lease.ours,
             "cause": each.cause,
             "meaning": ejection.MEANING[each.cause],
-            "since": _clock_time(each.at).isoformat(timespec="seconds"),
+            "since": clock_time(each.at, "seconds"),
             "age_seconds": age(each.at),
         }
         for peer, each in plane.snapshot.ejected.items()
@@ -101,11 +112,7 @@ def ejections(plane: Plane) -> list[Document]:
     ]
 
 
-def _clock_time(at: float) -> datetime:
-    return datetime.fromtimestamp(time.time() - (time.monotonic() - at), UTC)
-
-
-def _plane_status(plane: Plane) -> Document:
+def _plane_status(sidecar: Sidecar, plane: Plane) -> Document:
     listed = dict(states(plane))
     different = differing(plane)
     state = plane.nginx_state
@@ -124,7 +131,9 @@ def _plane_status(plane: Plane) -> Document:
         "backends": {state: counts[state] for state in ("held", "observed", "controller")},
         "departed": len(plane.snapshot.departed),
         "differing": len(different),
-        "controller_behind_seconds": max(filter(None, map(_behind_seconds, different)), default=0),
+        "controller_behind_seconds": behind_seconds(plane),
+        "controller_behind_on": len(plane.snapshot.narrator.lag.behind),
+        "comparable": is_comparable(sidecar, plane),
         "ejected": ejections(plane),
         "left_to_controller": {
             n: why for n, (state, why) in listed.items() if state == "controller"
@@ -133,6 +142,16 @@ def _plane_status(plane: Plane) -> Document:
             n: why for n, (state, why) in listed.items() if why and state != "controller"
         },
     }
+
+
+def _idle_namespaces(sidecar: Sidecar) -> list[str]:
+    """Those in the allow list that have no backend for us."""
+    allowed = sidecar.settings.allow_namespaces
+    if not (allowed and sidecar.planes and all(each.catalog_id for each in sidecar.planes)):
+        return []
+    backends = (each for plane in sidecar.planes for each in plane.snapshot.backends.values())
+    used = {each.entry.service.partition("/")[0] for each in backends if each.entry}
+    return sorted(allowed - used)
 
 
 def status(sidecar: Sidecar) -> Document:
@@ -146,6 +165,8 @@ def status(sidecar: Sidecar) -> Document:
         "healthy": not problem,
         "problem": problem,
         "setting_problems": sidecar.setting_problems,
+        "ignored_variables": sidecar.ignored_variables,
+        "idle_namespaces": _idle_namespaces(sidecar),
         "nginx_url": sidecar.nginx_url,
         "controller": None,
         "watches": {},
@@ -167,5 +188,5 @@ def status(sidecar: Sidecar) -> Document:
         }
         for (kind, key), what in engine.store.problems.items():
             document["bad_objects"][f"{kind.plural}/{key}"] = what
-        document["planes"] = {plane.name: _plane_status(plane) for plane in engine.planes}
+        document["planes"] = {plane.name: _plane_status(sidecar, plane) for plane in engine.planes}
     return document

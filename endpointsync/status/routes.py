@@ -2,22 +2,35 @@
 
 import asyncio
 import ipaddress
+import json
+import re
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.status import cluster_checks, health, report
-from endpointsync.status.answers import as_json, is_local, plane_of, unknown
+from endpointsync.status import backends, cluster_checks, health, past, report, search
+from endpointsync.status.answers import as_json, is_local, unknown
 from endpointsync.status.explain import explain
 from endpointsync.status.gauges import Gauges
 from endpointsync.status.wait import Waits
 from endpointsync.support import logs, metrics
 
 _OPEN_ROUTES = frozenset({"/livez", "/healthz", "/metrics", "/wait"})
+_MOST_EXPLAINED = 20
+_DURATION = r"([0-9]+(?:\.[0-9]+)?) ?([smhd]) ?"
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def _period(request: web.Request, default: str) -> float:
+    text = request.query.get("since", default).strip().lower()
+    if not re.fullmatch(rf"({_DURATION})+", text) or len(text) > 30:
+        problem = {"error": f"since is {text[:30]!r}, but must be a time such as 90s, 15m or 2d"}
+        raise web.HTTPBadRequest(text=json.dumps(problem), content_type="application/json")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION, text))
 
 
 @web.middleware
@@ -37,10 +50,11 @@ class Routes:
 
     async def serve(self) -> None:
         app = web.Application(middlewares=[_keep_local])
-        for route in (self.livez, self.healthz, self.status, self.metrics, self.diff):
+        present = self.livez, self.healthz, self.status, self.metrics, self.diff, self.backends
+        for route in (*present, self.explain, self.history, self.report):
             app.router.add_get(f"/{route.__name__}", route)
         app.router.add_get("/cluster-checks", self.check_cluster)
-        app.add_routes([web.get("/explain", self.explain), web.get("/wait", self._waits.handle)])
+        app.router.add_get("/wait", self._waits.handle)
         runner = web.AppRunner(
             app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
         )
@@ -76,7 +90,45 @@ class Routes:
         return as_json(await cluster_checks.examine(self._sidecar.settings))
 
     async def explain(self, request: web.Request) -> web.Response:
-        name = request.query.get("backend", "")
-        if plane := plane_of(self._sidecar, name):
-            return as_json(explain(plane, name))
-        return unknown(self._sidecar, name, request)
+        what = search.clean(request.query.get("what") or request.query.get("backend", ""))
+        found = search.with_relatives(search.find(self._sidecar, what))
+        if not found:
+            return self._unknown(what, request)
+        first, *others = (explain(*each) for each in found[:_MOST_EXPLAINED])
+        left_out = [each.name for each in found[_MOST_EXPLAINED:]]
+        problem = health.problem(self._sidecar)
+        return as_json(first | {"also": others, "left_out": left_out, "problem": problem})
+
+    async def backends(self, request: web.Request) -> web.Response:
+        what = search.clean(request.query.get("what", ""))
+        if request.query.get("state", "") not in ("", *backends.STATES):
+            return as_json({"error": f"state must be one of {', '.join(backends.STATES)}"}, 400)
+        found = search.find(self._sidecar, what) if what else backends.everything(self._sidecar)
+        if not found and (what or health.problem(self._sidecar)):
+            return self._unknown(what, request)
+        return as_json(await backends.listing(self._sidecar, found, request.query))
+
+    async def history(self, request: web.Request) -> web.Response:
+        seconds, what = _period(request, "15m"), search.clean(request.query.get("what", ""))
+        await self._sidecar.chronicle.catch_up()
+        document = past.history(self._sidecar, what, seconds)
+        return as_json(document) if document else self._unknown(what, request)
+
+    async def report(self, request: web.Request) -> web.Response:
+        seconds = _period(request, "1h")
+        if engine := self._sidecar.engine:
+            await engine.tallier.exchange()
+        await self._sidecar.chronicle.catch_up()
+        return as_json(past.summary(self._sidecar, seconds))
+
+    def _unknown(self, what: str, request: web.Request) -> web.Response:
+        engine = self._sidecar.engine
+        if engine and all(plane.catalog_id for plane in engine.planes):
+            if search.as_address(what):
+                return as_json({"error": f"no backend has the address {what}"}, 404)
+            if "/" in what:
+                return as_json({"error": f"nginx has no backend for a Service {what!r}"}, 404)
+            if "." in what:
+                why = engine.ingresses.error or "no Ingress that nginx has loaded names it"
+                return as_json({"error": f"cannot find the host {what!r}: {why}"}, 404)
+        return unknown(self._sidecar, what, request)

@@ -31,7 +31,16 @@ EVENT_TO_ACK = _histogram("event_to_ack_seconds", "From a watch event to nginx's
 TRIGGER_TO_ACK = _histogram(
     "trigger_to_ack_seconds", "From a slice's last-change-trigger-time to the acknowledgement."
 )
-LEAD = _histogram("controller_lag_seconds", "How long after us the controller reached a list.")
+LEAD = _histogram("controller_lag_seconds", "For each change, how long the controller was behind.")
+CHANGES = _counter("changes", "Changes of a backend's list.")
+CHANGE_LINES_DROPPED = _counter("change_lines_dropped", "Changes that the log had no room for.")
+SENT_TO_REMOVED = _counter(
+    "requests_to_removed_pods", "HTTP requests sent to a pod that Kubernetes had removed."
+)
+FAILED_ON_REMOVED = _counter("failed_on_removed_pods", "Those of them that failed.")
+SPARED = _counter(
+    "spared_requests", "An estimate of those that stock would have sent to a pod we had taken out."
+)
 PUSHES = _counter("pushes", "Pushes to nginx.", "plane", "result")
 LISTS = _counter("lists", "Finished lists, the first included.", "kind")
 API_ERRORS = _counter("api_errors", "Failed listings, watches and reads.", "kind")

@@ -1,9 +1,10 @@
-"""Small helpers for waiting: back-off, an alarm, and giving way in long loops."""
+"""Small helpers for time: back-off, an alarm, and giving way in long loops."""
 
 import asyncio
 import random
 import time
 from collections.abc import AsyncIterator, Iterable
+from datetime import UTC, datetime
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,6 +15,12 @@ _TURNS = 4  # of the event loop, for an event to get from its socket to nginx
 def jitter(seconds: float) -> float:
     """All replicas see the same events, and must not all act on them at the same moment."""
     return seconds * random.uniform(0.75, 1.25)
+
+
+def clock_time(at: float, timespec: str = "milliseconds") -> str:
+    """A time of the monotonic clock, in UTC."""
+    moment = datetime.fromtimestamp(time.time() - (time.monotonic() - at), UTC)
+    return moment.isoformat(timespec=timespec)
 
 
 class Backoff:

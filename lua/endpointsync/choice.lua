@@ -46,4 +46,19 @@ function _M.last_resort(entry, definition)
   return found
 end
 
+-- The terminating peers that a try may go to, as a set, or nil.
+function _M.leftovers(entry, definition)
+  if entry.draining == "" and not entry.last_resort then
+    return nil
+  end
+  local found = peers.names(_M.last_resort(entry, definition))
+  for peer in pairs(peers.set(entry.draining)) do
+    found[peer] = true
+  end
+  for peer in entry.peers:gmatch("[^ ]+") do
+    found[peer] = nil -- a blind sidecar makes every pod a last resort
+  end
+  return next(found) and found
+end
+
 return _M

@@ -4,6 +4,7 @@ local faults = require("cjson.endpointsync.faults")
 local files = require("cjson.endpointsync.files")
 local messages = require("cjson.endpointsync.messages")
 local pace = require("cjson.endpointsync.pace")
+local removed = require("cjson.endpointsync.removed")
 local store = require("cjson.endpointsync.store")
 
 local PROTOCOL = 2
@@ -59,6 +60,13 @@ local ROUTES = {
   end,
   ["POST push"] = function(body)
     return change(store.push, messages.push(body))
+  end,
+  ["POST tally"] = function(body)
+    local ok, err = removed.mark(body)
+    if not ok then
+      return 400, { error = err }
+    end
+    return 200, table.concat(store.take_tallies(), "\n")
   end,
   ["POST release"] = function()
     return change(store.release, true)

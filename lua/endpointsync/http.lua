@@ -2,8 +2,10 @@
 local attach = require("cjson.endpointsync.attach")
 local control = require("cjson.endpointsync.control")
 local merge = require("cjson.endpointsync.merge")
+local removed = require("cjson.endpointsync.removed")
 local retry = require("cjson.endpointsync.retry")
 local store = require("cjson.endpointsync.store")
+local tally = require("cjson.endpointsync.tally")
 
 local _M = {}
 
@@ -91,6 +93,7 @@ local function merge_before_picks(balancer)
     local record = refresh_route()
     if record and record.ahead then
       store.count("rescued")
+      tally.spared(record.name, record.ahead)
     end
     stock_rewrite()
     if record and record.closed and chosen_record() == record then
@@ -100,10 +103,15 @@ local function merge_before_picks(balancer)
   end
   function balancer.balance()
     if merge.is_dormant() then
+      removed.before_stock_pick()
       return stock_balance()
     end
     if is_emptied() then
       return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE) -- or nginx would try its placeholder server
+    end
+    local record = chosen_record()
+    if record and record.leftovers then
+      removed.before_pick(record.leftovers)
     end
     if not retry.send_to(choose_retry()) then
       return stock_balance()

@@ -9,6 +9,7 @@ local faults = require("cjson.endpointsync.faults")
 local host = require("cjson.endpointsync.host")
 local merge = require("cjson.endpointsync.merge")
 local pace = require("cjson.endpointsync.pace")
+local removed = require("cjson.endpointsync.removed")
 local splitter = require("cjson.endpointsync.splitter")
 local store = require("cjson.endpointsync.store")
 local suspects = require("cjson.endpointsync.suspects")
@@ -67,10 +68,15 @@ local function poll_in_slices()
   end
 end
 
+local function follow_sidecar()
+  suspects.follow_sidecar()
+  removed.follow_sidecar()
+end
+
 local function poll()
-  local ok, err = pcall(suspects.follow_sidecar)
+  local ok, err = pcall(follow_sidecar)
   if not ok then
-    faults.report("suspects", err)
+    faults.report("poll", err)
   end
   if slicing then
     return -- in stock, this tick would have had to wait too
@@ -87,6 +93,7 @@ function _M.attach(balancer, configuration, exports)
     "unknown host: it exports no get_backends_data")
   host.check(balancer, exports)
   store.open()
+  removed.attach(balancer)
   suspects.attach(balancer)
   host.intercept(poll, decode, sync_backend)
   local init_worker = balancer.init_worker

@@ -97,17 +97,6 @@ function _M.names(endpoints)
   return names
 end
 
--- Whether each of `endpoints` is in `others` too.
-function _M.are_among(endpoints, others)
-  local names = _M.names(others)
-  for _, endpoint in ipairs(endpoints) do
-    if not names[name_of(endpoint)] then
-      return false
-    end
-  end
-  return true
-end
-
 -- Those of `endpoints` that are in `others` too, and the rest.
 function _M.divide(endpoints, others)
   local names, common, rest = _M.names(others), {}, {}

@@ -9,7 +9,8 @@
 --   touched     the source has been SIDECAR since the backend last was ExternalName
 -- and, while the source is SIDECAR:
 --   differs     the balancer is not what the controller's list would give
---   ahead       the controller's list still has a peer that the balancer lacks
+--   ahead       the share of the controller's list that the balancer lacks, unless that is none
+--   leftovers   the set of terminating peers that a try may go to, if there are any
 --   closed      the balancer has no pod, and only stands in the way to the backend's canary
 -- retry.lua adds `groups` and `failed_at`.
 local cjson = require("cjson.safe")
@@ -32,6 +33,7 @@ local function set_source(record, source)
   record.source = source
   record.differs = nil
   record.ahead = nil
+  record.leftovers = nil
   record.closed = nil
   record.groups = nil
 end
@@ -75,7 +77,9 @@ local function override(record, entry)
   end
   set_source(record, SIDECAR)
   record.touched = true
-  record.ahead = not peers.are_among(theirs, endpoints)
+  local _, dropped = peers.divide(theirs, endpoints)
+  record.ahead = #dropped > 0 and #dropped / #theirs
+  record.leftovers = choice.leftovers(entry, definition)
   record.closed = #endpoints == 0 and type(definition.alternativeBackends) == "table"
   record.differs = record.ahead or record.closed or ready_count ~= #theirs or #draining > 0
   build(record, record.closed and PLACEHOLDER or endpoints, draining)

@@ -15,6 +15,7 @@ local DICT_NAME = "endpointsync_" .. ngx.config.subsystem
 local RECORD = "%16s %16s %10.0f %10.0f %16.0f %16.0f"
 local NOBODY = ("0"):rep(16)
 local ENTRY = "backend:"
+local MOST_TALLIES = 1024 -- that wait for the sidecar
 
 local dict = ngx.shared[DICT_NAME]
 local cached_text, cached
@@ -101,6 +102,23 @@ function _M.counter(counter)
   return dict:get(counter)
 end
 
+function _M.leave_tally(text)
+  if (dict:llen("tallies") or 0) < MOST_TALLIES then
+    dict:rpush("tallies", text)
+  end
+end
+
+function _M.take_tallies()
+  local taken = {}
+  for i = 1, MOST_TALLIES do
+    taken[i] = dict:lpop("tallies")
+    if not taken[i] then
+      break
+    end
+  end
+  return taken
+end
+
 function _M.register_worker()
   dict:safe_set("worker:" .. tostring(ngx.worker.id()), ngx.worker.pid(), 0, load_number)
 end
@@ -122,6 +140,7 @@ function _M.describe()
   state.lease_ms, state.deadline = math.max(0, state.deadline - now), nil
   state.dict_bytes, state.dict_free_bytes = dict:capacity(), dict:free_space()
   state.errors, state.rescued = dict:get("errors"), dict:get("rescued")
+  state.tallies = dict:llen("tallies")
   state.workers = ngx.worker.count()
   state.attached_workers = count_attached_workers()
   return state

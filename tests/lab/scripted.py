@@ -35,6 +35,9 @@ http {
     %(snippet)s
     map $host $backend { default $host; %(routes)s }
     map $host $error_backend { default "-"; %(error_routes)s }
+    map $backend $namespace { ~^([^-]+)- $1; }
+    map $backend $service_name { ~^[^-]+-(.+)-[^-]+$ $1; }
+    map $backend $service_port { ~([^-]+)$ $1; }
     upstream pods {
         server 0.0.0.1;
         balancer_by_lua_block { require("balancer").balance() }
@@ -264,7 +267,7 @@ class ScriptedIngress(Ingress):
             "snippet": self.snippet("http", self.mount),
             "routes": "\n".join(f"{host} {name};" for host, name in sorted(routes.items())),
             "error_routes": "\n".join(f"{host} {name};" for host, name in error_routes.items()),
-            "error_page": "error_page 503 = @error;" if error_routes else "",
+            "error_page": "error_page 502 503 = @error;" if error_routes else "",
             "port": self.port,
             "status_port": self.status_port,
         }

@@ -3,7 +3,6 @@
 import json
 import re
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 from tests.lab.apps import UNREADY, A, B, C, endpoint
 from tests.lab.kubelet import project
@@ -25,7 +24,7 @@ def test_shadow_mode_measures_and_changes_nothing(lab, ingress, sidecar, start):
 
     ingress.sync()
     until(lambda: sidecar.metric("backends_differing") == 0)
-    assert sidecar.metric("controller_lag_seconds_sum") >= row["behind_seconds"]
+    until(lambda: sidecar.metric("controller_lag_seconds_sum") >= row["behind_seconds"])
     assert "No list differs" in sidecar.command("diff").stdout
 
 
@@ -99,7 +98,8 @@ def test_status_is_readable_and_its_exit_code_is_the_health(lab, ingress, sideca
     ingress.post(backends)
     sidecar.caught_up()
     shown = sidecar.command("status")
-    assert shown.returncode == 0 and "shop-web-80: service-upstream" in shown.stdout
+    assert shown.returncode == 0 and "1 service-upstream" in shown.stdout
+    assert "shop-web-80" not in shown.stdout and "no backend to compare" in shown.stdout
     assert r"evil\x1b[2J\nline: no-service" in shown.stdout
     ingress.stop()
     until(lambda: sidecar.health() != "ok")
@@ -108,6 +108,7 @@ def test_status_is_readable_and_its_exit_code_is_the_health(lab, ingress, sideca
 
 
 def test_doctor_passes_a_good_installation_and_finds_a_lost_snippet(lab, sidecar, start):
+    lab.app("web", [A])
     own_pod(lab, sidecar, "--configmap=$(POD_NAMESPACE)/doctor")
     snippet = "gzip on;\ninclude  /etc/nginx/lua/cjson/http*.conf;"
     metadata = {"namespace": "ingress", "name": "doctor"}
@@ -136,30 +137,19 @@ def test_doctor_finds_workers_that_have_not_attached(ingress, sidecar, start):
     assert re.search("failed +http module +attached in 1 of 2", sidecar.command("doctor").stdout)
 
 
-def test_wait_returns_once_nginx_has_the_change(lab, ingress, sidecar, start):
-    app = lab.app("web", [A])
-    start()
-    late = sidecar.command("wait", app.backend, A, "out", "--timeout", "0.2")
-    assert late.returncode == 1 and "is not out of" in late.stderr
-    with ThreadPoolExecutor() as pool:
-        path = f"/wait?backend={app.backend}&address={A}&state=out"
-        hook = pool.submit(sidecar.get, path)
-        with ingress.workers_frozen():
-            app.set([B])
-            assert sidecar.get(f"{path}&timeout=0.5").status == 504
-        assert hook.result().status == 200
-    assert ingress.served(app.host) == {B}
-    assert sidecar.command("wait", app.backend, B, "IN").returncode == 0
-    assert sidecar.command("wait", "shop-typo-80", A, "out", "--timeout", "0").returncode == 1
-    assert "must be an IP address" in sidecar.command("wait", app.backend, "pod", "in").stderr
-
-
 def test_pod_addresses_stay_local_when_the_port_is_opened(lab, sidecar, start):
     app = lab.app("web", [A])
     start(health_addr=f":{sidecar.port}")
     app.set([B])
     sidecar.acknowledged(app.backend, B)
-    for path in ("/status", "/diff", f"/explain?backend={app.backend}"):
+    for path in (
+        "/status",
+        "/diff",
+        f"/explain?backend={app.backend}",
+        "/history",
+        "/report",
+        "/backends",
+    ):
         assert sidecar.get(path).status == 200
         assert sidecar.get(path, host=C, headers={"X-Forwarded-For": "127.0.0.1"}).status == 403
     for path in ("/livez", "/healthz", "/metrics"):

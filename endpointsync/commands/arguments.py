@@ -1,0 +1,129 @@
+"""The commands and their arguments. `module` names the file in this folder that runs each."""
+
+import argparse
+import importlib
+
+_WHAT = "a backend, a host, namespace/service or a pod's address"
+# name: (module, summary, example)
+_COMMANDS = {
+    "run": ("run", "run the sidecar", ""),
+    "started": ("started", "the startup probe: exits 0 once the sidecar has loaded", ""),
+    "install": (
+        "install",
+        "write the Lua module into the directory that the controller mounts",
+        "",
+    ),
+    "status": ("query", "show the sidecar's state; exits 1 unless it is healthy", "--json"),
+    "doctor": ("doctor", "check the installation, and give the fix for each failure", ""),
+    "diff": ("query", "show where the controller's lists differ from ours", ""),
+    "backends": ("backends", "list the backends, or find the empty ones", "--empty -n shop"),
+    "explain": ("explain", "show how a backend came by its list", "www.example.com"),
+    "history": ("history", "show the pods that came and went, and when", "shop/web --since 2h"),
+    "report": ("report", "sum up what the controller's lag has cost", "--since 24h"),
+    "pause": ("pause", "put nginx back on the controller's lists at once", "--dry-run"),
+    "resume": ("pause", "end a pause", ""),
+    "wait": ("wait", "wait until an address is in or out", "192.0.2.7 out --replicas all"),
+    "fleet": ("fleet", "run a command on every replica, from your own machine", "status"),
+    "helm-values": (
+        "helm",
+        "print your Helm values for ingress-nginx with ours merged in",
+        "values.yaml --image registry.example.com/endpointsync:0.2.0 --mode shadow",
+    ),
+}
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(importlib.import_module("importlib.metadata").version("endpointsync"))
+        parser.exit()
+
+
+def _questions(commands: dict[str, argparse.ArgumentParser]) -> None:
+    for name in ("status", "doctor", "diff", "backends", "explain", "history", "report"):
+        commands[name].add_argument(
+            "--json", dest="as_json", action="store_true", help="print JSON"
+        )
+    commands["explain"].add_argument("backend", metavar="WHAT", help=_WHAT)
+    for name in ("backends", "history"):
+        commands[name].add_argument("what", metavar="WHAT", nargs="?", default="", help=_WHAT)
+    for name, default in (("history", "15m"), ("report", "1h")):
+        how_long = f"how far back, such as 90s, 15m, 2h or 1d (default: {default})"
+        commands[name].add_argument("--since", default=default, metavar="TIME", help=how_long)
+    backends = commands["backends"]
+    backends.add_argument("-n", "--namespace", default="", help="only those of this namespace")
+    backends.add_argument("--state", choices=("held", "observed", "controller"), type=str.lower)
+    backends.add_argument("--empty", action="store_true", help="only those without a ready pod")
+    backends.add_argument(
+        "--differing", action="store_true", help="only those whose list is not the controller's"
+    )
+
+
+def _wait(wait: argparse.ArgumentParser) -> None:
+    backend = "<namespace>-<service>-<port>; without it, every backend"
+    wait.add_argument("backend", metavar="BACKEND", nargs="?", help=backend)
+    wait.add_argument("address", metavar="ADDRESS", help="a pod's IP address")
+    wait.add_argument("state", choices=("in", "out"), type=str.lower)
+    wait.add_argument("--timeout", type=float, default=30, help="in seconds (default: 30)")
+    wait.add_argument("--replicas", choices=("all",), type=str.lower, help="not only this one")
+
+
+def _helm_values(helm: argparse.ArgumentParser) -> None:
+    helm.add_argument("files", metavar="FILE", nargs="*", help="your values; - is standard input")
+    helm.add_argument("--image", help="the endpointsync image; needed the first time")
+    helm.add_argument(
+        "--sidecar",
+        dest="kind",
+        choices=("native", "plain"),
+        help="native (the default) needs Kubernetes 1.29",
+    )
+    helm.add_argument(
+        "--stream", action="store_true", help="cover TCP and UDP; implied by tcp or udp values"
+    )
+    helm.add_argument("--metrics", action="store_true", help="open /metrics on the pod's address")
+    helm.add_argument(
+        "--mode",
+        choices=("enforce", "shadow", "off"),
+        type=str.lower,
+        help="the mode in the pod spec; a live setting overrides it",
+    )
+    helm.add_argument(
+        "--path",
+        dest="paths",
+        metavar="PATH",
+        action="append",
+        help="which values to change, as a refusal lists them; may be repeated",
+    )
+    helm.add_argument("--remove", action="store_true", help="take endpointsync out again")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="endpointsync",
+        description="Keeps the pod addresses in ingress-nginx current.",
+        epilog="Settings come from environment variables that start with ENDPOINTSYNC_.",
+    )
+    parser.add_argument(
+        "--version",
+        action=_ShowVersion,
+        nargs=0,
+        dest=argparse.SUPPRESS,
+        help="show the version and exit",
+    )
+    group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {}
+    for name, (module, summary, example) in _COMMANDS.items():
+        commands[name] = group.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"example: endpointsync {name} {example}".rstrip(),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        commands[name].set_defaults(module=module)
+    _questions(commands)
+    _wait(commands["wait"])
+    _helm_values(commands["helm-values"])
+    commands["pause"].add_argument(
+        "--dry-run", action="store_true", help="only say which backends would fall back"
+    )
+    return parser

@@ -1,0 +1,82 @@
+"""`endpointsync explain`: how backends came by their lists."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+from endpointsync.commands import text
+from endpointsync.commands.client import ask, show
+from endpointsync.commands.text import row
+from endpointsync.config.local import Local
+
+
+def _peers(listed: list[str] | None, absent: str) -> str:
+    return absent if listed is None else " ".join(listed) or "empty"
+
+
+def _canary(canary: Any) -> str:
+    rules = [f"weight {canary['weight']} of {canary['weight_total']}"]
+    rules += [f"{name} {canary[name]}" for name in ("header", "cookie") if canary[name]]
+    return f"{' '.join(canary['primaries']) or 'no backend'} ({', '.join(rules)})"
+
+
+def _lists(story: Any) -> Iterator[str]:
+    unknown = f"unknown: {story['nginx_error']}" if story.get("nginx_error") else "changing"
+    yield row("in use", _peers(story["in_use"], unknown))
+    yield row("our list", _peers(story["our_list"], "none"))
+    if story["draining"]:
+        yield row("draining", " ".join(story["draining"]))
+    if story.get("last_resort"):
+        yield row("last resort", " ".join(story["last_resort"]))
+    for each in story.get("ejected", ()):
+        ejection = text.ejection(each["in_effect"], each["since"], each["meaning"])
+        yield row("ejected", f"{each['peer']} {ejection}")
+    behind = story.get("behind_seconds")
+    lag = f" ({text.duration(behind)} behind)" if behind else ""
+    yield row("controller's list", _peers(story["controller_list"], "") + lag)
+
+
+def _slices(story: Any) -> Iterator[str]:
+    def named(address: str) -> str:
+        names = story.get("pods", {}).get(address, {})
+        return f"  ({' on '.join(filter(None, names.values()))})" if names else ""
+
+    for each in story["slices"]:
+        yield row("slice", f"{each['name']}  {each['problem']}")
+        yield from (f"  + {address}{named(address)}" for address in each["used"])
+        yield from (
+            f"  - {address}  {why}{named(address)}" for address, why in each["left_out"].items()
+        )
+
+
+def story_lines(story: Any) -> Iterator[str]:
+    """One backend. `fleet` may bring it from a release that had fewer fields."""
+    yield row("backend", f"{story['backend']} ({story['plane']})")
+    why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
+    yield row("state", story["state"] + why + ", only for old workers" * story["departed"])
+    yield row("service", story["service"] or "none confirmed")
+    if story.get("canary"):
+        yield row("canary of", _canary(story["canary"]))
+    if story.get("canaries"):
+        yield row("canary", " ".join(story["canaries"]))
+    yield from _lists(story)
+    yield from _slices(story)
+    for past in story["generations"][:10]:
+        size = f"{past['peers']} in the list, {text.ago(past['age_seconds'])}"
+        yield row(f"generation {past['generation']}", size)
+
+
+def explain_lines(document: Any) -> Iterator[str]:
+    yield from text.unhealthy(document.get("problem", ""))
+    yield from story_lines(document)
+    for story in document.get("also", ()):
+        yield ""
+        yield from story_lines(story)
+    if document.get("left_out"):
+        yield ""
+        yield f"and {text.count(len(document['left_out']), 'more backend')}; `backends` lists them"
+
+
+def explain(settings: Local, backend: str, as_json: bool) -> int:
+    show(asyncio.run(ask(settings, "explain", backend=backend)), as_json, explain_lines)
+    return 0

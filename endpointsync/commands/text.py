@@ -1,0 +1,43 @@
+"""Pieces of the commands' text."""
+
+from collections.abc import Iterator, Sequence
+
+
+def row(label: str, value: object) -> str:
+    return f"{label:<18} {value}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def ago(seconds: float | None) -> str:
+    return "never" if seconds is None else f"{duration(seconds)} ago"
+
+
+def moment(time: str) -> str:
+    """One of the sidecar's times, which are in UTC, as a date and a time of day."""
+    return time.removesuffix("+00:00").replace("T", " ")
+
+
+def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    cells = [["-" if cell is None else str(cell) for cell in each] for each in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for each in cells:
+        yield "  ".join(map(str.ljust, each, widths))
+
+
+def unhealthy(problem: str) -> Iterator[str]:
+    if problem:
+        yield f"Not healthy, so this may be incomplete: {problem}"
+
+
+def ejection(in_effect: bool, since: str, meaning: str) -> str:
+    return f"{'is out' if in_effect else 'would be out'} since {since}: {meaning}"

@@ -1,0 +1,126 @@
+"""The account of the controller's lag, and the bounds of what is written down."""
+
+import asyncio
+import logging
+import tracemalloc
+
+import pytest
+
+from endpointsync.compute import lag
+from endpointsync.compute.steps import Reached, Sighting, Step
+from endpointsync.record import allowance, change, journal
+from endpointsync.record.ledger import Ledger, Sums
+from endpointsync.runtime.chronicle import Chronicle
+from tests.lab.apps import A, B, C, D, address, endpoint
+from tests.unit.clock import running
+from tests.unit.world import SPEC, World
+
+NAME = "a-web-53"
+
+
+def narrated_world():
+    world, told = World(), []
+    world.service("a/web", SPEC)
+    world.pods("a/web", [A])
+    world.post(NAME, SPEC, A)
+    world.snapshot.end_post(0)
+    world.snapshot.narrator.listener = told.append
+    return world, told
+
+
+def samples(told):
+    return sum(len(each.changes) for each in told if isinstance(each, Reached))
+
+
+def step(service, number, at=0):
+    before, after = (Sighting(f"{address(n)}:80") for n in (number, number + 1))
+    return Step(service.replace("/", "-") + "-80", service, at, before, after)
+
+
+def test_a_late_post_settles_the_changes_up_to_its_own():
+    world, told = narrated_world()
+    for pod in (B, C, D):
+        world.pods("a/web", [pod])
+    world.post(NAME, SPEC, C)
+    assert (samples(told), world.snapshot.narrator.lag.unposted) == (2, 1)
+    world.post(NAME, SPEC, D)
+    assert (samples(told), world.snapshot.narrator.lag.behind) == (3, {})
+
+
+def test_a_change_that_is_undone_needs_no_post():
+    world, told = narrated_world()
+    world.pods("a/web", [B])
+    world.pods("a/web", [A])
+    assert (samples(told), world.snapshot.narrator.lag.behind) == (2, {})
+    world.post(NAME, SPEC, B)  # it was under way after all
+    assert (samples(told), list(world.snapshot.narrator.lag.behind)) == (2, [NAME])
+
+
+def test_a_stuck_controller_loses_no_sample_and_takes_bounded_memory():
+    world, told = narrated_world()
+    for number in range(lag.MOST_AWAITED + 50):
+        world.pods("a/web", [address(number)])
+    assert (samples(told), world.snapshot.narrator.lag.unposted) == (50, lag.MOST_AWAITED)
+
+
+@pytest.mark.parametrize("name", ["two words", "line\nbreak", "x" * 300])
+def test_a_pod_name_that_is_none_spoils_no_other_field(name):
+    world, told = narrated_world()
+    world.pods("a/web", [endpoint(B) | {"targetRef": {"name": name}}])
+    assert change.pods(change.describe(told[0]).came) == [(f"{B}:1053", "-", "-", "ready")]
+
+
+def test_a_large_change_names_some_pods_and_counts_the_rest():
+    world, told = narrated_world()
+    world.pods("a/web", [address(number) for number in range(300)])
+    described = change.describe(told[0])
+    assert len(change.pods(described.came)) + described.unnamed == described.size == 300
+
+
+def test_a_busy_service_erases_only_its_own_past():
+    tracemalloc.start()
+    kept = journal.Journal(0, 1_000_000)
+    kept.add("a/quiet", change.describe(step("a/quiet", 0)))
+    for number in range(5000):
+        kept.add("a/busy", change.describe(step("a/busy", number, at=number + 1)))
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert used < 1_000_000
+    times = [(service, each.at) for service, each in kept.since(0)]
+    assert times[0] == ("a/quiet", 0) and times[-1] == ("a/busy", 5000)
+    assert kept.cuts(0) == {"a/busy": times[1][1] - 1}
+
+
+def test_very_many_services_push_out_the_oldest_and_the_journal_says_so():
+    kept = journal.Journal(0, 200_000)
+    for number in range(2000):
+        kept.add(f"a/s{number}", change.describe(step(f"a/s{number}", 0, at=number)))
+    times = [each.at for _, each in kept.since(0)]
+    assert len(times) < 400 and times == list(range(kept.complete_since + 1, 2000))
+
+
+def test_the_ledger_keeps_exact_sums_for_days_and_recent_seconds_apart():
+    ledger, end = Ledger(0), 3 * 86400
+    for now in range(0, end, 20):
+        ledger.add(f"a/s{now % 1000}", Sums(changes=1), now)
+        ledger.add("a/worst", Sums(failed=1, sent=2), now)
+        ledger.add_lags("a/worst", [1, 2, 100 if now % 400 == 0 else 3], now)
+    whole = ledger.since(0, end)
+    assert (whole.total.changes, whole.total.sent) == (end // 20, end // 10)
+    assert whole.most_affected(1)["a/worst"].failed == end // 20
+    assert [whole.lag(0.5), whole.lag(0.99)] == pytest.approx([2, 100], rel=0.02)
+    assert ledger.since(end - 50, end).total.changes == 2
+    assert sum(map(len, ledger._tiers)) < 320
+
+
+async def test_the_log_is_limited_for_each_service_and_counts_what_it_drops(caplog):
+    caplog.set_level(logging.INFO, "endpointsync")
+    chronicle, now = Chronicle(), asyncio.get_running_loop().time()
+    async with running(chronicle.run()):
+        for number in range(allowance.MOST_LINES_EACH + 7):
+            chronicle.take(step("a/busy", number, now))
+        chronicle.take(step("a/quiet", 0, now))
+        await asyncio.sleep(allowance.WINDOW_SECONDS + 1)
+    *lines, last = (record.fields for record in caplog.records)
+    assert len(lines) == allowance.MOST_LINES_EACH + 1 and lines[-1]["service"] == "a/quiet"
+    assert last == {"count": 7, "most": {"a/busy": 7}}
