@@ -47,8 +47,7 @@ local function refresh_route()
 end
 
 -- Brings the backend of this try up to date. Returns whether our list leaves it without a peer.
-local function is_emptied()
-  local ctx = ngx.ctx
+local function is_emptied(ctx)
   local chosen = ctx.balancer
   if chosen then
     if not chosen.endpointsync_record then
@@ -67,13 +66,13 @@ local function is_emptied()
 end
 
 -- The record of the backend that this request has been given to.
-local function chosen_record()
-  local chosen = ngx.ctx.balancer
+local function chosen_record(ctx)
+  local chosen = ctx.balancer
   return chosen and chosen.endpointsync_record
 end
 
-local function choose_retry()
-  local peer = retry.choose(chosen_record())
+local function choose_retry(record)
+  local peer = retry.choose(record)
   if peer ~= retry.PRIMARY then
     return peer
   end
@@ -96,7 +95,7 @@ local function merge_before_picks(balancer)
       tally.spared(record.name, record.ahead)
     end
     stock_rewrite()
-    if record and record.closed and chosen_record() == record then
+    if record and record.closed and chosen_record(ngx.ctx) == record then
       ngx.status = ngx.HTTP_SERVICE_UNAVAILABLE
       return ngx.exit(ngx.status)
     end
@@ -106,14 +105,15 @@ local function merge_before_picks(balancer)
       removed.before_stock_pick()
       return stock_balance()
     end
-    if is_emptied() then
+    local ctx = ngx.ctx
+    if is_emptied(ctx) then
       return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE) -- or nginx would try its placeholder server
     end
-    local record = chosen_record()
+    local record = chosen_record(ctx)
     if record and record.leftovers then
-      removed.before_pick(record.leftovers)
+      removed.before_pick(ctx, record.leftovers)
     end
-    if not retry.send_to(choose_retry()) then
+    if not retry.send_to(choose_retry(record)) then
       return stock_balance()
     end
   end

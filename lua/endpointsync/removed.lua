@@ -7,10 +7,12 @@ local faults = require("cjson.endpointsync.faults")
 local tally = require("cjson.endpointsync.tally")
 
 local SHADOW_SECONDS = 10 -- after the sidecar's last word
+local WATCH_POLLS = 200 -- three tries at the host's default time-outs
 local CLIENT_LEFT = 499
 
 local marks = ngx.shared.endpointsync_marks -- absent in the stream subsystem
 local in_shadow = false
+local watch_polls = 0 -- for so many more seconds, a request that ends may have had leftovers
 
 local _M = {}
 
@@ -62,8 +64,9 @@ function _M.before_stock_pick()
 end
 
 -- Call it before each pick from a backend whose record has leftovers.
-function _M.before_pick(leftovers)
-  ngx.ctx.endpointsync_leftovers = leftovers
+function _M.before_pick(ctx, leftovers)
+  ctx.endpointsync_leftovers = leftovers
+  watch_polls = WATCH_POLLS
 end
 
 function _M.attach(balancer)
@@ -72,7 +75,7 @@ function _M.attach(balancer)
     return
   end
   function balancer.log()
-    local leftovers = ngx.ctx.endpointsync_leftovers
+    local leftovers = watch_polls > 0 and ngx.ctx.endpointsync_leftovers
     if leftovers or in_shadow then
       guarded(count_request, leftovers)
     end
@@ -83,6 +86,7 @@ end
 -- Call it every second.
 function _M.follow_sidecar()
   in_shadow = marks and marks:get("shadow") or false
+  watch_polls = watch_polls - 1
 end
 
 -- Takes the sidecar's message. Returns true, or nil and what is wrong with it.
