@@ -95,6 +95,10 @@ def summary(sidecar: Sidecar, seconds: float) -> Document:
     now = time.monotonic()
     period = sidecar.chronicle.ledger.since(now - seconds, now)
     counted = sidecar.chronicle.spans.seconds(period.began, now)
+    for plane in sidecar.planes:  # a Service that is still waiting may be the most affected
+        for name, at in plane.snapshot.narrator.lag.behind.items():
+            service = search.service_of(plane.snapshot.backends[name]) or name
+            period.services.setdefault(service, Sums()).add(Sums(worst_lag=now - at))
     return {
         "version": report.VERSION,
         "mode": "paused" if sidecar.paused else sidecar.settings.mode,
