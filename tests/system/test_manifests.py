@@ -15,6 +15,12 @@ from tests.lab.cluster import path
 
 NEEDS_CHART = pytest.mark.skipif(not CHART, reason="set LAB_CHART to the ingress-nginx chart")
 
+RULES = yaml.safe_load((MANIFESTS / "monitoring/alerts.yaml").read_text())["spec"]["groups"][0][
+    "rules"
+]
+DASHBOARD = json.loads((MANIFESTS / "monitoring/dashboard.json").read_text())
+TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
+
 
 def render(values):
     return documents([TOOLS / "helm", "template", "ingress-nginx", CHART, "-f", "-"], values)
@@ -116,18 +122,29 @@ def test_every_metric_in_the_alerts_the_dashboard_and_the_docs_exists(lab, sidec
     lab.app("web", [A])
     start()
     exposed = set(re.findall(r"^(?:# TYPE )?(\w+)[ {]", sidecar.get("/metrics").text, re.MULTILINE))
-    rules = yaml.safe_load((MANIFESTS / "monitoring/alerts.yaml").read_text())["spec"]["groups"][0][
-        "rules"
-    ]
-    panels = json.loads((MANIFESTS / "monitoring/dashboard.json").read_text())["panels"]
-    queries = [each["expr"] for each in rules + [t for panel in panels for t in panel["targets"]]]
+    queries = [each["expr"] for each in RULES + TARGETS]
     used = set(re.findall(r"\b(?:endpointsync|process)_\w+", " ".join(queries)))
     assert len(used) > 15 and used <= exposed
 
     page = (ROOT / "docs/monitoring.md").read_text()
     ours = {re.sub("_(bucket|sum|count)$", "", name) for name in exposed if "endpointsync" in name}
     assert set(re.findall(r"`(endpointsync_\w+)`", page)) == ours
-    assert set(re.findall(r"`(Endpointsync\w+)`", page)) == {rule["alert"] for rule in rules}
+
+
+def test_every_alert_links_to_its_own_section_of_the_docs():
+    page = (ROOT / "docs/monitoring.md").read_text()
+    assert re.findall(r"^### (\w+)$", page, re.MULTILINE) == [rule["alert"] for rule in RULES]
+    for rule in RULES:
+        link = f"https://example.com/docs/monitoring.md#{rule['alert'].lower()}"
+        assert rule["annotations"]["runbook_url"] == link
+
+
+def test_every_panel_has_a_description_and_can_show_one_replica():
+    assert all(panel["description"] for panel in DASHBOARD["panels"])
+    assert "pod" in [variable["name"] for variable in DASHBOARD["templating"]["list"]]
+    for target in TARGETS:
+        metrics = re.findall(r"\b(?:endpointsync|process)_\w+", target["expr"])
+        assert target["expr"].count('pod=~"$pod"') == len(metrics), target
 
 
 def test_the_scrape_path_fits_together(lab):
