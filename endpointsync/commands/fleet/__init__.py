@@ -1,0 +1,38 @@
+"""`endpointsync fleet`: runs a command on every replica through kubectl, and merges the answers.
+
+It runs on the operator's machine, and reads none of the sidecar's settings.
+"""
+
+import sys
+
+from endpointsync.commands import CommandError
+from endpointsync.commands.client import show
+from endpointsync.commands.fleet import arguments, asking, replicas, summary
+from endpointsync.commands.fleet.kubectl import Kubectl
+
+
+def main(argv: list[str], program: str = "endpointsync fleet") -> int:
+    options = arguments.parse(argv, program)
+    kubectl = Kubectl(options.kubeconfig, options.context)
+    try:
+        found = replicas.find(kubectl, options.namespace, options.selector)
+        replies = asking.ask_all(kubectl, found, arguments.for_replica(options), options.timeout)
+    except CommandError as error:
+        for line in str(error).splitlines():
+            print(f"endpointsync: {_printable(line)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    document, lines = summary.summarise(options.command, replies)
+    show(document, options.as_json, lambda _: lines)
+    return 0 if document["ok"] else 1
+
+
+def _printable(line: str) -> str:
+    """kubectl's errors quote the cluster, which must not drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def plugin() -> int:
+    """The program `kubectl-endpointsync`."""
+    return main(sys.argv[1:], "kubectl endpointsync")

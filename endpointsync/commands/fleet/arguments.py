@@ -1,0 +1,99 @@
+"""The command line of `fleet`, and the one that each replica gets."""
+
+import argparse
+
+_LONGEST_TIMEOUT = 3600
+_WHAT = "a host, namespace/service, a pod's address or a backend"
+# command: (summary, the example's arguments)
+_COMMANDS = {
+    "status": ("show each replica's mode and health", ""),
+    "doctor": ("check each replica's installation, and give the fix for each failure", ""),
+    "diff": ("show where each controller's lists differ from ours", ""),
+    "explain": ("show how a backend came by its list on each replica", " shop/web"),
+    "history": ("show the changes, and when each controller caught up", " shop/web --since 15m"),
+    "report": ("sum up what the controllers' lag has cost", " --since 1h"),
+    "pause": ("put every nginx back on its controller's lists at once", " --dry-run"),
+    "resume": ("end a pause on every replica", ""),
+}
+
+
+def _name(text: str) -> str:
+    """kubectl takes an empty value for its default, so an unset shell variable could hit the
+    wrong cluster."""
+    if not text.strip() or text.startswith("-"):
+        raise argparse.ArgumentTypeError("must not be empty or start with a dash")
+    return text
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= _LONGEST_TIMEOUT:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0 and at most {_LONGEST_TIMEOUT}")
+
+
+def _common() -> argparse.ArgumentParser:
+    """As in kubectl, these may come before or after the command. They have no defaults here,
+    since the command's would overwrite what came before it."""
+    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument(
+        "-n", "--namespace", type=_name, help="the controller's (default: the context's)"
+    )
+    parser.add_argument("-l", "--selector", type=_name, help="only the replicas with these labels")
+    parser.add_argument("--context", type=_name, help="as for kubectl")
+    parser.add_argument("--kubeconfig", type=_name, metavar="FILE", help="as for kubectl")
+    parser.add_argument(
+        "--timeout", type=_seconds, metavar="SECONDS", help="for each replica (default: 30)"
+    )
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    return parser
+
+
+def parse(argv: list[str], program: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog=program,
+        description="Runs a command on every replica through kubectl, and merges the answers. Exits"
+        " 1 if a replica gives no answer, is not well, or disagrees with the others.",
+        epilog=f"example: {program} status -n ingress-nginx",
+        parents=[_common()],
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {
+        name: subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"example:\n  {program} {name}{example} -n ingress-nginx",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            parents=[_common()],
+        )
+        for name, (summary, example) in _COMMANDS.items()
+    }
+    commands["explain"].add_argument("what", metavar="WHAT", type=_name, help=_WHAT)
+    commands["history"].add_argument("what", metavar="WHAT", type=_name, nargs="?", help=_WHAT)
+    for name in ("history", "report"):
+        commands[name].add_argument(
+            "--since", type=_name, metavar="PERIOD", help="how far back, such as 90s, 15m or 1h"
+        )
+    commands["pause"].add_argument(
+        "--dry-run", action="store_true", help="only say what a pause would do"
+    )
+    defaults = argparse.Namespace(
+        namespace=None, selector=None, context=None, kubeconfig=None, timeout=30.0, as_json=False
+    )
+    return parser.parse_args(argv, defaults)
+
+
+def for_replica(options: argparse.Namespace) -> list[str]:
+    words = [options.command]
+    if what := getattr(options, "what", None):
+        words.append(what)
+    if since := getattr(options, "since", None):
+        words += ["--since", since]
+    if getattr(options, "dry_run", False):
+        words.append("--dry-run")
+    if options.command not in ("pause", "resume"):
+        words.append("--json")
+    return words

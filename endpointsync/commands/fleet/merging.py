@@ -1,0 +1,49 @@
+"""What the commands' merges have in common."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+Answers = dict[str, Any]  # by the replica's name; never empty
+Facts = dict[str, str]  # what all replicas should say alike, by topic
+_Value = TypeVar("_Value", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Merged:
+    """One command's answers, put together."""
+
+    lines: list[str]
+    well: bool = True  # false if an answer is itself bad news
+    facts: dict[str, Facts] = field(default_factory=dict)  # by replica
+    fields: dict[str, Any] = field(default_factory=dict)  # for the top level of the JSON
+
+
+def group(values: Mapping[str, _Value]) -> dict[_Value, list[str]]:
+    """The replicas that have each value."""
+    groups: dict[_Value, list[str]] = {}
+    for replica, value in values.items():
+        groups.setdefault(value, []).append(replica)
+    return groups
+
+
+def who(replicas: list[str], answers: Answers) -> str:
+    if len(replicas) == len(answers) > 1:
+        return f"all {len(replicas)} that answered"
+    return ", ".join(replicas)
+
+
+def disagreements(facts: dict[str, Facts]) -> dict[str, dict[str, list[str]]]:
+    """For each topic that has several values, the replicas with each value."""
+    found = {}
+    for topic in dict.fromkeys(topic for each in facts.values() for topic in each):
+        groups = group({replica: each.get(topic, "none") for replica, each in facts.items()})
+        if len(groups) > 1:
+            found[topic] = groups
+    return found
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))

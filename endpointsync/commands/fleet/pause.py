@@ -1,0 +1,11 @@
+"""`fleet pause` and `fleet resume`: what each replica said."""
+
+from endpointsync.commands.fleet.merging import Answers, Merged, group
+
+
+def merge(answers: Answers) -> Merged:
+    lines = []
+    for text, replicas in group(answers).items():
+        lines.append(f"{', '.join(replicas)}:")
+        lines += [f"  {line}" for line in text.splitlines()]
+    return Merged(lines)

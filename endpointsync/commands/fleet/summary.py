@@ -1,0 +1,74 @@
+"""From the replies to what is printed: the merge, the disagreements, and who gave no answer."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from endpointsync.commands.fleet import diff, doctor, pause, status
+from endpointsync.commands.fleet.asking import Reply
+from endpointsync.commands.fleet.merging import Answers, Merged, disagreements
+
+_MERGES: dict[str, Callable[[Answers], Merged]] = {
+    "status": status.merge,
+    "doctor": doctor.merge,
+    "diff": diff.merge,
+    "pause": pause.merge,
+    "resume": pause.merge,
+}
+
+
+def _failure(command: str, reply: Reply) -> str:
+    """Each answer is first merged alone, so that one of another shape costs only itself."""
+    if reply.failure:
+        return reply.failure
+    try:
+        _MERGES[command]({reply.replica.name: reply.answer})
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return (
+            f"its answer is not understood; run `fleet` from the release of {reply.replica.image}"
+        )
+    return ""
+
+
+def _disagreement_lines(found: dict[str, dict[str, list[str]]]) -> Iterator[str]:
+    yield "The replicas disagree:"
+    for topic, groups in found.items():
+        yield f"  {topic}"
+        for value, replicas in groups.items():
+            yield f"    {value}: {', '.join(replicas)}"
+
+
+def _failure_lines(failures: dict[str, str], asked: int) -> Iterator[str]:
+    yield f"Failed on {len(failures)} of {asked} replicas:"
+    for replica, why in failures.items():
+        yield f"  {replica}: {why}"
+
+
+def summarise(command: str, replies: list[Reply]) -> tuple[dict[str, Any], list[str]]:
+    """The JSON document, and the same as text."""
+    answers: Answers = {}
+    failures: dict[str, str] = {}
+    for reply in replies:
+        if failure := _failure(command, reply):
+            failures[reply.replica.name] = failure
+        else:
+            answers[reply.replica.name] = reply.answer
+    merged = _MERGES[command](answers) if answers else Merged([])
+
+    found = disagreements(merged.facts)
+    if command == "status":  # two builds can give the same version
+        replicas = [reply.replica for reply in replies if reply.replica.name in answers]
+        found |= disagreements({each.name: {"image": each.image} for each in replicas})
+
+    lines = list(merged.lines)
+    if found:
+        lines += ["", *_disagreement_lines(found)]
+    if failures:
+        lines += ["", *_failure_lines(failures, len(replies))]
+    document = {
+        "ok": merged.well and not found and not failures,
+        **merged.fields,
+        "disagreements": found,
+        "failures": failures,
+        "replicas": answers,
+    }
+    return document, lines if merged.lines else lines[1:]

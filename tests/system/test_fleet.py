@@ -1,0 +1,151 @@
+"""The kubectl plugin, against the real API server and real sidecars."""
+
+import contextlib
+import json
+
+import pytest
+
+from tests.lab.apps import A, B
+from tests.lab.process import until
+from tests.lab.sidecar import NAMESPACE
+from tests.lab.workstation import ALIASED, Workstation
+
+
+@pytest.fixture
+def operator(lab, tmp_path):
+    return Workstation(lab.cluster, tmp_path)
+
+
+@pytest.fixture
+def app(lab):
+    return lab.app("web", [A])
+
+
+@pytest.fixture
+def replicas(lab, operator, app):
+    """`one` has a native sidecar and `two` a plain one. Gives each one's nginx and sidecar."""
+    with contextlib.ExitStack() as stack:
+        pods = []
+        for slot, (name, kind) in enumerate({"one": "native", "two": "plain"}.items()):
+            ingress, sidecar = stack.enter_context(lab.pod(slot, real=False))
+            sidecar.env |= {"POD_NAME": name, "POD_NAMESPACE": NAMESPACE}
+            operator.add_pod(name, kind, labels=ALIASED | {"replica": name})
+            sidecar.install()
+            ingress.sync()
+            sidecar.launch()
+            operator.connect(name, sidecar)
+            pods.append((ingress, sidecar))
+        for _, sidecar in pods:
+            until(lambda: sidecar.health() == "ok", sidecar.patience)  # noqa: B023
+        yield pods
+
+
+def test_it_shows_and_pauses_every_replica(operator, app, replicas):
+    rows = [line.split() for line in operator.text("status").splitlines()[1:]]
+    assert [(row[0], row[2], row[-1]) for row in rows] == [
+        ("one", "enforce", "ok"),
+        ("two", "enforce", "ok"),
+    ]
+    assert operator.text("doctor").count("healthy in mode enforce") == 1
+
+    app.set([B])
+    for _, sidecar in replicas:
+        sidecar.acknowledged(app.backend, B)
+    diff = operator.text("diff")
+    assert "on all 2 that answered" in diff and diff.count(f"- {A}:8080") == 1
+
+    def served():
+        return [ingress.served(app.host) for ingress, _ in replicas]
+
+    operator.text("pause", "-l", "replica=two")
+    assert served() == [{B}, {A}]
+    status = operator.document("status", status=1)
+    assert status["disagreements"] == {"paused": {"no": ["one"], "yes": ["two"]}}
+    doctor = operator.text("doctor", status=1)
+    assert "on: two" in doctor and "check sidecar\n    ok: one\n    failed: two" in doctor
+
+    operator.text("pause")
+    assert served() == [{A}, {A}]
+    operator.text("resume")
+    until(lambda: served() == [{B}, {B}])
+
+
+def test_it_names_each_replica_that_it_could_not_pause_and_pauses_the_rest(lab, operator):
+    operator.add_pod("stock", sidecar=None, labels={})
+    operator.add_pod("crashing", state={"waiting": {"reason": "CrashLoopBackOff"}})
+    scripts = {
+        "fine": "echo Paused.",
+        "mute": "true",
+        "broken": r"printf 'endpointsync: no \033[2J room\n' >&2; exit 1",
+    }
+    for name, script in scripts.items():
+        operator.add_pod(name)
+        operator.answer_with(name, script)
+    for name, container in {"unscheduled": "endpointsync", "another-project": "manager"}.items():
+        metadata = {"namespace": NAMESPACE, "name": name, "labels": ALIASED}
+        spec = {"containers": [{"name": container, "image": "any"}]}
+        lab.cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})
+
+    assert operator.text("pause", status=1).splitlines() == [
+        "fine:",
+        "  Paused.",
+        "",
+        "Failed on 5 of 6 replicas:",
+        r"  broken: no \x1b[2J room",
+        "  crashing: its sidecar is not running: CrashLoopBackOff",
+        "  mute: its answer cannot be read",
+        "  stock: lacks the sidecar",
+        "  unscheduled: is not running: Pending",
+    ]
+
+
+def test_it_asks_all_replicas_at_once(operator, tmp_path):
+    for name, other in (("one", "two"), ("two", "one")):
+        operator.add_pod(name)
+        meet = f"touch {name}.asked; until [ -e {other}.asked ]; do sleep 0.05; done"
+        operator.answer_with(name, f"cd {tmp_path}; {meet}; echo Paused.")
+    assert operator.text("pause") == "one, two:\n  Paused.\n"
+
+
+def test_it_gives_up_on_a_replica_that_hangs(operator):
+    operator.add_pod("hung")
+    operator.answer_with("hung", "exec sleep 600")
+    failures = operator.document("status", "--timeout", "0.5", status=1)["failures"]
+    assert failures == {"hung": "did not answer within 0.5 s"}
+
+
+def test_it_says_what_the_first_release_lacks(operator):
+    operator.add_pod("old", image="endpointsync:0.1.0")
+    operator.answer_with(
+        "old",
+        """
+        echo 'usage: endpointsync [-h] [--version] COMMAND ...' >&2
+        case $1 in
+          pause) echo "endpointsync: error: unrecognized arguments: $2" ;;
+          *) echo "endpointsync: error: argument COMMAND: invalid choice: '$1' (choose from" ;;
+        esac >&2
+        exit 2
+        """,
+    )
+    for command in ("history", "report", "pause --dry-run"):
+        said = operator.text(*command.split(), status=1)
+        assert f"old: its release has no `{command}`; upgrade endpointsync:0.1.0" in said
+
+
+def test_it_goes_where_the_flags_say_and_finding_no_pod_is_an_error(lab, operator, tmp_path):
+    operator.add_pod("one")
+    operator.answer_with("one", "echo Resumed.")
+    config = json.loads(lab.cluster.kubeconfig.read_text())
+    context = {"cluster": "lab", "user": "lab", "namespace": NAMESPACE}
+    config["contexts"].append({"name": "edge", "context": context})
+    (tmp_path / "other").write_text(json.dumps(config))
+
+    done = operator.run("--kubeconfig", tmp_path / "other", "resume", "--context", "edge")
+    assert (done.returncode, done.stdout) == (0, "one:\n  Resumed.\n"), done.stderr
+    for flags, complaint in (
+        ([], "no ingress-nginx controller pod is in the context's namespace"),
+        (["-n", NAMESPACE, "-l", "a=b"], "no ingress-nginx controller pod with the labels a=b"),
+        (["--context", "edge"], "cannot list the pods: "),
+    ):
+        done = operator.run("resume", *flags)
+        assert (done.returncode, done.stdout) == (1, "") and complaint in done.stderr
