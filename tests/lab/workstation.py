@@ -66,7 +66,8 @@ class Workstation:
 
     def connect(self, name, sidecar):
         variables = [f"{key}={value}" for key, value in sidecar.env.items()]
-        self.answer_with(name, f'exec {shlex.join(["env", *variables, *sidecar.program])} "$@"')
+        command = shlex.join(["env", *variables, *sidecar.program])
+        self.answer_with(name, f'cd {sidecar.directory} && exec {command} "$@"')
 
     def run(self, *arguments):
         """`kubectl endpointsync ...`, with none of the sidecar's variables."""

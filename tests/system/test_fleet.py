@@ -42,7 +42,7 @@ def replicas(lab, operator, app):
 
 def test_it_shows_and_pauses_every_replica(operator, app, replicas):
     rows = [line.split() for line in operator.text("status").splitlines()[1:]]
-    assert [(row[0], row[2], row[-1]) for row in rows] == [
+    assert [(row[0], row[2], row[6]) for row in rows] == [
         ("one", "enforce", "ok"),
         ("two", "enforce", "ok"),
     ]
@@ -57,6 +57,7 @@ def test_it_shows_and_pauses_every_replica(operator, app, replicas):
     def served():
         return [ingress.served(app.host) for ingress, _ in replicas]
 
+    assert "1 backend would fall back" in operator.text("pause", "--dry-run")
     operator.text("pause", "-l", "replica=two")
     assert served() == [{B}, {A}]
     status = operator.document("status", status=1)
@@ -68,6 +69,26 @@ def test_it_shows_and_pauses_every_replica(operator, app, replicas):
     assert served() == [{A}, {A}]
     operator.text("resume")
     until(lambda: served() == [{B}, {B}])
+
+
+def test_it_merges_the_past_of_replicas_whose_controllers_differ(operator, app, replicas):
+    app.set([B])
+    for _, sidecar in replicas:
+        sidecar.acknowledged(app.backend, B)
+    ingress, sidecar = replicas[0]
+    ingress.sync()
+    until(lambda: not sidecar.plane()["differing"])
+
+    assert operator.document("explain", app.host, status=1)["disagreements"] == {
+        f"{app.backend}: controller's list": {f"{B}:8080": ["one"], f"{A}:8080": ["two"]}
+    }
+    history = operator.text("history", "shop/web", "--since", "5m")
+    assert history.count(f"- {A}:8080") == 1
+    assert "one: controller caught up at" in history
+    assert "two: controller has not caught up" in history
+    report = operator.document("report")
+    assert (report["changes"], report["unposted_changes"]) == (1, 1)
+    assert report["lag"]["replica"] == "one"
 
 
 def test_it_names_each_replica_that_it_could_not_pause_and_pauses_the_rest(lab, operator):

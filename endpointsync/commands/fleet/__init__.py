@@ -3,6 +3,7 @@
 It runs on the operator's machine, and reads none of the sidecar's settings.
 """
 
+import contextlib
 import sys
 
 from endpointsync.commands import CommandError
@@ -18,19 +19,14 @@ def main(argv: list[str], program: str = "endpointsync fleet") -> int:
         found = replicas.find(kubectl, options.namespace, options.selector)
         replies = asking.ask_all(kubectl, found, arguments.for_replica(options), options.timeout)
     except CommandError as error:
-        for line in str(error).splitlines():
-            print(f"endpointsync: {_printable(line)}", file=sys.stderr)
+        with contextlib.redirect_stdout(sys.stderr):  # kubectl's errors may quote the cluster
+            show([f"endpointsync: {error}"], False, iter)
         return 1
     except KeyboardInterrupt:
         return 130
     document, lines = summary.summarise(options.command, replies)
     show(document, options.as_json, lambda _: lines)
     return 0 if document["ok"] else 1
-
-
-def _printable(line: str) -> str:
-    """kubectl's errors quote the cluster, which must not drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def plugin() -> int:

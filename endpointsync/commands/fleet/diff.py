@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from endpointsync.commands import text
 from endpointsync.commands.fleet.merging import Answers, Merged, group, who
 
 
@@ -17,7 +18,7 @@ def _backend_lines(rows: dict[str, Any], answers: Answers) -> Iterator[str]:
     for replicas in group({name: _difference(row) for name, row in rows.items()}).values():
         row = rows[replicas[0]]
         seconds = max(rows[name]["behind_seconds"] or 0 for name in replicas)
-        behind = f", up to {seconds:.1f} s behind" if seconds else ""
+        behind = f", up to {text.duration(seconds)} behind" if seconds else ""
         yield f"{row['backend']} ({row['service']}) on {who(replicas, answers)}{behind}"
         for peer in row["only_ours"]:
             yield f"  + {peer}  missing from the controller's list"
@@ -25,22 +26,37 @@ def _backend_lines(rows: dict[str, Any], answers: Answers) -> Iterator[str]:
             yield f"  - {peer}  still in the controller's list"
 
 
+def _is_complete(answer: Any) -> bool:
+    """Release 0.1.0 does not say."""
+    return bool(answer.get("complete", not answer["problem"]))
+
+
+def _verdict(answer: Any) -> str:
+    """For a replica that gives no difference."""
+    if not _is_complete(answer):
+        return "Whether a list differs from the controller's is not known"
+    if answer.get("compared") == 0:
+        return "There is no list to compare"
+    return "No list differs from the controller's"
+
+
 def merge(answers: Answers) -> Merged:
     lines = []
     by_backend: dict[str, dict[str, Any]] = {}
     for replica, answer in answers.items():
-        if answer["problem"]:
-            lines.append(f"{replica} is not healthy, so may show too little: {answer['problem']}")
+        lines += [f"{replica}: {line}" for line in text.unhealthy(answer["problem"])]
         for row in answer["differences"]:
             by_backend.setdefault(row["backend"], {})[replica] = row
     for backend in sorted(by_backend):
         lines += _backend_lines(by_backend[backend], answers)
-    if not by_backend:
-        lines.append(f"No list differs from the controller's on {who(list(answers), answers)}.")
+    verdicts = {name: _verdict(each) for name, each in answers.items() if not each["differences"]}
+    for verdict, replicas in group(verdicts).items():
+        lines.append(f"{verdict} on {who(replicas, answers)}.")
     facts = {
         replica: {
             f"difference in {row['backend']}": _difference(row) for row in answer["differences"]
         }
         for replica, answer in answers.items()
+        if _is_complete(answer)
     }
     return Merged(lines, facts=facts)

@@ -1,6 +1,6 @@
 """What the commands' merges have in common."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -41,9 +41,3 @@ def disagreements(facts: dict[str, Facts]) -> dict[str, dict[str, list[str]]]:
         if len(groups) > 1:
             found[topic] = groups
     return found
-
-
-def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from endpointsync.commands.fleet.merging import Answers, Facts, Merged, table, who
+from endpointsync.commands.fleet.merging import Answers, Facts, Merged, who
+from endpointsync.commands.query import comparison
+from endpointsync.commands.text import table
 
-_HEADINGS = ("REPLICA", "VERSION", "MODE", "HELD", "OBSERVED", "LEFT", "CONTROLLER", "HEALTH")
+_HEADINGS = ("REPLICA", "VERSION", "MODE", "HELD", "OBSERVED", "LEFT", "HEALTH", "CONTROLLER")
 
 
-def _controller(planes: list[Any]) -> str:
-    if differing := sum(plane["differing"] for plane in planes):
-        seconds = max(plane["controller_behind_seconds"] for plane in planes)
-        return f"{seconds:.0f} s behind on {differing}"
-    compared = sum(plane["backends"]["held"] + plane["backends"]["observed"] for plane in planes)
-    return "same lists" if compared else "-"
+def _controller(planes: dict[str, Any]) -> str:
+    compared = {name: comparison(plane) for name, plane in planes.items()}
+    if len(set(compared.values())) > 1:
+        return "; ".join(f"{name}: {said}" for name, said in compared.items())
+    return next(iter(compared.values()), "-")
 
 
 def _row(replica: str, status: Any) -> list[str]:
@@ -23,7 +24,8 @@ def _row(replica: str, status: Any) -> list[str]:
         for state in ("held", "observed", "controller")
     ]
     health = status["problem"] or "ok"
-    return [replica, status["version"], status["mode"], *counts, _controller(planes), health]
+    controller = _controller(status["planes"])
+    return [replica, status["version"], status["mode"], *counts, health, controller]
 
 
 def _ejections(status: Any) -> list[Any]:
@@ -36,8 +38,10 @@ def _ejection_state(each: Any) -> str:
 
 
 def _notes(status: Any) -> Iterator[str]:
-    for problem in status["setting_problems"]:
+    for problem in status["setting_problems"] + status.get("ignored_variables", []):
         yield f"Ignored setting: {problem}"
+    if idle := status.get("idle_namespaces"):
+        yield f"The allow list has no backend in {', '.join(idle)}"
     for each in _ejections(status):
         where = ", ".join(each["backends"])
         yield f"{each['peer']} of {where} {_ejection_state(each)}: {each['meaning']}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from endpointsync.commands.fleet import diff, doctor, pause, status
+from endpointsync.commands.fleet import diff, doctor, explain, history, pause, report, status
 from endpointsync.commands.fleet.asking import Reply
 from endpointsync.commands.fleet.merging import Answers, Merged, disagreements
 
@@ -11,6 +11,9 @@ _MERGES: dict[str, Callable[[Answers], Merged]] = {
     "status": status.merge,
     "doctor": doctor.merge,
     "diff": diff.merge,
+    "explain": explain.merge,
+    "history": history.merge,
+    "report": report.merge,
     "pause": pause.merge,
     "resume": pause.merge,
 }
@@ -59,11 +62,12 @@ def summarise(command: str, replies: list[Reply]) -> tuple[dict[str, Any], list[
         replicas = [reply.replica for reply in replies if reply.replica.name in answers]
         found |= disagreements({each.name: {"image": each.image} for each in replicas})
 
-    lines = list(merged.lines)
+    paragraphs = [merged.lines] if answers else []
     if found:
-        lines += ["", *_disagreement_lines(found)]
+        paragraphs.append(list(_disagreement_lines(found)))
     if failures:
-        lines += ["", *_failure_lines(failures, len(replies))]
+        paragraphs.append(list(_failure_lines(failures, len(replies))))
+    lines = paragraphs[0] + [line for each in paragraphs[1:] for line in ("", *each)]
     document = {
         "ok": merged.well and not found and not failures,
         **merged.fields,
@@ -71,4 +75,4 @@ def summarise(command: str, replies: list[Reply]) -> tuple[dict[str, Any], list[
         "failures": failures,
         "replicas": answers,
     }
-    return document, lines if merged.lines else lines[1:]
+    return document, lines

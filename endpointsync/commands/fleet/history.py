@@ -1,0 +1,109 @@
+"""`fleet history`: one row for a change, however many replicas saw it."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from endpointsync.commands import text
+from endpointsync.commands.fleet.merging import Answers, Merged, group, who
+from endpointsync.commands.history import catching_up, change_lines
+
+_SAME_SECONDS = 5  # how far apart two replicas may see one change, their clocks' error included
+_ALIKE_SECONDS = 1  # a sidecar may take this long to notice a post, so less is no difference
+_OWN_FIELDS = ("time", "awaited", "caught_up", "lag_seconds")
+
+Row = dict[str, Any]  # one change, as each replica saw it
+
+
+def _at(change: Any) -> float:
+    return datetime.fromisoformat(change["time"]).timestamp()
+
+
+def _first(row: Row) -> Any:
+    return min(row.values(), key=_at)
+
+
+def _content(change: Any) -> tuple[object, ...]:
+    came = frozenset(each["peer"] for each in change["came"])
+    went = frozenset(each["peer"] for each in change["went"])
+    return change["backend"], came, went, change["ready"], change["note"]
+
+
+def _join(rows: list[Row], replica: str, changes: list[Any]) -> None:
+    """All have the same content, as when a pod flaps. The nearest in time are paired first."""
+    row_times = [_at(_first(row)) for row in rows]
+    pairs = sorted(
+        (abs(at - row_at), number, row_number)
+        for number, at in enumerate(map(_at, changes))
+        for row_number, row_at in enumerate(row_times)
+        if abs(at - row_at) <= _SAME_SECONDS
+    )
+    unpaired = dict(enumerate(changes))
+    for _, number, row_number in pairs:
+        if number in unpaired and replica not in rows[row_number]:
+            rows[row_number][replica] = unpaired.pop(number)
+    rows += [{replica: change} for change in unpaired.values()]
+
+
+def _rows(answers: Answers) -> list[Row]:
+    by_content: dict[tuple[object, ...], list[Row]] = {}
+    for replica, answer in answers.items():
+        own: dict[tuple[object, ...], list[Any]] = {}
+        for change in answer["changes"]:
+            own.setdefault(_content(change), []).append(change)
+        for content, changes in own.items():
+            _join(by_content.setdefault(content, []), replica, changes)
+    rows = [row for each in by_content.values() for row in each]
+    return sorted(rows, key=lambda row: _at(_first(row)))
+
+
+def _catching_up(row: Row) -> dict[str, list[str]]:
+    """What the controllers did, each with the replicas on which they did it."""
+    lags = [change["lag_seconds"] for change in row.values()]
+    if None not in lags and max(lags) - min(lags) < _ALIKE_SECONDS:
+        slowest = max(row.values(), key=lambda change: change["lag_seconds"])
+        return {catching_up(slowest): list(row)}
+    return group({replica: catching_up(change) for replica, change in row.items()})
+
+
+def _row_lines(row: Row, answers: Answers) -> Iterator[str]:
+    outcomes = _catching_up(row)
+    if len(outcomes) == 1:
+        yield from change_lines(_first(row), next(iter(outcomes)))
+    else:
+        yield from change_lines(_first(row), "")
+        for outcome, replicas in outcomes.items():
+            yield f"    {', '.join(replicas)}: {outcome or 'when it caught up is not known'}"
+    if len(row) < len(answers):
+        yield f"    seen only by {', '.join(row)}"
+
+
+def _gaps(replica: str, answer: Any, earliest: str) -> Iterator[str]:
+    for line in text.unhealthy(answer["problem"]):
+        yield f"({replica}: {line})"
+    late = datetime.fromisoformat(answer["since"]) - datetime.fromisoformat(earliest)
+    if late.total_seconds() > _SAME_SECONDS:
+        yield f"({replica} remembers only since {text.moment(answer['since'])})"
+    if answer["left_out"]:
+        yield f"({replica} left out {answer['left_out']:,} earlier ones; name a Service)"
+    for service, until in answer["forgotten_until"].items():
+        yield f"({replica} has {service}'s changes until {text.moment(until)} only in its log)"
+
+
+def _as_json(row: Row) -> dict[str, Any]:
+    first = _first(row)
+    shared = {name: value for name, value in first.items() if name not in _OWN_FIELDS}
+    own = {replica: {name: each[name] for name in _OWN_FIELDS} for replica, each in row.items()}
+    return {"time": first["time"], **shared, "replicas": own}
+
+
+def merge(answers: Answers) -> Merged:
+    rows = _rows(answers)
+    since = min(answer["since"] for answer in answers.values())
+    where = f"since {text.moment(since)} UTC on {who(list(answers), answers)}"
+    lines = [f"Changes {where}:" if rows else f"No change was seen {where}."]
+    for replica, answer in answers.items():
+        lines += _gaps(replica, answer, since)
+    for row in rows:
+        lines += _row_lines(row, answers)
+    return Merged(lines, fields={"since": since, "changes": [_as_json(row) for row in rows]})

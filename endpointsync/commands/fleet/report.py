@@ -1,0 +1,98 @@
+"""`fleet report`. Requests add up. Changes and their lags never do: every replica sees the same
+ones, so the worst replica's stand for all."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from endpointsync.commands import text
+from endpointsync.commands.fleet.merging import Answers, Merged
+from endpointsync.commands.report import report_lines
+
+_MOST_AFFECTED = 10
+_REQUESTS = ("failed_on_removed_pods", "requests_to_removed_pods", "estimated_requests_spared")
+_HIGHEST = (
+    "seconds",
+    "shadow_seconds",
+    "enforce_seconds",
+    "changes",
+    "unposted_changes",
+    "controller_behind_seconds",
+)
+
+
+def _requests(parts: list[Any]) -> dict[str, int | None]:
+    """Null is not zero: it stays if no replica has counted."""
+    sums = {}
+    for name in _REQUESTS:
+        counted = [each[name] for each in parts if each[name] is not None]
+        sums[name] = sum(counted) if counted else None
+    return sums
+
+
+def _services(reports: list[Any]) -> list[dict[str, Any]]:
+    by_service: dict[str, list[Any]] = {}
+    for report in reports:
+        for each in report["services"]:
+            by_service.setdefault(each["service"], []).append(each)
+    services: list[dict[str, Any]] = [
+        {
+            "service": service,
+            "changes": max(each["changes"] for each in parts),
+            "worst_lag_seconds": max(each["worst_lag_seconds"] for each in parts),
+            **_requests(parts),
+        }
+        for service, parts in by_service.items()
+    ]
+    ranking = (*_REQUESTS, "worst_lag_seconds", "changes")  # as on one replica
+    services.sort(key=lambda each: [each[name] or 0 for name in ranking], reverse=True)
+    return services[:_MOST_AFFECTED]
+
+
+def _total(answers: Answers) -> dict[str, Any]:
+    reports = list(answers.values())
+    slowest = max(answers, key=lambda replica: answers[replica]["lag"]["worst_seconds"] or -1)
+    problems = [f"{name}: {each['problem']}" for name, each in answers.items() if each["problem"]]
+    return {
+        "version": " and ".join(sorted({each["version"] for each in reports})),
+        "mode": " and ".join(sorted({each["mode"] for each in reports})),
+        "problem": "; ".join(problems),
+        "since": min(each["since"] for each in reports),
+        "until": max(each["until"] for each in reports),
+        **{name: max(each[name] for each in reports) for name in _HIGHEST},
+        "lag": answers[slowest]["lag"] | {"replica": slowest},
+        **_requests(reports),
+        "services": _services(reports),
+    }
+
+
+def _replica_lines(answers: Answers) -> Iterator[str]:
+    rows = [["REPLICA", "MODE", "COVERS", "CHANGES", "WORST LAG", "TO REMOVED PODS", "FAILED"]]
+    for replica, each in answers.items():
+        worst = each["lag"]["worst_seconds"]
+        rows.append(
+            [
+                replica,
+                each["mode"],
+                text.duration(each["seconds"]),
+                each["changes"],
+                "-" if worst is None else text.duration(worst),
+                each["requests_to_removed_pods"],
+                each["failed_on_removed_pods"],
+            ]
+        )
+    return text.table(rows)
+
+
+def merge(answers: Answers) -> Merged:
+    total = _total(answers)
+    lines = [
+        *report_lines(total),
+        "",
+        *_replica_lines(answers),
+        "Requests are summed over these replicas. Changes and lags are the worst replica's.",
+    ]
+    facts = {
+        replica: {"version": each["version"], "mode": each["mode"]}
+        for replica, each in answers.items()
+    }
+    return Merged(lines, facts=facts, fields=total)

@@ -1,0 +1,148 @@
+"""How `fleet` merges answers, and what it refuses."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from endpointsync.commands import fleet
+from endpointsync.commands.fleet.asking import Reply
+from endpointsync.commands.fleet.replicas import Replica
+from endpointsync.commands.fleet.summary import summarise
+
+COMMANDS = ["status", "doctor", "diff", "explain", "history", "report", "pause", "resume"]
+
+
+def merged(command, **answers):
+    replies = [Reply(Replica("ns", name, "image", ""), each) for name, each in answers.items()]
+    document, lines = summarise(command, replies)
+    return document, "\n".join(lines)
+
+
+def clock(seconds):
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def history(*times, lag=3, peer="10.0.0.1:80"):
+    went = [{"peer": peer, "pod": "web-1", "node": "node", "reason": "not ready"}]
+    change = {"backend": "shop-web-80", "came": [], "went": went, "unnamed": 0, "ready": 1}
+    change |= {"empty_seconds": None, "note": "", "awaited": False, "lag_seconds": lag}
+    changes = [change | {"time": clock(at), "caught_up": clock(at + lag)} for at in times]
+    rest = {"since": clock(0), "problem": "", "left_out": 0, "forgotten_until": {}}
+    return rest | {"changes": changes}
+
+
+def report(changes=30, lag=5, sent=100, failed=10, mode="shadow"):
+    requests = {"requests_to_removed_pods": sent, "failed_on_removed_pods": failed}
+    requests["estimated_requests_spared"] = None
+    figures = {f"{name}_seconds": lag for name in ("median", "p99", "worst")}
+    service = {"service": "shop/web", "changes": changes, "worst_lag_seconds": lag}
+    return {
+        "version": "1", "mode": mode, "problem": "", "since": clock(0), "until": clock(60),
+        "seconds": 60, "shadow_seconds": 60, "enforce_seconds": 0, "changes": changes,
+        "unposted_changes": 0, "controller_behind_seconds": 0, **requests,
+        "lag": {"samples": changes, **figures},
+        "services": [service | requests],
+    }
+
+
+def status(ejected=(), **fields):
+    plane = {"backends": {"held": 1, "observed": 0, "controller": 0}, "differing": 0, "error": ""}
+    ejection = {"backends": ["shop-web-80"], "in_effect": True, "meaning": "it refuses"}
+    plane["ejected"] = [ejection | {"peer": peer} for peer in ejected]
+    health = {"healthy": True, "problem": "", "setting_problems": [], "paused": False}
+    return {"version": "1", "mode": "enforce", "planes": {"http": plane}, **health, **fields}
+
+
+def seen_by(document):
+    return [list(change["replicas"]) for change in document["changes"]]
+
+
+def test_a_change_is_one_row_with_each_catch_up_only_where_they_differ():
+    document, text = merged("history", a=history(10), b=history(10.2, lag=3.5))
+    assert seen_by(document) == [["a", "b"]]
+    assert text.count("caught up") == 1 and "after 3.5 s" in text
+    _, text = merged("history", a=history(10), b=history(10.2, lag=9))
+    assert "a: controller caught up at 00:00:13" in text
+    assert "b: controller caught up at 00:00:19" in text
+
+
+def test_each_flap_of_a_pod_is_paired_with_the_nearest():
+    document, text = merged("history", a=history(12, 14), b=history(10.1, 12.1, 14.1))
+    assert seen_by(document) == [["b"], ["a", "b"], ["a", "b"]]
+    assert text.count("seen only by b") == 1
+
+
+@pytest.mark.parametrize("other", [history(70), history(10, peer="10.0.0.2:80")])
+def test_another_time_or_another_pod_is_another_change(other):
+    assert seen_by(merged("history", a=history(10), b=other)[0]) == [["a"], ["b"]]
+
+
+def test_requests_add_up_and_changes_and_lags_are_the_worst_replicas():
+    document, _ = merged("report", a=report(), b=report(changes=28, lag=9, sent=50, failed=5))
+    for each in (document, *document["services"]):
+        assert each["changes"] == 30
+        assert (each["requests_to_removed_pods"], each["failed_on_removed_pods"]) == (150, 15)
+        assert each["estimated_requests_spared"] is None
+    assert document["lag"] == report(changes=28, lag=9)["lag"] | {"replica": "b"}
+    assert document["ok"]
+
+
+def test_what_no_replica_has_counted_is_not_zero():
+    idle = report(sent=None, failed=None, mode="off")
+    assert merged("report", a=idle, b=idle)[0]["requests_to_removed_pods"] is None
+    document, _ = merged("report", a=idle, b=report())
+    assert document["requests_to_removed_pods"] == 100 and not document["ok"]
+
+
+@pytest.mark.parametrize(
+    ("other", "topic"),
+    [
+        (status(mode="shadow"), "mode"),
+        (status(version="2"), "version"),
+        (status(eject=True), "ejection"),
+        (status(ejected=["10.0.0.1:80"]), "ejection of 10.0.0.1:80"),
+    ],
+)
+def test_healthy_replicas_that_disagree_are_not_ok(other, topic):
+    document, text = merged("status", a=status(), b=other)
+    assert list(document["disagreements"]) == [topic] and not document["ok"]
+    assert f"The replicas disagree:\n  {topic}\n" in text
+
+
+def test_two_images_of_one_version_disagree():
+    replies = [Reply(Replica("ns", name, f"image:{name}", ""), status()) for name in "ab"]
+    assert list(summarise("status", replies)[0]["disagreements"]) == ["image"]
+
+
+def test_a_replica_that_cannot_compare_is_not_said_to_agree():
+    blind = {"problem": "stale", "differences": [], "complete": False, "compared": 0}
+    _, text = merged("diff", a=blind, b=blind | {"problem": "", "complete": True, "compared": 1})
+    assert "is not known on a." in text and "No list differs from the controller's on b." in text
+
+
+@pytest.mark.parametrize("answer", [{}, [], None, 7])
+def test_an_answer_of_another_shape_costs_only_itself(answer):
+    document, _ = merged("status", a=status(), b=answer)
+    assert list(document["replicas"]) == ["a"] and "not understood" in document["failures"]["b"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        fleet.main([command, "--help"])
+    assert f"example:\n  endpointsync fleet {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "argv", [[], ["explain"], ["pause", "--context", ""], ["status", "--timeout", "nan"]]
+)
+def test_bad_arguments_are_refused(argv, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SystemExit, match="2"):
+        fleet.main(argv)
+
+
+def test_a_missing_kubectl_is_named(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert fleet.main(["status"]) == 1
+    assert "kubectl cannot be run" in capsys.readouterr().err
