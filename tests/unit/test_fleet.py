@@ -37,9 +37,18 @@ def report(changes=30, lag=5, sent=100, failed=10, mode="shadow"):
     figures = {f"{name}_seconds": lag for name in ("median", "p99", "worst")}
     service = {"service": "shop/web", "changes": changes, "worst_lag_seconds": lag}
     return {
-        "version": "1", "mode": mode, "problem": "", "since": clock(0), "until": clock(60),
-        "seconds": 60, "shadow_seconds": 60, "enforce_seconds": 0, "changes": changes,
-        "unposted_changes": 0, "controller_behind_seconds": 0, **requests,
+        "version": "1",
+        "mode": mode,
+        "problem": "",
+        "since": clock(0),
+        "until": clock(60),
+        "seconds": 60,
+        "shadow_seconds": 60,
+        "enforce_seconds": 0,
+        "changes": changes,
+        "unposted_changes": 0,
+        "controller_behind_seconds": 0,
+        **requests,
         "lag": {"samples": changes, **figures},
         "services": [service | requests],
     }
@@ -112,6 +121,15 @@ def test_healthy_replicas_that_disagree_are_not_ok(other, topic):
 def test_two_images_of_one_version_disagree():
     replies = [Reply(Replica("ns", name, f"image:{name}", ""), status()) for name in "ab"]
     assert list(summarise("status", replies)[0]["disagreements"]) == ["image"]
+
+
+def test_a_check_that_passes_does_not_hide_a_failed_one_of_the_same_name():
+    fine = {"name": "permissions", "result": "ok", "detail": "may list slices", "fix": ""}
+    failed = fine | {"result": "failed", "detail": "may not list services", "fix": "allow it"}
+    a, b = {"ok": False, "checks": [failed, fine]}, {"ok": True, "checks": [fine]}
+    document, text = merged("doctor", a=a, b=b)
+    assert "may not list services" in text and text.count("may list slices") == 1
+    assert document["disagreements"] == {"check permissions": {"failed": ["a"], "ok": ["b"]}}
 
 
 def test_a_replica_that_cannot_compare_is_not_said_to_agree():

@@ -1,18 +1,20 @@
 """`fleet doctor`: each check once, and each of its findings with the replicas that have it."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from endpointsync.commands.fleet.merging import Answers, Merged, group, who
+from endpointsync.commands.fleet.merging import Answers, Facts, Merged, gather, who
+
+
+def _findings(answer: Any, name: str) -> list[tuple[str, str, str]]:
+    """Several checks may have one name, such as `permissions`."""
+    checks = [check for check in answer["checks"] if check["name"] == name]
+    return [(check["result"], check["detail"], check["fix"]) for check in checks]
 
 
 def _check_lines(name: str, answers: Answers) -> Iterator[str]:
-    findings = {
-        replica: (check["result"], check["detail"], check["fix"])
-        for replica, answer in answers.items()
-        for check in answer["checks"]
-        if check["name"] == name
-    }
-    for (result, detail, fix), replicas in group(findings).items():
+    findings = gather({replica: _findings(answer, name) for replica, answer in answers.items()})
+    for (result, detail, fix), replicas in findings.items():
         yield f"{result:<8} {name:<19} {detail}"
         if result != "ok" or len(replicas) < len(answers):
             yield f"{'':<28} on: {who(replicas, answers)}"
@@ -20,22 +22,25 @@ def _check_lines(name: str, answers: Answers) -> Iterator[str]:
             yield f"{'':<28} fix: {fix}"
 
 
+def _facts(answer: Any, names: list[str]) -> Facts:
+    facts = {}
+    for name in names:
+        results = [result for result, _, _ in _findings(answer, name)]
+        facts[f"check {name}"] = min(results, key=["failed", "skipped", "ok"].index)
+    return facts
+
+
 def merge(answers: Answers) -> Merged:
-    results = {
-        replica: {check["name"]: check["result"] for check in answer["checks"]}
-        for replica, answer in answers.items()
-    }
-    names = dict.fromkeys(name for each in results.values() for name in each)
+    names = gather(
+        {replica: [check["name"] for check in each["checks"]] for replica, each in answers.items()}
+    )
     lines = [f"Checked {', '.join(answers)}."]
     for name in names:
         lines += _check_lines(name, answers)
     # A check that only some replicas have, as in an upgrade, is no disagreement.
-    shared = [name for name in names if all(name in each for each in results.values())]
+    shared = [name for name, replicas in names.items() if len(replicas) == len(answers)]
     return Merged(
         lines,
         well=all(answer["ok"] for answer in answers.values()),
-        facts={
-            replica: {f"check {name}": each[name] for name in shared}
-            for replica, each in results.items()
-        },
+        facts={replica: _facts(answer, shared) for replica, answer in answers.items()},
     )

@@ -1,6 +1,6 @@
 """What the commands' merges have in common."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -19,12 +19,18 @@ class Merged:
     fields: dict[str, Any] = field(default_factory=dict)  # for the top level of the JSON
 
 
-def group(values: Mapping[str, _Value]) -> dict[_Value, list[str]]:
-    """The replicas that have each value."""
+def gather(values: Mapping[str, Iterable[_Value]]) -> dict[_Value, list[str]]:
+    """The replicas that have each value, where a replica has any number of them."""
     groups: dict[_Value, list[str]] = {}
-    for replica, value in values.items():
-        groups.setdefault(value, []).append(replica)
+    for replica, own in values.items():
+        for value in dict.fromkeys(own):
+            groups.setdefault(value, []).append(replica)
     return groups
+
+
+def group(values: Mapping[str, _Value]) -> dict[_Value, list[str]]:
+    """The replicas that have each value, where a replica has one."""
+    return gather({replica: [value] for replica, value in values.items()})
 
 
 def who(replicas: list[str], answers: Answers) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from endpointsync.commands.fleet.merging import Answers, Facts, Merged, who
+from endpointsync.commands.fleet.merging import Answers, Facts, Merged, gather, who
 from endpointsync.commands.query import comparison
 from endpointsync.commands.text import table
 
@@ -61,10 +61,7 @@ def _facts(status: Any) -> Facts:
 
 def merge(answers: Answers) -> Merged:
     lines = list(table([_HEADINGS, *(_row(name, each) for name, each in answers.items())]))
-    noted: dict[str, list[str]] = {}
-    for replica, status in answers.items():
-        for note in dict.fromkeys(_notes(status)):
-            noted.setdefault(note, []).append(replica)
+    noted = gather({replica: _notes(status) for replica, status in answers.items()})
     lines += [f"{note} ({who(replicas, answers)})" for note, replicas in noted.items()]
     return Merged(
         lines,
