@@ -118,5 +118,5 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $labels.pod }} is ignoring a live setting."
+            summary: "{{ $labels.pod }} is ignoring a setting."
             runbook_url: https://example.com/docs/monitoring.md#endpointsyncignoredsetting
