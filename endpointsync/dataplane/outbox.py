@@ -8,7 +8,7 @@ Times are arguments: there is no clock here.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from endpointsync.compute import peers
@@ -39,18 +39,31 @@ class Batch(NamedTuple):
 
 
 class Outbox:
-    """The difference between the snapshot and nginx, cut into pushes."""
+    """The difference between the snapshot and nginx, cut into pushes.
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    `on_settled` is given the names that have been acknowledged, or have turned out to need no push.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, on_settled: Callable[[Iterable[str]], None] = lambda _: None
+    ) -> None:
         self.acknowledged: dict[str, Entry] = {}
         self.refused: dict[str, Reason] = {}
         self._snapshot = snapshot
+        self._on_settled = on_settled
+        self._under_way: dict[str, tuple[Entry | None, Entry | None]] = {}  # before and after
         self._not_before: dict[str, float] = {}
         self._retry_at = -math.inf
+
+    def possible(self, name: str) -> tuple[Entry | None, ...]:
+        """The entries of which nginx has one, with None for no entry. Empty if we cannot tell."""
+        entries = self._under_way.get(name) or (self.acknowledged.get(name),)
+        return () if any(entry is UNSURE for entry in entries) else entries
 
     def start_from(self, found: Mapping[str, Entry | None]) -> None:
         """Takes all that nginx has. None stands for an entry that is dead but takes up room."""
         self.acknowledged = {name: entry or UNSURE for name, entry in found.items()}
+        self._under_way = {}
         self.refused.clear()
         for name in (*self._snapshot.backends, *found):  # our own go first, then the leftovers
             entry = self._snapshot.entry(name)
@@ -61,6 +74,7 @@ class Outbox:
 
     def discard_pending(self) -> None:
         """For when we have no lease. `start_from` finds every difference again."""
+        self._on_settled(self._snapshot.pending)
         self._snapshot.pending.clear()
 
     def put_off(self, name: str, until: float) -> None:
@@ -82,10 +96,14 @@ class Outbox:
         for name in in_step:
             del self._snapshot.pending[name]
             self.refused.pop(name, None)
+        self._on_settled(in_step)
         if not self._snapshot.pending:
             # An emptied dict keeps its size. After a start with 50,000 backends, walking it would
             # add 70 microseconds to each push.
             self._snapshot.pending.clear()
+        self._under_way = {
+            name: (self.acknowledged.get(name), entry) for name, entry in entries.items()
+        }
         self.acknowledged.update(dict.fromkeys(entries, UNSURE))
         wanted = {name: self._snapshot.entry(name) for name in entries}
         return Batch(entries, wanted, self._snapshot.revision, now)
@@ -103,6 +121,8 @@ class Outbox:
                 self._snapshot.pending[name] = Change(batch.revision + 1, batch.sent_at)
             if entry:
                 self._space_out(name, entry, now)
+        self._under_way = {}
+        self._on_settled(batch.entries)
         return landed
 
     def refuse(self, name: str, reason: Reason, now: float) -> bool:

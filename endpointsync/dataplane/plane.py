@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from endpointsync.compute import catalog, peers
 from endpointsync.compute.backend import Sight
@@ -12,6 +12,7 @@ from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
 from endpointsync.compute.resolve import Rules
+from endpointsync.compute.result import Entry
 from endpointsync.compute.snapshot import Snapshot
 from endpointsync.dataplane.nginx import Channel, NginxError, Reply
 from endpointsync.dataplane.outbox import UNSURE
@@ -37,9 +38,12 @@ class Plane:
         self.name = name
         self.snapshot = snapshot
         self.channel = channel
-        self.pusher = Pusher(snapshot, channel, self._stance, self._on_reply)
+        self.pusher = Pusher(snapshot, channel, self._stance, self._on_reply, self._tell)
         self.catalog_id = ""  # nginx's name for the post that the snapshot has; empty before one
         self.after_reply: Callable[[], None] = lambda: None  # the lease may have changed
+        # Hears of each backend for which nginx may now do something else. It is also called, with
+        # no names, whenever the lease, an error, the settings or our sight may have changed.
+        self.listener: Callable[[Iterable[str]], None] | None = None
         self._catalog_error = ""
         self._definitions: dict[str, Definition] = {}
         self._posted = Alarm()
@@ -92,24 +96,21 @@ class Plane:
             return entry.usable + entry.draining.split()
         return peers.with_addresses(definition.peers, entry.last_resort)
 
-    def ejected_from(self, name: str) -> list[str]:
-        """The peers that nginx leaves out for now, although they are in our list."""
-        entry = self.pusher.outbox.acknowledged.get(name) if self.holding else None
-        return entry.ejected.split() if entry else []
+    def possible_entries(self, name: str) -> tuple[Entry | None, ...]:
+        """The entries of which nginx uses one, with None for the controller's list. There are two
+        during a push, and none if we cannot tell."""
+        if self.holding:
+            return self.pusher.outbox.possible(name)
+        return () if self.pusher.lease.ours or self.taken_by_other else (None,)
 
-    def is_certain(self, name: str) -> bool:
-        """Whether `in_use` is true of every worker by now."""
-        if self.pusher.error or self.taken_by_other:
-            return False
-        if self.holding and name in self.pusher.outbox.acknowledged:
-            return self.snapshot.entry(name) is not None
-        if self.pusher.lease.ours and not self.holding:
-            return False  # nginx may have entries that we do not know of
-        return time.monotonic() - self.snapshot.backends[name].defined_at >= _WORKER_POLL_SECONDS
+    def post_in_effect_at(self, name: str) -> float:
+        """When every worker has the controller's last list for this backend."""
+        return self.snapshot.backends[name].defined_at + _WORKER_POLL_SECONDS
 
     def configure(self, lease_seconds: float) -> None:
         self.pusher.lease_seconds = lease_seconds
         self.pusher.alarm.set()  # the stance may have changed too
+        self._tell(())
 
     def touch(self, kind: Kind, service: str, trigger_time: str) -> None:
         self.snapshot.touch(kind, service, time.monotonic(), trigger_time)
@@ -125,6 +126,7 @@ class Plane:
 
     def set_sight(self, sight: Sight) -> None:
         self.snapshot.set_sight(sight, time.monotonic())
+        self._tell(())
         self._wake_pusher()
 
     def allow_ejections(self, allowed: bool) -> None:
@@ -141,6 +143,7 @@ class Plane:
         self._wake_pusher()
 
     def expire(self, departed_before: float) -> None:
+        self._tell(name for name, at in self.snapshot.departed.items() if at <= departed_before)
         self.snapshot.expire(departed_before)
         self._wake_pusher()
 
@@ -192,6 +195,7 @@ class Plane:
             self._catalog_error = f"the controller's list cannot be read: {error}"
             logs.warning("the last catalog stays", plane=self.name, error=self._catalog_error)
         self.catalog_id = state.catalog
+        self._tell(())
         self.pusher.alarm.set()
 
     async def _take(self, text: str) -> None:
@@ -213,7 +217,12 @@ class Plane:
         if had_entry and self.snapshot.entry(name) is None:
             # Without the entry, a worker that has yet to take this post would go back to the last.
             self.pusher.outbox.put_off(name, now + _WORKER_POLL_SECONDS)
+        self._tell((name,))
         self._wake_pusher()
+
+    def _tell(self, names: Iterable[str]) -> None:
+        if self.listener:
+            self.listener(names)
 
     def _wake_pusher(self) -> None:
         if self.snapshot.pending and self.pusher.lease.ours:  # without a lease, nothing is due

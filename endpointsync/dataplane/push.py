@@ -8,7 +8,7 @@ import asyncio
 import enum
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from endpointsync.compute.reasons import Reason
 from endpointsync.compute.snapshot import Snapshot
@@ -30,7 +30,11 @@ class Stance(enum.Enum):
 
 
 class Pusher:
-    """The only writer to one plane of nginx."""
+    """The only writer to one plane of nginx.
+
+    `on_change` is given the backends that the outbox has settled. It is also called, with none,
+    whenever the lease, `error` or `running` may have changed.
+    """
 
     def __init__(
         self,
@@ -38,12 +42,14 @@ class Pusher:
         channel: Channel,
         stance: Callable[[], Stance],
         on_reply: Callable[[Reply], None] = lambda _: None,
+        on_change: Callable[[Iterable[str]], None] = lambda _: None,
     ) -> None:
         self.lease = Lease(secrets.token_hex(8))
         self.lease_seconds = 10.0
-        self.outbox = Outbox(snapshot)
+        self.outbox = Outbox(snapshot, on_change)
         self.reply: Reply | None = None  # nginx's last
         self.error = ""
+        self.running = False
         self.pushes = 0  # that carried entries
         self.entries_pushed = 0
         self.alarm = Alarm()  # set it when something may be due
@@ -51,6 +57,7 @@ class Pusher:
         self._channel = channel
         self._stance = stance
         self._on_reply = on_reply
+        self._on_change = on_change
 
     @property
     def holding(self) -> bool:
@@ -62,6 +69,14 @@ class Pusher:
         self.alarm.set()
 
     async def run(self) -> None:
+        self.running = True
+        try:
+            await self._keep_stepping()
+        finally:
+            self.running = False
+            self._on_change(())
+
+    async def _keep_stepping(self) -> None:
         backoff = Backoff(0.02, 0.5)
         while True:
             try:
@@ -70,9 +85,11 @@ class Pusher:
                 if str(error) != self.error:
                     logs.warning("nginx is out of step", plane=self._plane, error=str(error))
                 self.error = str(error)
+                self._on_change(())
                 await asyncio.sleep(backoff.delay())
                 continue
             self.error = ""
+            self._on_change(())
             backoff.reset()
             if wait > 0:
                 await self.alarm.sleep(wait)

@@ -1,65 +1,58 @@
-"""The route /wait."""
+"""The route /wait. docs/waiting.md describes it."""
 
-import asyncio
-import ipaddress
 import time
-from collections.abc import Iterator
 
 from aiohttp import web
 
-from endpointsync.compute import peers
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.status.answers import as_json, plane_of, unknown
+from endpointsync.status import wait_query
+from endpointsync.status.answers import as_json, is_local, unknown
+from endpointsync.status.wait_here import Here, NoSuchBackend
+from endpointsync.status.wait_others import Others
+from endpointsync.status.wait_query import Query, WaitError
 
-_LONGEST_WAIT, _MOST_WAITERS, _WAIT_STEP = 600, 256, 0.025
-
-
-def _addresses(listed: list[str]) -> Iterator[str]:
-    return (peers.address_of(peer).lower() for peer in listed)
+_MOST_WAITERS = 256
 
 
 class Waits:
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
+        self._here = Here(sidecar)
+        self._others = Others(sidecar)
         self._waiters = 0
 
     async def handle(self, request: web.Request) -> web.Response:
-        query, name = request.query, request.query.get("backend", "")
         try:
-            address = str(ipaddress.ip_address(query.get("address", "").strip("[] ")))
-            wanted = {"in": True, "out": False}[query.get("state", "").lower()]
-            seconds = float(query.get("timeout", "30"))
-            if not 0 <= seconds <= _LONGEST_WAIT:
-                raise ValueError(seconds)
-        except (ValueError, KeyError):
-            usage = f"address must be an IP address, state in or out, timeout 0 to {_LONGEST_WAIT}"
-            return as_json({"error": usage}, 400)
+            query = wait_query.parse(request.query, request.remote or "")
+            return as_json(await self.wait(query, is_local(request)))
+        except WaitError as error:
+            return as_json({"error": str(error), **error.fields}, error.status)
+        except NoSuchBackend:
+            return unknown(self._sidecar, request.query["backend"], request)
+
+    async def wait(self, query: Query, is_local: bool) -> dict[str, object]:
         if self._waiters >= _MOST_WAITERS:
-            return as_json({"error": f"{_MOST_WAITERS} callers are waiting already"}, 429)
-        deadline = time.monotonic() + seconds
+            raise WaitError(429, f"{_MOST_WAITERS} callers are waiting already")
+        deadline = time.monotonic() + query.seconds
         self._waiters += 1
         try:
-            while self._has(name, address) is not wanted:
-                if time.monotonic() < deadline:
-                    await asyncio.sleep(_WAIT_STEP)
-                elif plane_of(self._sidecar, name):
-                    still = "not in" if wanted else "not out of"
-                    return as_json(
-                        {"error": f"{address} is {still} {name} after {seconds:g} s"}, 504
-                    )
-                else:
-                    return unknown(self._sidecar, name, request)
+            # This replica comes first, so that a wrong address or backend troubles no other.
+            here = await self._here.wait(query, is_local)
+            rest = (
+                await self._others.wait(query, deadline, is_local) if query.all_replicas else None
+            )
         finally:
             self._waiters -= 1
-        return as_json({"backend": name, "address": address, "state": "in" if wanted else "out"})
-
-    def _has(self, name: str, address: str) -> bool | None:
-        """Whether nginx may pick this address, or None while that is not certain."""
-        plane = plane_of(self._sidecar, name)
-        if plane is None or not plane.is_certain(name):
-            return None
-        if (listed := plane.in_use(name)) is None:
-            return None
-        if address in _addresses(listed):
-            return True
-        return None if address in _addresses(plane.ejected_from(name)) else False  # it may be back
+        answer: dict[str, object] = {
+            "backend": query.backend,
+            "address": query.address,
+            "state": query.state,
+            "known": bool(here.backends),
+            "remaining_traffic": sorted(here.remaining.union(rest.remaining if rest else ())),
+        }
+        if rest:
+            answer["replicas"] = len(rest.replicas.others) + 1
+            answer["replicas_not_serving"] = rest.replicas.not_serving
+        if is_local:
+            answer["backends"] = here.backends
+        return answer

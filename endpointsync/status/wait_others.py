@@ -1,0 +1,131 @@
+"""Waiting on the other replicas. Each is asked about itself alone, so no call goes further."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+import aiohttp
+import orjson
+
+from endpointsync.config.local import Address
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.status.wait_query import Query, WaitError
+from endpointsync.status.wait_replicas import Finder, Replicas
+from endpointsync.support import logs
+
+_MOST_CONNECTIONS = 512  # for all callers together; the rest queue
+_MOST_BYTES = 16 * 1024
+_GRACE_SECONDS = 2  # after the timeout, for a replica's answer to arrive
+_RETRY_SECONDS = 0.5
+_KINDS = ("last-resort", "sticky")
+_PROBLEMS = {
+    404: "does not know the backend",
+    429: "has too many callers",
+    503: "knows no backends; its mode may be off",
+    504: "has not confirmed it in time",
+}
+
+
+class Answer(NamedTuple):
+    problem: str = ""  # in our own words, since a replica's may name pods and backends
+    detail: str = ""  # for local callers and the log
+    remaining: frozenset[str] = frozenset()
+    is_final: bool = True  # asking again would not help
+
+
+_NOT_ASKED = Answer("has not been asked", "it has only just appeared", is_final=False)
+
+
+class Confirmed(NamedTuple):
+    replicas: Replicas
+    remaining: frozenset[str]
+
+
+async def _get(replica: Address, parameters: dict[str, str]) -> tuple[int, bytes]:
+    """Uses no proxy and follows no redirect."""
+    async with (
+        aiohttp.ClientSession(auto_decompress=False, timeout=aiohttp.ClientTimeout()) as session,
+        session.get(f"http://{replica}/wait", params=parameters, allow_redirects=False) as response,
+    ):
+        body = b""
+        while chunk := await response.content.read(_MOST_BYTES - len(body)):
+            body += chunk
+        return response.status, body
+
+
+def _understand(query: Query, status: int, body: bytes) -> Answer:
+    try:
+        document = orjson.loads(body)
+        if status != 200:
+            problem = _PROBLEMS.get(status, f"has answered with status {status}")
+            return Answer(problem, str(document["error"])[:300], is_final=status != 429)
+        if (document["address"], document["state"]) == (query.address, query.state):
+            said = document.get("remaining_traffic", ())
+            return Answer(remaining=frozenset(kind for kind in _KINDS if kind in said))
+    except (ValueError, KeyError, TypeError):
+        pass
+    return Answer("does not answer as a sidecar would", f"status {status}")
+
+
+def _failure(
+    query: Query, others: list[Address], failed: dict[Address, Answer], is_local: bool
+) -> WaitError:
+    names = {each: f"replica {number}" for number, each in enumerate(others, start=2)}  # we are 1
+    told = []
+    for replica, answer in failed.items():
+        logs.info(
+            "a replica has not confirmed a wait",
+            replica=names[replica],
+            at=str(replica),
+            address=query.address,
+            problem=answer.problem,
+            detail=answer.detail,
+        )
+        if is_local:
+            told.append({"replica": str(replica), "problem": f"{answer.problem} ({answer.detail})"})
+        else:
+            told.append({"replica": names[replica], "problem": answer.problem})
+    summary = "; ".join(f"{each['replica']} {each['problem']}" for each in told)
+    total = len(others) + 1
+    message = f"{query.address} is {query.state} on {total - len(told)} of {total} replicas"
+    return WaitError(504, f"{message}: {summary}", replicas=total, unconfirmed=told)
+
+
+class Others:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._finder = Finder(sidecar)
+        self._connections = asyncio.Semaphore(_MOST_CONNECTIONS)
+
+    async def wait(self, query: Query, deadline: float, is_local: bool) -> Confirmed:
+        """Follows replicas that come and go meanwhile. Raises WaitError."""
+        answers: dict[Address, Answer] = {}
+        replicas = self._finder.find()
+        while True:
+            due = [r for r in replicas.others if r not in answers or not answers[r].is_final]
+            asked = await asyncio.gather(*(self._ask(each, query, deadline) for each in due))
+            answers.update(zip(due, asked, strict=True))
+            replicas = self._finder.find()
+            present = {r: answers.get(r, _NOT_ASKED) for r in replicas.others}
+            failed = {replica: answer for replica, answer in present.items() if answer.problem}
+            if not failed:
+                remaining = (kind for answer in present.values() for kind in answer.remaining)
+                return Confirmed(replicas, frozenset(remaining))
+            left = deadline - time.monotonic()
+            if left <= 0 or all(answer.is_final for answer in failed.values()):
+                raise _failure(query, replicas.others, failed, is_local)
+            await asyncio.sleep(min(left, _RETRY_SECONDS))
+            replicas = self._finder.find()
+
+    async def _ask(self, replica: Address, query: Query, deadline: float) -> Answer:
+        # This replica has accepted the address, and the pod may be gone before another looks.
+        parameters = {"address": query.address, "state": query.state, "known": "true"}
+        if query.backend is not None:
+            parameters["backend"] = query.backend
+        longest = max(0, deadline - time.monotonic()) + _GRACE_SECONDS
+        try:
+            async with asyncio.timeout(longest), self._connections:
+                parameters["timeout"] = f"{max(0, deadline - time.monotonic()):.3f}"
+                status, body = await _get(replica, parameters)
+        except (OSError, aiohttp.ClientError) as error:
+            return Answer("does not answer", str(error) or "timed out", is_final=False)
+        return _understand(query, status, body)
