@@ -27,6 +27,8 @@ _PROBLEMS = {
 
 
 class Answer(NamedTuple):
+    """One replica's. Without a problem, it has confirmed."""
+
     problem: str = ""  # in our own words, since a replica's may name pods and backends
     detail: str = ""  # for local callers and the log
     remaining: frozenset[str] = frozenset()
@@ -68,30 +70,24 @@ def _understand(query: Query, status: int, body: bytes) -> Answer:
 
 
 def _failure(
-    query: Query, others: list[Address], failed: dict[Address, Answer], is_local: bool
+    query: Query, names: dict[Address, str], failed: dict[Address, Answer], is_local: bool
 ) -> WaitError:
-    names = {each: f"replica {number}" for number, each in enumerate(others, start=2)}  # we are 1
-    told = []
+    rows, sentences = [], []
     for replica, answer in failed.items():
-        logs.info(
-            "a replica has not confirmed a wait",
-            replica=names[replica],
-            at=str(replica),
-            address=query.address,
-            problem=answer.problem,
-            detail=answer.detail,
-        )
-        if is_local:
-            told.append({"replica": str(replica), "problem": f"{answer.problem} ({answer.detail})"})
-        else:
-            told.append({"replica": names[replica], "problem": answer.problem})
-    summary = "; ".join(f"{each['replica']} {each['problem']}" for each in told)
-    total = len(others) + 1
-    message = f"{query.address} is {query.state} on {total - len(told)} of {total} replicas"
-    return WaitError(504, f"{message}: {summary}", replicas=total, unconfirmed=told)
+        public = {"replica": names[replica], "problem": answer.problem}
+        private = {"at": str(replica), "detail": answer.detail}
+        logs.info("a replica has not confirmed a wait", address=query.address, **public, **private)
+        rows.append(public | private if is_local else public)
+        sentence = f"{names[replica]} {answer.problem}"
+        sentences.append(f"{sentence} ({replica}: {answer.detail})" if is_local else sentence)
+    total = len(names) + 1
+    message = f"{query.address} is {query.state} on {total - len(failed)} of {total} replicas"
+    return WaitError(504, f"{message}: {'; '.join(sentences)}", replicas=total, unconfirmed=rows)
 
 
 class Others:
+    """Asks again until each replica has confirmed, has refused for good, or has gone."""
+
     def __init__(self, sidecar: Sidecar) -> None:
         self._finder = Finder(sidecar)
         self._connections = asyncio.Semaphore(_MOST_CONNECTIONS)

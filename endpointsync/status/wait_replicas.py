@@ -10,20 +10,20 @@ import time
 from typing import NamedTuple
 
 from endpointsync.cluster.own_pod import Pod
-from endpointsync.compute.objects import UNKNOWN_POD, Endpoint, Kind, Slice, State
+from endpointsync.compute.objects import NO_NAME, UNKNOWN_POD, Endpoint, Kind, Slice, State
 from endpointsync.config.local import Address
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.status.wait_backend import pack
 from endpointsync.status.wait_query import WaitError
 
-MOST_REPLICAS = 256
+_MOST_REPLICAS = 256
 _SERVING = (State.READY, State.DRAINING)
 _REUSE_SECONDS = 1  # finding a namespace's Services means walking those of the whole cluster
 
 
 class Replicas(NamedTuple):
-    others: list[Address]  # those that Kubernetes sends traffic to, in order
+    others: dict[Address, str]  # those that Kubernetes sends traffic to, with their names
     not_serving: int  # the rest, which are not asked
 
 
@@ -47,7 +47,26 @@ def _targets(services: list[list[Slice]], pod: Pod, port: int) -> list[tuple[Sli
     return to_health_port or to_other_ports
 
 
+def _others(targets: list[tuple[Slice, int]], pod: Pod, own: Address) -> Replicas:
+    """A pod with two addresses counts once, with the one in the family that we listen in."""
+    pods: dict[int | str, tuple[Endpoint, str, int]] = {}
+    for each, port in targets:
+        for endpoint, name, _ in each.named():
+            key = endpoint.pod or endpoint.address
+            in_our_family = (":" in endpoint.address) == (":" in own.host)
+            if not _is_us(endpoint, pod) and (key not in pods or in_our_family):
+                pods[key] = endpoint, name, port
+    serving = [each for each in pods.values() if each[0].state in _SERVING]
+    others = {}
+    for number, (endpoint, name, port) in enumerate(serving, start=2):  # we are the first
+        host = str(ipaddress.ip_address(pack(endpoint.address)))
+        others[Address(host, port)] = f"replica {number}" if name == NO_NAME else name
+    return Replicas(others, len(pods) - len(serving))
+
+
 class Finder:
+    """Reads the replicas from the slices in the cache."""
+
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
         self._services: list[str] = []  # those in our namespace
@@ -69,19 +88,10 @@ class Finder:
             raise WaitError(503, f"the replicas are not known: {missing}")
         if not all(each.readable for each, _ in targets):
             raise WaitError(503, "the replicas are not known: a slice of theirs cannot be read")
-
-        found = [(e, port) for each, port in targets for e in each.endpoints if not _is_us(e, pod)]
-        # A pod with two addresses is asked once, in the family that we listen in.
-        found.sort(key=lambda each: (":" in each[0].address) == (":" in own.host))
-        pods = {e.pod or pack(e.address): (e, port) for e, port in found}
-        others = sorted(
-            Address(str(ipaddress.ip_address(pack(endpoint.address))), port)
-            for endpoint, port in pods.values()
-            if endpoint.state in _SERVING
-        )
-        if len(others) >= MOST_REPLICAS:
-            raise WaitError(503, f"there are more than {MOST_REPLICAS} replicas")
-        return Replicas(others, len(pods) - len(others))
+        replicas = _others(targets, pod, own)
+        if len(replicas.others) >= _MOST_REPLICAS:
+            raise WaitError(503, f"there are more than {_MOST_REPLICAS} replicas")
+        return replicas
 
     def _services_in(self, namespace: str, engine: Engine) -> list[str]:
         if time.monotonic() > self._listed_at + _REUSE_SECONDS:

@@ -141,7 +141,11 @@ def test_the_shipped_hook_waits_for_every_replica_of_the_shipped_service(lab):
         app.set([endpoint(A, DRAINING), B])
         assert call(first, A).status == 200
         told = call(first, A, "replicas=all&timeout=0")
-        assert told.status == 504 and "on 1 of 2 replicas" in told.text and SECOND not in told.text
+        assert (
+            told.status == 504
+            and "on 1 of 2 replicas: second has not" in told.text
+            and SECOND not in told.text
+        )
         assert A in far.served(app.host)
 
         hook = pool.submit(run_hook, first, A)
@@ -149,11 +153,17 @@ def test_the_shipped_hook_waits_for_every_replica_of_the_shipped_service(lab):
         answer, sleeps = hook.result()
         assert (answer["replicas"], answer["remaining_traffic"]) == (2, ["last-resort"])
         assert sleeps == ["2"]
+        assert first.command("wait", A, "out", "--replicas", "all").stdout.splitlines() == [
+            f"{A} is out of every backend on all 2 replicas",
+            "It may still get last-resort traffic.",
+        ]
         assert near.served(app.host) == far.served(app.host) == {B}
 
         second.stop()
         local = first.get(f"/wait?address={A}&replicas=all&timeout=0")
-        assert local.status == 504 and f"{SECOND}:{second.port} does not answer" in local.text
+        assert local.status == 504 and f"second does not answer ({SECOND}:" in local.text
+        command = first.command("wait", A, "out", "--replicas", "all", "--timeout", "0")
+        assert command.returncode == 1 and "second does not answer" in command.stderr
         assert run_hook(second, A) == (None, ["10", "2"])
         lab.cluster.delete("Pod", NAMESPACE, "second")
         assert call(first, A, "replicas=all").json["replicas"] == 1

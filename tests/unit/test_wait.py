@@ -465,7 +465,7 @@ async def test_a_replica_that_does_not_confirm_is_named(rig, fleet, reply, probl
     assert (told["status"], told["seconds"]) == (504, pytest.approx(seconds))
     assert "out on 2 of 3 replicas: replica 3 " in told["error"] and problem in told["error"]
     assert THIRD not in str(told) and "secret" not in str(told)
-    assert [each["replica"] for each in local["unconfirmed"]] == [f"{THIRD}:10271"]
+    assert [each["at"] for each in local["unconfirmed"]] == [f"{THIRD}:10271"]
     assert fleet.asked.count(f"{SECOND}:10271") == 2
 
 
