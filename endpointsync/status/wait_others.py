@@ -1,6 +1,7 @@
 """Waiting on the other replicas. Each is asked about itself alone, so no call goes further."""
 
 import asyncio
+import os
 import time
 from typing import NamedTuple
 
@@ -122,6 +123,9 @@ class Others:
             async with asyncio.timeout(longest), self._connections:
                 parameters["timeout"] = f"{max(0, deadline - time.monotonic()):.3f}"
                 status, body = await _get(replica, parameters)
-        except (OSError, aiohttp.ClientError) as error:
-            return Answer("does not answer", str(error) or "timed out", is_final=False)
+        except OSError as error:
+            detail = os.strerror(error.errno) if error.errno else "timed out"
+            return Answer("does not answer", detail, is_final=False)
+        except aiohttp.ClientError as error:
+            return Answer("does not answer", type(error).__name__, is_final=False)
         return _understand(query, status, body)

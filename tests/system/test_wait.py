@@ -1,5 +1,6 @@
 """/wait and its command, against real nginx. unit/test_wait.py has the deadlines and rare cases."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -10,7 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
+from aiohttp import test_utils
+from aiohttp import web as server
 
+from endpointsync.config.local import Address
+from endpointsync.status import wait_others
 from tests.lab import CHART, ROOT, TOOLS, web
 from tests.lab.apps import DRAINING, A, B, C, D, endpoint
 from tests.lab.cluster import path
@@ -183,6 +188,22 @@ def run_hook(sidecar, pod):
     )
     answer, *sleeps = output.split("\n")
     return json.loads(answer or "null"), sleeps
+
+
+def test_a_replicas_answer_is_cut_short_and_leads_nowhere_else(monkeypatch):
+    targets = []
+
+    async def redirect(request):
+        targets.append(request.raw_path)
+        return server.Response(status=302, headers={"Location": "/elsewhere"}, body=b"x" * 10**6)
+
+    async def ask():
+        async with test_utils.RawTestServer(redirect) as replica:
+            monkeypatch.setenv("http_proxy", str(replica.make_url("")))  # it would see a whole URL
+            return await wait_others._get(Address(replica.host, replica.port), {"backend": "a&b=c"})
+
+    status, body = asyncio.run(ask())
+    assert (status, len(body), targets) == (302, 16 * 1024, ["/wait?backend=a%26b%3Dc"])
 
 
 def test_the_manifests_are_accepted_and_fit_together(lab):
