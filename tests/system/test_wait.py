@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
-from aiohttp import test_utils
 from aiohttp import web as server
 
 from endpointsync.config.local import Address
@@ -198,9 +197,11 @@ def test_a_replicas_answer_is_cut_short_and_leads_nowhere_else(monkeypatch):
         return server.Response(status=302, headers={"Location": "/elsewhere"}, body=b"x" * 10**6)
 
     async def ask():
-        async with test_utils.RawTestServer(redirect) as replica:
-            monkeypatch.setenv("http_proxy", str(replica.make_url("")))  # it would see a whole URL
-            return await wait_others._get(Address(replica.host, replica.port), {"backend": "a&b=c"})
+        loop = asyncio.get_running_loop()
+        async with await loop.create_server(server.Server(redirect), "127.0.0.1", 0) as listener:
+            replica = Address(*listener.sockets[0].getsockname())
+            monkeypatch.setenv("http_proxy", f"http://{replica}")  # it would see a whole URL
+            return await wait_others._get(replica, {"backend": "a&b=c"})
 
     status, body = asyncio.run(ask())
     assert (status, len(body), targets) == (302, 16 * 1024, ["/wait?backend=a%26b%3Dc"])
