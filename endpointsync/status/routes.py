@@ -14,7 +14,7 @@ from endpointsync.status import backends, cluster_checks, health, past, report, 
 from endpointsync.status.answers import as_json, is_local, unknown
 from endpointsync.status.explain import explain
 from endpointsync.status.gauges import Gauges
-from endpointsync.status.wait import Waits
+from endpointsync.status.waiting.route import Waits
 from endpointsync.support import logs, metrics
 
 _OPEN_ROUTES = frozenset({"/livez", "/healthz", "/metrics", "/wait"})

@@ -63,7 +63,8 @@ def test_the_last_resort_ends_when_the_controller_drops_the_pod(lab, ingress, si
     app.set([endpoint(A, DRAINING), endpoint(B, UNREADY)])
     falls_back_on(sidecar, app, A)
     assert ingress.served(app.host) == {A}
-    assert sidecar.get(f"/wait?backend={app.backend}&address={A}&state=out&timeout=0").status == 504
+    answer = sidecar.get(f"/wait?backend={app.backend}&address={A}&state=out").json
+    assert answer["remaining_traffic"] == ["last-resort"]
     with sidecar.process.frozen():  # so it is Lua that must notice
         ingress.sync()
         assert ingress.served(app.host) == {503}

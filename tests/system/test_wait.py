@@ -14,7 +14,7 @@ import yaml
 from aiohttp import web as server
 
 from endpointsync.config.local import Address
-from endpointsync.status import wait_others
+from endpointsync.status.waiting import others
 from tests.lab import CHART, ROOT, TOOLS, web
 from tests.lab.apps import DRAINING, A, B, C, D, endpoint
 from tests.lab.cluster import path
@@ -201,7 +201,7 @@ def test_a_replicas_answer_is_cut_short_and_leads_nowhere_else(monkeypatch):
         async with await loop.create_server(server.Server(redirect), "127.0.0.1", 0) as listener:
             replica = Address(*listener.sockets[0].getsockname())
             monkeypatch.setenv("http_proxy", f"http://{replica}")  # it would see a whole URL
-            return await wait_others._get(replica, {"backend": "a&b=c"})
+            return await others._get(replica, {"backend": "a&b=c"})
 
     status, body = asyncio.run(ask())
     assert (status, len(body), targets) == (302, 16 * 1024, ["/wait?backend=a%26b%3Dc"])

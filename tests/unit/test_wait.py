@@ -16,10 +16,13 @@ from endpointsync.config.live import is_paused, pause_file
 from endpointsync.config.settings import Settings
 from endpointsync.dataplane.nginx import NginxError
 from endpointsync.runtime import engine
-from endpointsync.status import wait_backend, wait_lookout, wait_others, wait_query
-from endpointsync.status.wait import Waits
-from endpointsync.status.wait_here import NoSuchBackend
-from endpointsync.status.wait_query import WaitError
+from endpointsync.status.waiting import backend as wait_backend
+from endpointsync.status.waiting import lookout as wait_lookout
+from endpointsync.status.waiting import others as wait_others
+from endpointsync.status.waiting import query as wait_query
+from endpointsync.status.waiting.here import NoSuchBackend
+from endpointsync.status.waiting.query import WaitError
+from endpointsync.status.waiting.route import Waits
 from tests.lab.apps import DRAINING, STOPPING, UNREADY, A, B, C, D, address, endpoint, slice_body
 from tests.unit import fakes
 from tests.unit.clock import running

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from endpointsync.dataplane.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.status.answers import plane_of
-from endpointsync.status.wait_backend import Finding, Use, examine, pack
+from endpointsync.status.waiting.backend import Finding, Use, examine, pack
 from endpointsync.support.timing import Alarm, paced
 
 _NO_ENGINE_SECONDS = 0.25  # between looks while there is no running plane to wake us

@@ -5,11 +5,10 @@ import time
 from aiohttp import web
 
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.status import wait_query
 from endpointsync.status.answers import as_json, is_local, unknown
-from endpointsync.status.wait_here import Here, NoSuchBackend
-from endpointsync.status.wait_others import Others
-from endpointsync.status.wait_query import Query, WaitError
+from endpointsync.status.waiting.here import Here, NoSuchBackend
+from endpointsync.status.waiting.others import Others
+from endpointsync.status.waiting.query import Query, WaitError, parse
 
 _MOST_WAITERS = 256
 
@@ -23,7 +22,7 @@ class Waits:
 
     async def handle(self, request: web.Request) -> web.Response:
         try:
-            query = wait_query.parse(request.query, request.remote or "")
+            query = parse(request.query, request.remote or "")
             return as_json(await self.wait(query, is_local(request)))
         except WaitError as error:
             return as_json({"error": str(error), **error.fields}, error.status)

@@ -14,8 +14,8 @@ from endpointsync.compute.objects import NO_NAME, UNKNOWN_POD, Endpoint, Kind, S
 from endpointsync.config.local import Address
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.status.wait_backend import pack
-from endpointsync.status.wait_query import WaitError
+from endpointsync.status.waiting.backend import pack
+from endpointsync.status.waiting.query import WaitError
 
 _MOST_REPLICAS = 256
 _SERVING = (State.READY, State.DRAINING)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.runtime.supervise import supervise
-from endpointsync.status.wait_backend import Position
-from endpointsync.status.wait_lookout import Lookout, Seen, Waiter
-from endpointsync.status.wait_query import Query, WaitError
+from endpointsync.status.waiting.backend import Position
+from endpointsync.status.waiting.lookout import Lookout, Seen, Waiter
+from endpointsync.status.waiting.query import Query, WaitError
 
 _FIRST_LOOK_SECONDS = 3  # even a caller with a timeout of 0 waits for one round
 _OBSTACLES = {

@@ -10,8 +10,8 @@ import orjson
 
 from endpointsync.config.local import Address
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.status.wait_query import Query, WaitError
-from endpointsync.status.wait_replicas import Finder, Replicas
+from endpointsync.status.waiting.query import Query, WaitError
+from endpointsync.status.waiting.replicas import Finder, Replicas
 from endpointsync.support import logs
 
 _MOST_CONNECTIONS = 512  # for all callers together; the rest queue
