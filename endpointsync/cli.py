@@ -46,6 +46,8 @@ def _execute(module: str, command: str, arguments: dict[str, Any]) -> int:
 def main() -> int:
     # The kernel drops a signal to a container's first process until that has a handler.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
+    # It keeps one that is blocked, so the image blocks it until here.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     if sys.argv[1:2] == ["fleet"]:  # it has its own arguments, and no settings
         return int(importlib.import_module("endpointsync.commands.fleet").main(sys.argv[2:]))
     arguments = vars(make_parser().parse_args())

@@ -52,12 +52,13 @@ async def _consequences(settings: Local, verb: str) -> list[str]:
 
 async def _after_the_pause(settings: Local) -> list[str]:
     try:
-        mode = (await ask(settings, "status", _ASK_SECONDS))["mode"]
+        status = await ask(settings, "status", _ASK_SECONDS)
     except CommandError as error:
         return [f"How many backends fell back to old lists is not known: {error}"]
-    if mode != "enforce":
-        return [f"No traffic has changed: the mode is {mode}."]
-    return await _consequences(settings, "fell")
+    if status["mode"] != "enforce":
+        return [f"No traffic has changed: the mode is {status['mode']}."]
+    ejections = ["Every ejection has ended."] if status["eject"] else []
+    return await _consequences(settings, "fell") + ejections
 
 
 async def _dry_run(settings: Local) -> list[str]:
@@ -65,7 +66,10 @@ async def _dry_run(settings: Local) -> list[str]:
     if status["mode"] != "enforce" or status["paused"]:
         why = "it is paused" if status["paused"] else f"the mode is {status['mode']}"
         return [f"A pause would change no traffic: {why}."]
-    return ["Nothing was changed.", *await _consequences(settings, "would fall")]
+    lines = ["Nothing was changed.", *await _consequences(settings, "would fall")]
+    if ejected := sum(len(plane["ejected"]) for plane in status["planes"].values()):
+        lines.append(f"{text.count(ejected, 'ejected pod')} would get requests again.")
+    return lines
 
 
 def pause(settings: Local, dry_run: bool = False) -> int:

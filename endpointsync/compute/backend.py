@@ -80,12 +80,16 @@ class Backend:
     @property
     def sighting(self) -> Sighting:
         listed = self._lists.peers if self._lists else None
+        if self.entry and self.reason in IN_TRANSITION:
+            listed = self.entry.peers
         return Sighting(listed, self.entry.ejected if self.entry else "", self.reason, self._slices)
 
     def stock_digest(self, store: Store, rules: Rules) -> int | None:
         """Of the list that the controller should have, if we know it."""
         if not (self.entry and self.history.steps):
             return None
+        if self.reason in IN_TRANSITION:
+            return peers.digest("")  # the controller keeps no list
         if (stock := rules.as_stock()) is not rules:
             slices = tuple(each for each in self._slices if resolve.counts(each, stock))
             answer = self._resolve(self.entry.service, slices, store, stock)

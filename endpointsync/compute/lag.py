@@ -7,7 +7,7 @@ Invariants:
 
 from typing import NamedTuple
 
-MOST_AWAITED = 1024  # for one backend
+MOST_AWAITED, MOST_IN_ALL = 1024, 30_000  # past the second, each backend keeps only two
 
 
 class _Awaited(NamedTuple):
@@ -23,6 +23,7 @@ def _changes(awaited: list[_Awaited]) -> list[float]:
 class Lag:
     def __init__(self) -> None:
         self._awaited: dict[str, list[_Awaited]] = {}
+        self._count = 0
 
     @property
     def behind(self) -> dict[str, float]:
@@ -41,17 +42,23 @@ class Lag:
         awaited = self._awaited.setdefault(name, [])
         if is_change or not awaited or awaited[-1].digest != digest:
             awaited.append(_Awaited(now, digest, is_change))
-        # The oldest stays, because it says how far behind the controller is.
-        return _changes([awaited.pop(1)]) if len(awaited) > MOST_AWAITED else []
+            self._count += 1
+        if len(awaited) <= (MOST_AWAITED if self._count <= MOST_IN_ALL else 2):
+            return []
+        self._count -= 1
+        return _changes([awaited.pop(1)])  # the oldest says how far behind the controller is
 
     def posted(self, name: str, digest: int | None) -> list[float]:
-        """Returns the changes up to the first that has given this list."""
-        awaited = self._awaited.get(name, [])
-        count = next((i + 1 for i, each in enumerate(awaited) if each.digest == digest), 0)
-        if count == len(awaited):
+        """Returns the changes up to the first that has given this list, or all if the last has."""
+        awaited = self._awaited.get(name)
+        if not awaited or awaited[-1].digest == digest:
             return self.end(name)
+        count = next((i + 1 for i, each in enumerate(awaited) if each.digest == digest), 0)
         self._awaited[name] = awaited[count:]
+        self._count -= count
         return _changes(awaited[:count])
 
     def end(self, name: str) -> list[float]:
-        return _changes(self._awaited.pop(name, []))
+        awaited = self._awaited.pop(name, [])
+        self._count -= len(awaited)
+        return _changes(awaited)

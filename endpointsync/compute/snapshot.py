@@ -8,7 +8,7 @@ Times are arguments: there is no clock here.
 """
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from endpointsync.compute.backend import Backend, Sight, split_name
@@ -59,6 +59,10 @@ class Snapshot:
     def entry(self, name: str) -> Entry | None:
         backend = self.backends.get(name)
         return backend.entry if backend else None
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self._names
 
     def standing(self, wanted: Standing) -> list[Backend]:
         return [each for each in self.contested.values() if each.history.standing is wanted]

@@ -9,7 +9,7 @@ from endpointsync.compute.reasons import Reason
 class Sighting(NamedTuple):
     """A backend at one moment."""
 
-    listed: str | None = None  # the last list that its objects gave, if we follow them
+    listed: str | None = None  # the list that its objects give, or the kept one, if we follow them
     ejected: str = ""
     reason: Reason | None = None
     slices: tuple[Slice, ...] = ()

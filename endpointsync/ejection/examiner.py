@@ -20,6 +20,7 @@ _WITNESSES = 4  # from the suspect's backend, and as many from others
 # A case keeps its place while it rests, and that bounds the rate of connects.
 _REST_SECONDS = 0.5
 _DOUBT_SECONDS = 2
+_GIVE_WAY_SECONDS = 0.001
 _REMEMBERED = 4096
 
 
@@ -36,6 +37,7 @@ class Examiner:
         self._recovery = recovery
         self._cases: dict[str, _Case] = {}
         self._opened = asyncio.Queue[str]()
+        self._ejecting = asyncio.Lock()
         self._found_alive: set[str] = set()
 
     def concerns_us(self, report: Report) -> bool:
@@ -87,7 +89,9 @@ class Examiner:
                 witnessed = await self._has_witnesses(report, first)
                 answer = await probe.insist() if witnessed else Answer.UNKNOWN
         if answer in DEAD:
-            self._eject(report, answer)
+            async with self._ejecting:  # each looks at all backends, and a node's pods die together
+                self._eject(report, answer)
+                await asyncio.sleep(_GIVE_WAY_SECONDS)
         elif first in DEAD:
             await asyncio.sleep(_DOUBT_SECONDS)
         else:
@@ -101,8 +105,10 @@ class Examiner:
         siblings = self._draw(report.backend, _WITNESSES, report.peer)
         strangers: list[str] = []
         if answer is not Answer.REFUSED:  # a refusal has come through the network
-            names = list(self._snapshot.backends.keys() - {report.backend})
-            for name in random.sample(names, min(len(names), 4 * _WITNESSES)):
+            names = self._snapshot.names
+            for name in set(random.sample(names, min(len(names), 4 * _WITNESSES))) - {
+                report.backend
+            }:
                 strangers += self._draw(name, 1, report.peer, *siblings, *strangers)
         if siblings and await others_are_alive(siblings, strangers[:_WITNESSES]):
             return True

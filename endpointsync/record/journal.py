@@ -12,6 +12,7 @@ from endpointsync.record.change import Change
 
 MOST_BYTES = 3 << 20
 _QUIET_SECONDS = 86400
+_LEAST_SHARE = 2048  # a few changes; if there is less for each Service, whole ones go
 _CHANGE_BYTES, _SERVICE_BYTES = 300, 300  # what Python takes for each, besides the texts
 
 
@@ -29,7 +30,7 @@ class _Service:
 
     def shrink(self, most: int) -> None:
         count = 0
-        while self.size > most and count < len(self.changes):
+        while self.size > most and count < len(self.changes) - 1:  # the newest stays
             self.size -= _size(self.changes[count])
             self.cut_at = self.changes[count].at
             count += 1
@@ -39,6 +40,7 @@ class _Service:
 class Journal:
     def __init__(self, began: float, most_bytes: int = MOST_BYTES) -> None:
         self.complete_since = began  # for each Service that `cuts` does not name
+        self._watched_since = began
         self._most_bytes = most_bytes
         self._size = 0
         self._services = collections.OrderedDict[str, _Service]()  # the longest unchanged first
@@ -78,30 +80,37 @@ class Journal:
         cut_at = {key: kept.cut_at for key, kept in self._services.items()}
         return {key: at for key, at in cut_at.items() if at is not None and at >= since}
 
-    @staticmethod
-    def _empty_for(kept: _Service, change: Change) -> float | None:
+    def interrupt(self, now: float) -> None:
+        """Nothing was seen for a while, until now."""
+        self._watched_since = now
+
+    def _empty_for(self, kept: _Service, change: Change) -> float | None:
         emptied_at = None
         for earlier in reversed(kept.changes):
-            if earlier.backend == change.backend and earlier.size:
-                break
-            if earlier.backend == change.backend and earlier.size == 0:
+            if earlier.backend == change.backend:
+                if earlier.size != 0 or earlier.at < self._watched_since:
+                    break
                 emptied_at = earlier.at
         return None if emptied_at is None else change.at - emptied_at
 
     def _make_room(self, now: float) -> None:
         """Frees a tenth, so that this is rare."""
         goal = self._most_bytes * 9 // 10
-        while self._services:
-            kept = next(iter(self._services.values()))
-            is_old = not kept.changes or now - kept.changes[-1].at > _QUIET_SECONDS
-            if not is_old and len(self._services) * 2048 <= goal:  # a few changes for each
-                break
-            self._services.popitem(last=False)
-            if kept.changes:
-                self.complete_since = max(self.complete_since, kept.changes[-1].at)
+        while self._services and now - self._quietest().changes[-1].at > _QUIET_SECONDS:
+            self._forget_quietest()
         ordered = sorted(self._services.values(), key=lambda kept: kept.size)
         left = goal
         for index, kept in enumerate(ordered):
-            kept.shrink(left // (len(ordered) - index))
+            kept.shrink(max(left // (len(ordered) - index), _LEAST_SHARE))
             left -= kept.size
         self._size = goal - left
+        while self._size > goal:
+            self._forget_quietest()
+
+    def _quietest(self) -> _Service:
+        return next(iter(self._services.values()))
+
+    def _forget_quietest(self) -> None:
+        _, kept = self._services.popitem(last=False)
+        self._size -= kept.size
+        self.complete_since = max(self.complete_since, kept.changes[-1].at)

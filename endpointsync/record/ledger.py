@@ -4,18 +4,21 @@ Times are arguments: there is no clock here.
 """
 
 import collections
+import heapq
 import math
-from dataclasses import astuple, dataclass, field
+import operator
+from dataclasses import dataclass, field
 
 _TIERS = ((1, 120), (60, 120), (3600, 168))  # the seconds in a period, and how many are kept
 MOST_SERVICES = 30  # that a minute or an hour remembers
 _STEP = 1.04  # from one class of lags to the next
 _SHORTEST = 0.001
+_RANK = operator.attrgetter("failed", "sent", "spared", "worst_lag", "changes")
 
 
 @dataclass(slots=True)
 class Sums:
-    """The order of the fields is that of how much they matter."""
+    """Requests to removed pods, and changes."""
 
     failed: int = 0
     sent: int = 0
@@ -48,8 +51,7 @@ class Period:
             self.services.setdefault(service, Sums()).add(sums)
 
     def most_affected(self, count: int) -> dict[str, Sums]:
-        ranked = sorted(self.services.items(), key=lambda item: astuple(item[1]), reverse=True)
-        return dict(ranked[:count])
+        return dict(heapq.nlargest(count, self.services.items(), key=lambda item: _RANK(item[1])))
 
     def lag(self, share: float) -> float | None:
         """The lag that this share of the samples does not exceed, within 2%."""

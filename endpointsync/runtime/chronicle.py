@@ -18,6 +18,13 @@ from endpointsync.support.timing import Alarm, clock_time, paced
 
 _BATCH_SECONDS = 0.1
 _LOGGED_PODS = 20
+_MOST_UNWRITTEN_BYTES = 4 << 20  # in a burst, the writing cannot wait
+
+
+def _size(happening: Happening) -> int:
+    """Roughly what it keeps alive: an old list, and the slice that has been replaced."""
+    before = happening.before if isinstance(happening, Step) else None
+    return 1000 + 4 * len((before and before.listed) or "")
 
 
 class Chronicle:
@@ -27,11 +34,15 @@ class Chronicle:
         self.ledger = Ledger(now)
         self.spans = Spans()
         self._unwritten = collections.deque[Happening]()
+        self._unwritten_bytes = 0
         self._allowance = Allowance()
         self._alarm = Alarm()
 
     def take(self, happening: Happening) -> None:
         self._unwritten.append(happening)
+        self._unwritten_bytes += _size(happening)
+        while self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
+            self._write_next()
         self._alarm.set()
 
     def count(self, service: str, sums: Sums) -> None:
@@ -56,11 +67,15 @@ class Chronicle:
         async for _ in paced(range(len(self._unwritten))):
             if not self._unwritten:
                 return  # another caller has helped
-            happening = self._unwritten.popleft()
-            if isinstance(happening, Step):
-                self._write_step(happening)
-            else:
-                self._write_reached(happening)
+            self._write_next()
+
+    def _write_next(self) -> None:
+        happening = self._unwritten.popleft()
+        self._unwritten_bytes -= _size(happening)
+        if isinstance(happening, Step):
+            self._write_step(happening)
+        else:
+            self._write_reached(happening)
 
     def _write_step(self, step: Step) -> None:
         change, service = describe(step), step.service or step.backend

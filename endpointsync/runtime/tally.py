@@ -10,7 +10,6 @@ import itertools
 import time
 from collections.abc import Callable
 
-from endpointsync.compute.reasons import IN_TRANSITION
 from endpointsync.compute.steps import Happening, Step
 from endpointsync.dataplane.nginx import NginxError
 from endpointsync.dataplane.plane import Plane
@@ -42,8 +41,7 @@ class Tallier:
             return
         before = step.before.listed if step.before else None
         if before is not None and step.after.listed is None:
-            if step.after.reason not in IN_TRANSITION:
-                self._marking = ""  # we would not see its pods come back, so we start afresh
+            self._unsent[step.backend] = time.time()  # we would not see its pods come back
         else:
             came, went = moved(before, step.after.listed)
             self._unsent |= {f"{step.backend} {peer}": None for peer in came}

@@ -71,16 +71,19 @@ local function chosen_record(ctx)
   return chosen and chosen.endpointsync_record
 end
 
+-- The balancer of this request's primary backend, if that has a pod.
+local function serving_primary()
+  local primary = refresh_route()
+  return primary and not (primary.closed or primary.definition.noServer) and primary.balancer
+end
+
 local function choose_retry(record)
-  local peer = retry.choose(record)
+  local peer = retry.choose(record, serving_primary)
   if peer ~= retry.PRIMARY then
     return peer
   end
-  local primary = refresh_route()
-  if primary and primary.balancer and not primary.definition.noServer then
-    ngx.ctx.balancer = primary.balancer
-    ngx.var.proxy_alternative_upstream_name = ""
-  end
+  ngx.ctx.balancer = serving_primary() or ngx.ctx.balancer
+  ngx.var.proxy_alternative_upstream_name = ""
 end
 
 local function merge_before_picks(balancer)
@@ -92,12 +95,16 @@ local function merge_before_picks(balancer)
     local record = refresh_route()
     if record and record.ahead then
       store.count("rescued")
-      tally.spared(record.name, record.ahead)
     end
     stock_rewrite()
-    if record and record.closed and chosen_record(ngx.ctx) == record then
+    if record and type(record.definition.alternativeBackends) == "table" then
+      record = chosen_record(ngx.ctx)
+    end
+    if record and record.closed then
       ngx.status = ngx.HTTP_SERVICE_UNAVAILABLE
       return ngx.exit(ngx.status)
+    elseif record and record.ahead then
+      tally.spared(record.name, record.ahead)
     end
   end
   function balancer.balance()

@@ -42,11 +42,16 @@ local function refuse()
   return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE)
 end
 
+local function never()
+  return false
+end
+
 local function build(record, endpoints, draining)
   local balancer = host.build(record.definition, endpoints)
   if balancer and record.touched then
     sticky.avoid(balancer, draining)
     balancer.balance = record.closed and refuse or nil -- nil gives it its own method back
+    balancer.is_affinitized = record.closed and never or nil -- or a cookie bars the canary
     balancer.endpointsync_record = record
   end
   record.balancer = balancer

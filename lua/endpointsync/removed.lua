@@ -2,6 +2,7 @@
 --
 -- Under a lease, those pods are the last resort and the draining ones, and the record knows them.
 -- In shadow mode the sidecar marks them in a dict of their own: "backend peer" gives the time.
+-- "backend" alone gives the time at which it lost track, and after which earlier marks are void.
 local cjson = require("cjson.safe")
 local faults = require("cjson.endpointsync.faults")
 local tally = require("cjson.endpointsync.tally")
@@ -18,7 +19,11 @@ local _M = {}
 
 local function was_marked(backend, peer)
   local at = marks:get(backend .. " " .. peer)
-  return at and at <= ngx.req.start_time() + 0.001 -- which nginx rounds down
+  if not at then
+    return false
+  end
+  local began, void_at = ngx.req.start_time() + 0.001, marks:get(backend) or 0 -- it rounds down
+  return at <= began and not (at <= void_at and void_at <= began)
 end
 
 local function count(backend, tried, status, leftovers)
@@ -99,10 +104,12 @@ function _M.mark(body)
     marks:flush_all()
   end
   for key, at in pairs(message.marks) do
-    if type(at) == "number" then
+    if type(at) ~= "number" then
+      marks:delete(key)
+    elseif tostring(key):find(" ", 1, true) then
       marks:add(key, at)
     else
-      marks:delete(key)
+      marks:set(key, at)
     end
   end
   marks:set("shadow", message.shadow == true, SHADOW_SECONDS)

@@ -86,7 +86,7 @@ local function failures(record)
   return tried, lately
 end
 
-local function choose(record)
+local function choose(record, primary_serves)
   record.groups = record.groups or groups_of(record)
   local groups, try, only_early = record.groups, 1, true
   local tried, lately = failures(record)
@@ -100,7 +100,7 @@ local function choose(record)
   end
   local last_try = try >= LAST_TRY
   if only_early and record.definition.noServer and #groups.settled + #groups.last_resort == 0
-    and (last_try or not other(groups.early, tried)) then
+    and (last_try or not other(groups.early, tried)) and primary_serves() then
     return _M.PRIMARY
   end
   local order = last_try and only_early and ORDER_AT_LAST or ORDER
@@ -115,12 +115,12 @@ local function choose(record)
 end
 
 -- The peer for this try, PRIMARY for a canary that stock would not have used, or nil to leave the
--- choice to the host. Never raises.
-function _M.choose(record)
+-- choice to the host. `primary_serves` is called only for a canary. Never raises.
+function _M.choose(record, primary_serves)
   if not (Record.is_held(record) and upstream.get_last_failure()) then
     return nil
   end
-  local ok, peer = pcall(choose, record)
+  local ok, peer = pcall(choose, record, primary_serves)
   if ok then
     return peer
   end

@@ -12,10 +12,10 @@ from tests.lab.process import children, send, until
 AS_PROCESS_1 = ("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child")
 
 
-def launch(prelude, tmp_path):
+def launch(prelude, tmp_path, *starter):
     code = f"{prelude}\nimport endpointsync.__main__"
     env = os.environ | {"ENDPOINTSYNC_LUA_DIR": str(tmp_path)}
-    command = [*AS_PROCESS_1, sys.executable, "-c", code, "run"]
+    command = [*AS_PROCESS_1, *starter, sys.executable, "-c", code, "run"]
     return subprocess.Popen(command, env=env, cwd=ROOT, stderr=subprocess.PIPE, text=True)
 
 
@@ -43,3 +43,13 @@ def test_a_broken_image_exits_with_its_error(tmp_path):
     with launch("import sys; sys.modules['aiohttp'] = None", tmp_path) as process:
         assert process.wait(60) == 1
         assert "ModuleNotFoundError" in process.stderr.read()
+
+
+def test_sigterm_before_the_program_has_loaded_is_kept_if_it_is_blocked(tmp_path):
+    """The image's `endpointsync` starts the interpreter so."""
+    early = "import os; os.kill(1, 15)"
+    with launch(early, tmp_path, "env", "--block-signal=TERM") as process:
+        try:
+            assert process.wait(30) == 143
+        finally:
+            process.kill()

@@ -128,3 +128,36 @@ def test_what_was_not_counted_is_not_reported_as_zero(lab, sidecar, start, tmp_p
     for since in ("yesterday", "15", "-1h"):
         refused = sidecar.command("report", f"--since={since}")
         assert refused.returncode == 1 and "such as 90s" in refused.stderr
+
+
+def test_requests_that_a_canary_takes_are_not_its_primarys(lab, ingress, sidecar, start):
+    main = lab.app("main", [A, B])
+    canary = lab.app("next", [C, D], {"canary": "true", "canary-weight": 100}, host=main.host)
+    start()
+    main.set([A])
+    canary.set([C])
+    sidecar.acknowledged(canary.backend, C)
+    send(ingress, main, 20)
+    until(lambda: report(sidecar)["estimated_requests_spared"] >= 10)
+    spared = {e["service"]: e["estimated_requests_spared"] for e in report(sidecar)["services"]}
+    assert spared == {"shop/next": 10, "shop/main": 0}
+
+
+def test_marks_end_only_for_the_backend_that_we_stop_following(
+    lab, ingress, sidecar, start, tmp_path
+):
+    web, bank = lab.app("web", [A]), lab.app("web", [C], namespace="bank")
+    project(tmp_path, {"ENDPOINTSYNC_MODE": "shadow"})
+    start(config_dir=tmp_path)
+    web.set([B])
+    bank.set([D])
+    await_marks(ingress, sidecar, bank)
+    finish = lab.pods.hold(lambda path: ingress.get(web.host, path))
+    project(tmp_path, {"ENDPOINTSYNC_MODE": "shadow", "ENDPOINTSYNC_DENY_NAMESPACES": "bank"})
+    sidecar.reason(bank.backend, "namespace-excluded")
+    report(sidecar)
+    send(ingress, bank, 5)
+    finish()
+    until(lambda: counts(sidecar)[0])
+    ingress.await_poll()
+    assert counts(sidecar)[0] == 1

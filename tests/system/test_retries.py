@@ -7,6 +7,7 @@ from tests.lab.load import Load
 
 HASH = {"upstream-hash-by": "$http_key"}
 SUBSETS = HASH | {"upstream-hash-by-subset": "true", "upstream-hash-by-subset-size": 2}
+CANARY = {"canary": "true", "canary-weight": 100}
 KEYS = range(60)
 
 
@@ -97,3 +98,23 @@ def test_nginx_still_decides_whether_to_retry(lab, ingress, start):
     drop = lab.pods.hold(lambda path: ingress.post_to(app.host, path))
     response = drop()
     assert (response.status, len(response.tried)) == (502, 1)
+
+
+def test_a_sticky_session_of_an_empty_primary_reaches_the_canary(lab, ingress, sidecar, start):
+    main = lab.app("main", [A], {"affinity": "cookie"})
+    lab.app("canary", [C], CANARY | {"canary-by-header": "Try"}, host=main.host)
+    start()
+    cookie = ingress.get(main.host, Try="never").headers["Set-Cookie"].partition(";")[0]
+    main.set([])
+    sidecar.acknowledged(main.backend)
+    assert ingress.served(main.host, Cookie=cookie) == {C}
+
+
+def test_a_retry_stays_with_the_canary_while_its_primary_is_empty(lab, ingress, sidecar, start):
+    main = lab.app("main", [])
+    canary = lab.app("canary", [], CANARY, host=main.host)
+    start()
+    canary.set([A, B, C])
+    sidecar.acknowledged(canary.backend, A, B, C)
+    lab.pods.crash(A, B)
+    assert ingress.served(main.host, 30) == {C}

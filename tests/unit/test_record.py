@@ -124,3 +124,44 @@ async def test_the_log_is_limited_for_each_service_and_counts_what_it_drops(capl
     *lines, last = (record.fields for record in caplog.records)
     assert len(lines) == allowance.MOST_LINES_EACH + 1 and lines[-1]["service"] == "a/quiet"
     assert last == {"count": 7, "most": {"a/busy": 7}}
+
+
+def test_the_lag_of_many_backends_is_bounded_as_a_whole(monkeypatch):
+    monkeypatch.setattr(lag, "MOST_IN_ALL", 100)
+    account, samples = lag.Lag(), 0
+    for number in range(1000):
+        samples += len(account.note(f"b{number % 10}", number, True, number))
+    assert (samples, account.unposted, account.since("b0")) == (900, 100, 0)
+
+
+def test_a_controller_that_still_has_a_deleted_service_is_behind():
+    world, told = narrated_world()
+    world.service("a/web", None)
+    assert list(world.snapshot.narrator.lag.behind) == [NAME]
+    world.pods("a/web", [endpoint(A, {"ready": False})])
+    assert change.pods(change.describe(told[-1]).went)[0].reason == "not ready"
+    world.post(NAME, {})
+    assert (samples(told), world.snapshot.narrator.lag.behind) == (1, {})
+
+
+def test_a_busy_service_spares_many_quiet_ones():
+    kept = journal.Journal(0, 200_000)
+    for number in range(200):
+        kept.add(f"a/s{number}", change.describe(step(f"a/s{number}", 0)))
+    for number in range(2000):
+        kept.add("a/busy", change.describe(step("a/busy", number, at=1)))
+    assert sum(service != "a/busy" for service, _ in kept.since(0)) == 200
+
+
+def test_time_that_nobody_saw_does_not_count_as_empty():
+    kept, empty, full = journal.Journal(0), Sighting(""), Sighting(f"{A}:80")
+    for at, before, after in ((1, full, empty), (2, empty, None), (9, None, full)):
+        kept.add("a/web", change.describe(Step(NAME, "a/web", at, before, after)))
+    assert [each.empty_for for _, each in kept.since(0)] == [None] * 3
+
+
+def test_a_burst_of_large_changes_is_not_held_unwritten():
+    chronicle, listed = Chronicle(), " ".join(f"{address(n)}:80" for n in range(5000))
+    for number in range(40):
+        chronicle.take(Step(NAME, "a/web", number, Sighting(listed), Sighting(f"{listed} {A}:80")))
+    assert len(list(chronicle.journal.since(0))) > 20
