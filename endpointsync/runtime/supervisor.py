@@ -15,7 +15,6 @@ import resource
 import select
 import signal
 import time
-import traceback
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
@@ -29,6 +28,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _HANG_SECONDS = 4
 _LOADING_SECONDS = 120
 _FIRST_DELAY, _LONGEST_DELAY, _SETTLED_SECONDS = 0.05, 30, 60
+_LAST_WORDS_SECONDS = 2
 
 
 class Link(NamedTuple):
@@ -42,6 +42,16 @@ class Link(NamedTuple):
 class _End(NamedTuple):
     cause: str
     status: int  # the exit status, or minus the signal
+
+
+def _log_failure() -> None:
+    """In a worker that is about to exit. The alarm ends it if standard error is blocked."""
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
+    signal.alarm(_LAST_WORDS_SECONDS)
+    from endpointsync.support import logs  # the supervisor has no use for it
+
+    logs.exception("the worker has failed")
+    logs.flush(_LAST_WORDS_SECONDS)
 
 
 class Supervisor:
@@ -99,7 +109,7 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             status = self._work(link)
         except BaseException:
-            traceback.print_exc()
+            _log_failure()
         finally:
             os._exit(status)
 

@@ -4,6 +4,8 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.lab.apps import A, B, address
 from tests.lab.kubelet import project
 from tests.lab.load import Load
@@ -11,6 +13,17 @@ from tests.lab.process import send, until
 from tests.lab.sidecar import account
 
 MIB = 1 << 20
+# Before and after a thread has taken over the writing of the log.
+FATAL_FAULTS = {
+    "loading": "import sys; sys.modules['aiohttp'] = None",
+    "running": "from endpointsync.commands import run; run.Sidecar = None",
+}
+BLOCK_THE_LOG = """
+import fcntl, os
+unread, full = os.pipe()
+os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
+os.dup2(full, 2)
+"""
 
 
 def replace_worker(sidecar, how):
@@ -76,9 +89,27 @@ def test_a_spike_is_refused_before_it_reaches_the_limit(sidecar, start, tmp_path
     fake_container(sidecar, tmp_path, f"import signal; signal.signal(signal.SIGUSR1, {spike})")
     sidecar.env["SPIKED"] = str(tmp_path / "spiked")
     start()
-    replace_worker(sidecar, lambda pid: send(pid, signal.SIGUSR1))
-    assert not (tmp_path / "spiked").exists()
     sidecar.expected_error = "MemoryError"
+    send(sidecar.worker, signal.SIGUSR1)
+    # It ends the worker, or only the task that the signal has interrupted.
+    until(lambda: any("MemoryError" in line.get("traceback", "") for line in sidecar.logs()))
+    until(lambda: sidecar.health() == "ok", 60)
+    assert not (tmp_path / "spiked").exists()
+
+
+@pytest.mark.parametrize("fault", FATAL_FAULTS.values(), ids=FATAL_FAULTS)
+def test_a_fatal_error_is_one_line_of_json(sidecar, fault):
+    sidecar.prelude(fault)
+    done = sidecar.command("run")
+    (line,) = map(json.loads, done.stderr.splitlines())
+    assert (done.returncode, line["level"]) == (1, "error")
+    assert line["traceback"].startswith("Traceback")
+
+
+@pytest.mark.parametrize("fault", FATAL_FAULTS.values(), ids=FATAL_FAULTS)
+def test_a_fatal_error_ends_the_worker_although_the_log_is_blocked(sidecar, fault):
+    sidecar.prelude(f"{BLOCK_THE_LOG}\n{fault}")
+    assert sidecar.command("run").returncode == 1
 
 
 def test_the_probe_passes_without_the_api_server_or_a_permission(lab, ingress, sidecar, relay):
