@@ -3,6 +3,7 @@
 Every address here exists only in the network namespace that `enter` makes.
 """
 
+import tomllib
 from pathlib import Path
 
 from tests.lab import ROOT
@@ -18,7 +19,8 @@ API_SERVICE_ADDRESS = "198.19.0.1"
 
 REGISTRY = f"{CONTROL_ADDRESS}:5000"  # nothing listens there, so a pull goes nowhere
 HOST_IMAGE = f"{REGISTRY}/host:lab"  # for sandboxes, applications and the ingress controller
-IMAGE = f"{REGISTRY}/endpointsync:0.1.0"
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+IMAGE = f"{REGISTRY}/endpointsync:{VERSION}"
 
 RELEASED = "36b43c8"  # the commit of the release that upgrades start from
 

@@ -29,6 +29,7 @@ _KUBELET = {
     "clusterDNS": ["127.0.0.1"],  # there is none, but the controller needs a resolver's address
     "imageGCHighThresholdPercent": 100,  # an image that it removed could not be pulled again
     "runtimeRequestTimeout": "10m",
+    "syncFrequency": "15s",  # how soon a changed ConfigMap reaches its volumes
 }
 
 
@@ -48,5 +49,6 @@ def start_kubernetes(guest, cluster):
     guest.write("/lab/lab.key", cluster.key.read_text())
     guest.write("/lab/kubelet.json", json.dumps(_KUBELET))
     access = "--kubeconfig=/lab/kubeconfig"
-    guest.spawn("kubelet", access, "--config=/lab/kubelet.json", f"--node-ip={GUEST_ADDRESS}")
+    flags = ["--config=/lab/kubelet.json", f"--node-ip={GUEST_ADDRESS}"]
+    guest.spawn("kubelet", access, *flags, "--housekeeping-interval=60s")
     guest.spawn("kube-proxy", access, "--conntrack-max-per-core=0")

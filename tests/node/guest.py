@@ -11,6 +11,9 @@ from tests.node import CACHE, CONTROL_ADDRESS, GUEST_ADDRESS, PATIENCE, POD_RANG
 _SHELL_PORT = 2000  # see guest/init
 _KERNEL_WORDS = (
     "root=/dev/vda rw init=/lab/init console=ttyS0 net.ifnames=0 panic=-1 mitigations=off quiet"
+    # With the same addresses in each process, qemu translates a program's code only once.
+    " norandmaps init_on_alloc=0 audit=0 apparmor=0"
+    " tsc=reliable"  # or each look at the clock goes to an emulated device
     f" fsck.mode=skip address={GUEST_ADDRESS} gateway={CONTROL_ADDRESS}"
 )
 
@@ -40,6 +43,7 @@ class Guest:
         self.process = Process(
             [
                 *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"),
+                # Not KVM: where it is nested, qemu may accept it and then never boot the kernel.
                 *("-accel", "tcg,thread=multi", "-smp", "2", "-m", "3G", "-serial", "stdio"),
                 *("-kernel", files / "vmlinuz", "-initrd", files / "initrd.img"),
                 *("-append", _KERNEL_WORDS, "-device", "virtio-rng-pci"),

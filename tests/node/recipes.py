@@ -37,6 +37,10 @@ def enforce(release):
     _run(script.replace("--mode shadow", "--mode enforce"), release)
 
 
+def check(release):
+    _run(_first_block("docs/install.md", "Check it"), release)
+
+
 def enforce_live(release):
     _run(_first_block("docs/install.md", "Roll out"), release)
 

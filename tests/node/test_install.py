@@ -37,7 +37,7 @@ def test_the_readme_installs_it_in_shadow_mode(release, app, stock, history, tra
         assert pod.images[SIDECAR] == IMAGE
         assert_started_in_order(history.of(pod.name))
         release.await_healthy(pod, "shadow")
-        release.command(pod, "doctor")
+    recipes.check(release)
     assert_sidecars_only_watch(release, pods, app)
     assert history.fewest_serving() == REPLICAS
     assert traffic.failures() == []

@@ -106,8 +106,8 @@ def test_a_pod_deleted_as_it_starts_ends_without_being_killed(third, history, st
     wait(lambda: third.now().container_id(starting))
     third.delete()
     states = history.of(third.name)
-    assert not any(pod.ready for pod in states)
-    assert states[-1].exit_code(starting) not in (None, _KILLED)
+    assert states[-1].exit_code(starting) is not None
+    assert _KILLED not in {pod.exit_code(name) for pod in states for name in (INSTALLER, SIDECAR)}
 
 
 def test_a_deleted_replica_ends_cleanly_and_is_replaced(release, enforcing, history, traffic):

@@ -26,6 +26,5 @@ def test_every_module_of_ours_loads_from_bytecode(node, image):
 
 
 def test_doctor_compiles_nothing_in_a_pod(node, enforcing):
-    """It loads what is imported late too: the credentials, TLS and the HTTP client."""
     command = ["env", "PYTHONVERBOSE=1", "endpointsync", "doctor"]
     assert_nothing_was_compiled(node.exec(enforcing[0], "endpointsync", *command).stderr)

@@ -44,7 +44,7 @@ def test_seven_doctors_at_once_fit_in_the_container(node, release, enforcing, hi
     with ThreadPoolExecutor(7) as pool:
         reports = list(pool.map(lambda _: release.document(pod, "doctor"), range(7)))
     print("peak bytes:", node.cgroup_file(pod, SIDECAR, "memory.peak"), *reports, sep="\n")
-    assert all(report.get("checks") for report in reports)
+    assert all(report.get("ok") for report in reports)
     assert "oom_kill 0" in node.cgroup_file(pod, SIDECAR, "memory.events").splitlines()
     release.await_healthy(pod)
     assert history.disturbances(enforcing) == []
