@@ -31,6 +31,10 @@ RUN $COMPILE -x '/(tests?|site-packages)/' \
     "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 COPY --from=build /opt/endpointsync /opt/endpointsync
 ENV PATH=/opt/endpointsync/bin:$PATH PYTHONDONTWRITEBYTECODE=1
+# The kernel drops a signal to a container's first process until that has a handler, but keeps one
+# that is blocked. So the interpreter starts with SIGTERM blocked, where `env` can do that.
+RUN if env -S '--block-signal=TERM true'; then \
+    sed -i '1s|^#!|#!/usr/bin/env -S --block-signal=TERM |' /opt/endpointsync/bin/endpointsync; fi
 # The controller's user and group.
 USER 101:82
 ENTRYPOINT ["endpointsync"]

@@ -2,6 +2,8 @@
 
 import re
 
+from tests.node import VERSION
+
 # The same interpreter as the entry point's, telling where it takes each module's code from.
 _VERBOSE = ["python3", "-v", "-c"]
 _IMPORT_EVERYTHING = """
@@ -28,3 +30,13 @@ def test_every_module_of_ours_loads_from_bytecode(node, image):
 def test_doctor_compiles_nothing_in_a_pod(node, enforcing):
     command = ["env", "PYTHONVERBOSE=1", "endpointsync", "doctor"]
     assert_nothing_was_compiled(node.exec(enforcing[0], "endpointsync", *command).stderr)
+
+
+def test_the_interpreter_starts_with_sigterm_blocked(node, image):
+    """So that it is kept until there is a handler. The probe stands where the program would."""
+    script = """
+    mkdir /tmp/probe && echo 'import signal; print(signal.pthread_sigmask(0, []))' \
+        >/tmp/probe/sitecustomize.py && PYTHONPATH=/tmp/probe endpointsync --version
+    """
+    done = node.images.run(image, [script], ["sh", "-ec"], capture_output=True, text=True)
+    assert "SIGTERM" in done.stdout and VERSION in done.stdout, done.stderr
