@@ -217,10 +217,15 @@ class Backend:
         return resolve.resolve(target, list(slices), rules, self.definition.sticky)
 
     def _take(self, lists: Lists, revision: int, now: float) -> None:
-        if self.history.record(lists.peers, revision, now):
+        is_first = not self.history.steps
+        if is_new := self.history.record(lists.peers, revision, now):
             self._may_keep = True
         # A mere reordering is no change, and would reshuffle the subsets of a hashed backend.
-        if self._lists and peers.are_same(self._lists.peers, lists.peers):
+        if (
+            self._lists
+            and (is_first or not is_new)
+            and peers.are_same(self._lists.peers, lists.peers)
+        ):
             lists = lists._replace(peers=self._lists.peers)
         if self._lists and peers.are_same(self._lists.draining, lists.draining):
             lists = lists._replace(draining=self._lists.draining)

@@ -12,9 +12,16 @@ from endpointsync.compute.objects import UNKNOWN_POD, Endpoint, Slice, State
 _TERMINATING = (State.DRAINING, State.STOPPING)
 
 
+def _terminating_in(each: Slice) -> dict[str, int]:
+    return {e.address: e.pod for e in each.endpoints if e.state in _TERMINATING}
+
+
 def terminating(slices: Sequence[Slice]) -> dict[str, int]:
     """The address and identity of each terminating pod."""
-    return {e.address: e.pod for each in slices for e in each.endpoints if e.state in _TERMINATING}
+    found: dict[str, int] = {}
+    for each in slices:
+        found |= each.derived(_terminating_in)
+    return found
 
 
 class Leftovers:
@@ -26,6 +33,8 @@ class Leftovers:
         self._unready: set[str] = set()  # kept pods that another Service shows as not ready
         self._kept: dict[str, int] = {}
         self._terminating: dict[str, int] = {}
+        self._theirs = ""  # the controller's list
+        self._listed: set[str] = set()  # its addresses
 
     def __bool__(self) -> bool:
         return bool(self._kept or self._terminating)
@@ -77,9 +86,13 @@ class Leftovers:
         A pod that has left the slices has most likely exited, so it counts only if no other does.
         """
         present = terminating(slices)
-        shown = {e.address for each in slices for e in each.endpoints}
-        listed = set(map(peers.address_of, theirs.split()))
-        gone = {a: pod for a, pod in self._terminating.items() if a in listed and a not in shown}
+        if theirs != self._theirs:
+            self._theirs, self._listed = theirs, set(map(peers.address_of, theirs.split()))
+        listed = self._listed
+        missing = (self._terminating.keys() - present.keys()) & listed
+        if missing:
+            missing.difference_update([e.address for each in slices for e in each.endpoints])
+        gone = {address: self._terminating[address] for address in missing}
         self._terminating = gone | present
         self.reused &= self._terminating.keys() | self._kept.keys()
         usable = present.keys() - self.reused

@@ -1,16 +1,17 @@
 """Services, EndpointSlices and Ingresses, cut down to what we use. No input makes parsing raise.
 
-Nothing changes a parsed object. The classes are not frozen only because that makes them three
+Nothing changes what was parsed. The classes are not frozen only because that makes them three
 times slower to create, and a start creates one for every Service, slice and pod.
 """
 
+import dataclasses
 import enum
 import hashlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from endpointsync.compute import peers
 
@@ -21,6 +22,7 @@ HEADLESS = "headless-"
 UNKNOWN_POD = 0
 NO_NAME = "-"
 _LONGEST_NAME = 253
+_REMEMBERS_FROM = 32  # endpoints
 _TRIGGER_TIME = "endpoints.kubernetes.io/last-change-trigger-time"
 
 
@@ -85,6 +87,17 @@ class Slice(Object):
     endpoints: tuple[Endpoint, ...] = ()
     trigger_time: str = ""
     names: str = ""  # the pod and the node of each endpoint; as one text, they take least memory
+    notes: dict[Hashable, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def derived(self, work: Callable[..., T], *arguments: Hashable) -> T:
+        """`work(self, *arguments)`, which a large slice remembers: a Service of many slices is
+        computed anew for a change in any one. The caller must not change the result."""
+        if len(self.endpoints) < _REMEMBERS_FROM:
+            return work(self, *arguments)
+        notes = self.notes = self.notes or {}
+        if (work, arguments) not in notes:
+            notes[work, arguments] = work(self, *arguments)
+        return cast(T, notes[work, arguments])
 
     def named(self) -> Iterator[tuple[Endpoint, str, str]]:
         """Each endpoint with the names of its pod and node, which may be NO_NAME."""

@@ -98,16 +98,22 @@ def slice_zone(service: Service, each: Slice, rules: Rules) -> str | None:
     return rules.zone
 
 
-def _select(usable: list[tuple[Slice, list[str], str]], state: State, zoned: bool) -> list[str]:
-    return list(
-        {
-            peers.join(endpoint.address, port): None
-            for each, ports, zone in usable
-            for endpoint in each.endpoints
-            if endpoint.state is state and not (zoned and zone and zone not in endpoint.zones)
-            for port in ports
-        }
-    )
+def _peers(each: Slice, ports: tuple[str, ...], zone: str, state: State) -> list[str]:
+    return [
+        peers.join(endpoint.address, port)
+        for endpoint in each.endpoints
+        if endpoint.state is state and not (zone and zone not in endpoint.zones)
+        for port in ports
+    ]
+
+
+def _select(
+    usable: list[tuple[Slice, tuple[str, ...], str]], state: State, zoned: bool
+) -> list[str]:
+    found: list[str] = []
+    for each, ports, zone in usable:
+        found += each.derived(_peers, ports, zone if zoned else "", state)
+    return list(dict.fromkeys(found))
 
 
 def resolve(target: Target, slices: list[Slice], rules: Rules, sticky: bool) -> Lists | Reason:
@@ -116,7 +122,7 @@ def resolve(target: Target, slices: list[Slice], rules: Rules, sticky: bool) -> 
         return Reason.NO_SLICES  # Kubernetes keeps an empty slice for a selector without pods
     usable, product, unmatched = [], 0, False
     for each in slices:
-        ports = [str(number) for number in dict.fromkeys(slice_ports(target, each))]
+        ports = tuple(map(str, dict.fromkeys(slice_ports(target, each))))
         zone = slice_zone(target.service, each, rules)
         if zone is None:
             return Reason.TOPOLOGY_UNKNOWN

@@ -20,11 +20,12 @@ UNSURE = Entry("", (), "", "")
 # A push blocks a worker while it is checked, so a large change goes in pieces.
 _MAX_ENTRIES = 250
 _MAX_BYTES = 128 * 1024
-# A rebuild blocks a worker for up to 10 microseconds a pod, or 30 if the backend has a hash ring.
-# Allow that a fifth of the time. Small backends are not spaced at all.
+# A rebuild blocks a worker for some microseconds a pod, so large backends share a budget: after a
+# push, each waits for the sum of these times over all that are waiting. Small ones never wait.
 _SECONDS_PER_PEER = 50e-6
 _SECONDS_PER_HASHED_PEER = 150e-6
 _SPACED_FROM_PEERS = 200
+_MOST_SHARED_SECONDS = 1  # that others can make it wait; stock's workers poll as often
 _RETRY_REFUSED_SECONDS = 5
 _NO_EVENT = Change(revision=0)  # for a name that must be sent although it has not changed
 
@@ -53,6 +54,7 @@ class Outbox:
         self._on_settled = on_settled
         self._under_way: dict[str, tuple[Entry | None, Entry | None]] = {}  # before and after
         self._not_before: dict[str, float] = {}
+        self._shares: dict[str, float] = {}  # of the budget, for each large backend that is busy
         self._retry_at = -math.inf
 
     def possible(self, name: str) -> tuple[Entry | None, ...]:
@@ -168,4 +170,10 @@ class Outbox:
         backend = self._snapshot.backends.get(name)
         if backend and count >= _SPACED_FROM_PEERS:
             each = _SECONDS_PER_HASHED_PEER if backend.definition.hashed else _SECONDS_PER_PEER
-            self.put_off(name, now + count * each)
+            self._shares = {n: s for n, s in self._shares.items() if self._is_busy(n)}
+            self._shares[name] = own = count * each
+            shared = min(sum(self._shares.values()), _MOST_SHARED_SECONDS)
+            self.put_off(name, now + max(own, shared))
+
+    def _is_busy(self, name: str) -> bool:
+        return name in self._not_before or name in self._snapshot.pending

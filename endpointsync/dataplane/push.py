@@ -25,7 +25,7 @@ class Stance(enum.Enum):
     """What the rest of the sidecar wants of the lease."""
 
     HOLD = "claim it, or renew it: our view of the cluster is fresh"
-    KEEP = "renew it if we have it, but make no claim"
+    KEEP = "renew it if we have it or are about to inherit it, but make no claim"
     WATCH = "release it, and only look on"
 
 
@@ -139,6 +139,7 @@ class Pusher:
         # The stance is read after the state, so a pause in between either shows or fences us.
         if self._stance() is not Stance.HOLD or not self.lease.may_claim:
             self.outbox.discard_pending()
+            await self._bridge(state)
             return self._beat_seconds
         claim = {
             "instance": state.instance,
@@ -150,6 +151,14 @@ class Pusher:
         if reply.accepted:
             logs.info("claimed", plane=self._plane, instance=reply.instance, epoch=reply.epoch)
         return 0
+
+    async def _bridge(self, state: Reply) -> None:
+        """A start in a large cluster takes longer than a lease. store.lua has the limits."""
+        if self.lease.phase is Phase.NEW and state.lease_ms and self._stance() is not Stance.WATCH:
+            lease_ms = int(self.lease_seconds * 1000)
+            await self._call(
+                "extend", {"instance": state.instance, "epoch": state.epoch, "lease_ms": lease_ms}
+            )
 
     async def _compare(self) -> None:
         try:

@@ -4,6 +4,7 @@ local faults = require("cjson.endpointsync.faults")
 local files = require("cjson.endpointsync.files")
 local messages = require("cjson.endpointsync.messages")
 local pace = require("cjson.endpointsync.pace")
+local page = require("cjson.endpointsync.page")
 local removed = require("cjson.endpointsync.removed")
 local store = require("cjson.endpointsync.store")
 
@@ -47,9 +48,9 @@ local ROUTES = {
     return 200, configuration.get_backends_data() or ""
   end,
   ["GET entries"] = function()
-    local lines = {}
+    local lines, floor = {}, store.floor()
     for i, name in ipairs(store.names()) do
-      local text = store.stamp() and store.entry(name) or "null"
+      local text = page.has_lease() and store.entry(name, floor) or "null"
       lines[i] = "[" .. cjson.encode(name) .. "," .. text .. "]\n"
       pace.breathe()
     end
@@ -57,6 +58,9 @@ local ROUTES = {
   end,
   ["POST claim"] = function(body)
     return change(store.claim, messages.claim(body))
+  end,
+  ["POST extend"] = function(body)
+    return change(store.extend, messages.extension(body))
   end,
   ["POST push"] = function(body)
     return change(store.push, messages.push(body))

@@ -94,7 +94,7 @@ local function merge_before_picks(balancer)
     end
     local record = refresh_route()
     if record and record.ahead then
-      store.count("rescued")
+      tally.rescued()
     end
     stock_rewrite()
     if record and type(record.definition.alternativeBackends) == "table" then

@@ -3,7 +3,7 @@
 -- backend.
 --
 -- Without a lease, all backends are decoded and rebuilt in one go, as in stock. With one, only
--- those that changed are and, for HTTP, in slices that give way to requests.
+-- those that changed are decoded and, for HTTP, in slices that give way to requests.
 local cjson = require("cjson.safe")
 local faults = require("cjson.endpointsync.faults")
 local host = require("cjson.endpointsync.host")
@@ -57,15 +57,19 @@ local function sync_backend(definition)
   between()
 end
 
-local function poll_in_slices()
-  local read_before = posts_read
-  slicing = coroutine.running()
-  local ok, err = pcall(host.sync_backends)
+local function in_slices(job)
+  slicing = MAY_SLICE and ngx.get_phase() == "timer" and coroutine.running() or nil
+  local ok, result = pcall(job, between)
   slicing = nil
-  assert(ok, err)
-  if posts_read ~= read_before then
-    pace.collect() -- or copies of the post pile up, to be freed in one long stall
-  end
+  assert(ok, result)
+  return result
+end
+
+-- Returns whether there was one, and it was read in slices.
+local function read_a_post()
+  local read_before = posts_read
+  host.sync_backends()
+  return slicing and posts_read ~= read_before
 end
 
 local function follow_sidecar()
@@ -81,10 +85,11 @@ local function poll()
   if slicing then
     return -- in stock, this tick would have had to wait too
   end
-  if merge.settle() or not MAY_SLICE or ngx.get_phase() ~= "timer" then
-    return host.sync_backends()
+  if in_slices(merge.settle) then
+    host.sync_backends()
+  elseif in_slices(read_a_post) then
+    pace.collect() -- or copies of the post pile up, to be freed in one long stall
   end
-  poll_in_slices()
 end
 
 -- Hooks into the host, or raises having changed nothing.

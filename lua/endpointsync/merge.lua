@@ -1,11 +1,12 @@
 -- Joins the controller's definitions with our entries, in each worker, just before they are used.
+-- So under a lease, a balancer is built only when a request needs it.
 --
 -- Without a lease the merge is dormant: it has no records, and only remembers the host's last post
 -- so that it can wake up inside any request. The first poll after a lease has ended puts it back.
 local host = require("cjson.endpointsync.host")
 local identity = require("cjson.endpointsync.identity")
+local page = require("cjson.endpointsync.page")
 local Record = require("cjson.endpointsync.record")
-local store = require("cjson.endpointsync.store")
 
 local dormant = true
 local posted = {} -- the definitions in the last post that the host has read
@@ -27,14 +28,11 @@ local function index(between)
   records = listed
 end
 
-local function has_lease()
-  local ok, stamp = pcall(store.stamp)
-  return ok and stamp ~= false
-end
+local function never_yield() end
 
 local function wake()
   dormant = false
-  index(function() end)
+  index(never_yield)
   for name, record in pairs(records) do
     record.balancer = host.balancer(name)
   end
@@ -42,21 +40,30 @@ end
 
 -- Whether the host is to be left alone. This is all that a request costs without a lease.
 function _M.is_dormant()
-  if dormant and has_lease() then
+  if dormant and page.has_lease() then
     wake()
   end
   return dormant
 end
 
--- Like is_dormant, but also ends what is left of a lease that is over.
-function _M.settle()
-  if dormant or has_lease() then
+local function give_back(between)
+  for _, record in pairs(records) do
+    if Record.is_unlike_stock(record) or identity.is_external(record.definition) then
+      Record.refresh(record)
+      between()
+    end
+  end
+end
+
+-- Like is_dormant, but also ends what is left of a lease that is over. `between` may yield.
+function _M.settle(between)
+  if dormant or page.has_lease() then
     return _M.is_dormant()
   end
-  for _, record in pairs(records) do
-    if record.differs or identity.is_external(record.definition) then
-      Record.refresh(record)
-    end
+  give_back(between)
+  give_back(never_yield) -- a lease may have come meanwhile
+  if page.has_lease() then
+    return false
   end
   records = {}
   dormant = true
@@ -112,12 +119,15 @@ local function let_the_host_sync(definition)
   end
 end
 
--- Like refresh, but also notices if the host has dropped or replaced the balancer.
-function _M.verify(name)
-  local record = records[name]
-  if record and host.balancer(name) ~= record.balancer then
+-- Notices if the host has dropped or replaced the balancer.
+local function check_balancer(record)
+  if record and host.balancer(record.name) ~= record.balancer then
     Record.invalidate(record)
   end
+end
+
+function _M.verify(name)
+  check_balancer(records[name])
   return _M.refresh(name)
 end
 
@@ -126,7 +136,7 @@ function _M.sync(definition)
   if not records[definition.name] or identity.is_external(definition) then
     return let_the_host_sync(definition)
   end
-  _M.verify(definition.name)
+  check_balancer(records[definition.name])
 end
 
 return _M

@@ -74,6 +74,8 @@ local function entry_text(entry)
   })
 end
 
+_M.extension = decode
+
 function _M.claim(body)
   local claim, err = decode(body)
   if claim and not is_id(claim.writer) then

@@ -3,7 +3,7 @@
 -- A record has:
 --   name, definition  the controller's object, which we never change
 --   source      whose addresses the balancer has: one of the three below
---   stamp       the store's stamp when the record was last checked
+--   slot, stamp its place in the page, and the stamp there when the record was last checked
 --   text        the entry as it was then, or "" for none
 --   balancer    what the host built
 --   touched     the source has been SIDECAR since the backend last was ExternalName
@@ -18,7 +18,9 @@ local choice = require("cjson.endpointsync.choice")
 local faults = require("cjson.endpointsync.faults")
 local host = require("cjson.endpointsync.host")
 local identity = require("cjson.endpointsync.identity")
+local page = require("cjson.endpointsync.page")
 local peers = require("cjson.endpointsync.peers")
+local reseat = require("cjson.endpointsync.reseat")
 local sticky = require("cjson.endpointsync.sticky")
 local store = require("cjson.endpointsync.store")
 
@@ -87,7 +89,9 @@ local function override(record, entry)
   record.leftovers = choice.leftovers(entry, definition)
   record.closed = #endpoints == 0 and type(definition.alternativeBackends) == "table"
   record.differs = record.ahead or record.closed or ready_count ~= #theirs or #draining > 0
-  build(record, record.closed and PLACEHOLDER or endpoints, draining)
+  reseat.during(record.balancer, function()
+    build(record, record.closed and PLACEHOLDER or endpoints, draining)
+  end)
 end
 
 -- The host would go on using our balancer, with all that we have changed in it.
@@ -100,15 +104,10 @@ local function leave_to_the_host(record)
 end
 
 local function update(record)
-  local stamp = store.stamp()
-  if record.source ~= UNBUILT and stamp == record.stamp then
-    return
-  end
-  record.stamp = stamp
   if identity.is_external(record.definition) then
     return leave_to_the_host(record) -- which builds it, after a name lookup
   end
-  local text = stamp and store.entry(record.name) or ""
+  local text = record.stamp and store.entry(record.name, store.floor()) or ""
   if record.source ~= UNBUILT and text == record.text then
     return
   end
@@ -131,20 +130,32 @@ local function fall_back(record)
 end
 
 function _M.new(definition)
-  return { name = definition.name, definition = definition, source = UNBUILT }
+  local name = definition.name
+  return { name = name, slot = page.slot(name), definition = definition, source = UNBUILT }
 end
 
 function _M.is_held(record)
   return record ~= nil and record.source == SIDECAR
 end
 
+-- Whether the host's balancer may not be what the controller's list gives.
+function _M.is_unlike_stock(record)
+  return record.differs or record.source == UNBUILT
+end
+
 -- Has the next refresh rebuild the balancer.
 function _M.invalidate(record)
   set_source(record, UNBUILT)
+  record.stamp = nil
 end
 
 -- Never raises: after an error, the balancer has the controller's list.
 function _M.refresh(record)
+  local stamp = page.stamp(record.slot)
+  if stamp == record.stamp then
+    return
+  end
+  record.stamp = stamp
   local ok, err = pcall(update, record)
   if not ok then
     faults.report(record.name, err)

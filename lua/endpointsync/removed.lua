@@ -5,6 +5,7 @@
 -- "backend" alone gives the time at which it lost track, and after which earlier marks are void.
 local cjson = require("cjson.safe")
 local faults = require("cjson.endpointsync.faults")
+local page = require("cjson.endpointsync.page")
 local tally = require("cjson.endpointsync.tally")
 
 local SHADOW_SECONDS = 10 -- after the sidecar's last word
@@ -18,7 +19,7 @@ local watch_polls = 0 -- for so many more seconds, a request that ends may have 
 local _M = {}
 
 local function was_marked(backend, peer)
-  local at = marks:get(backend .. " " .. peer)
+  local at = page.is_marked(backend) and marks:get(backend .. " " .. peer)
   if not at then
     return false
   end
@@ -102,11 +103,13 @@ function _M.mark(body)
   end
   if message.afresh == true then
     marks:flush_all()
+    page.unmark_all()
   end
   for key, at in pairs(message.marks) do
     if type(at) ~= "number" then
       marks:delete(key)
     elseif tostring(key):find(" ", 1, true) then
+      page.mark(key:match("^[^ ]*"))
       marks:add(key, at)
     else
       marks:set(key, at)

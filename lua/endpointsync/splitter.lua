@@ -33,6 +33,18 @@ local function measure(text, from)
   end
 end
 
+local function read_piece(text, from, size)
+  local definition = size and cjson.decode(text:sub(from, from + size - 1))
+  return definition and { size = size, definition = definition }
+end
+
+-- Most objects end where the next name begins. If the text up to there decodes, that was its end.
+local function read_next(text, from)
+  local guess = text:find('},{"name":"', from, true)
+  return read_piece(text, from, guess and guess - from + 1)
+    or read_piece(text, from, measure(text, from))
+end
+
 local function is_unchanged(piece, text, from)
   return piece and from + piece.size - 1 <= #text and ffi.C.endpointsync_memcmp(
     ffi.cast("const char *", text) + (from - 1),
@@ -60,9 +72,8 @@ function _M.decode(text, between)
     local piece = known[name]
     known[name] = nil
     if not is_unchanged(piece, text, from) then
-      local size = measure(text, from)
-      piece = { size = size, definition = size and cjson.decode(text:sub(from, from + size - 1)) }
-      if not piece.definition then
+      piece = read_next(text, from)
+      if not piece then
         return nil
       end
     end

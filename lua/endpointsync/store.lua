@@ -5,9 +5,11 @@
 --  * Entries are written before the generation moves. No write evicts another key.
 --  * An entry counts only while the lease is alive, and only if its epoch is at or above the floor.
 --  * A lapsed lease is final: no push revives it, and the next claim raises the floor.
---  * claim, push and release run under the cross-worker lock.
+--  * claim, extend, push and release run under the cross-worker lock, and tell the page what they
+--    have changed before they return.
 local clock = require("cjson.endpointsync.clock")
 local ffi = require("ffi")
+local page = require("cjson.endpointsync.page")
 
 ffi.cdef([[int endpointsync_kill(int pid, int signal) asm("kill");]])
 
@@ -16,9 +18,9 @@ local RECORD = "%16s %16s %10.0f %10.0f %16.0f %16.0f"
 local NOBODY = ("0"):rep(16)
 local ENTRY = "backend:"
 local MOST_TALLIES = 1024 -- that wait for the sidecar
+local MOST_LEASES = 6 -- after the last push, with extensions
 
 local dict = ngx.shared[DICT_NAME]
-local cached_text, cached
 local load_number -- of the configuration that this Lua state belongs to
 
 local _M = {}
@@ -47,6 +49,7 @@ end
 
 local function write(state)
   assert(dict:safe_set("control", encode(state)))
+  page.commit(state.deadline)
 end
 
 -- It must differ from that of every earlier dict in this pod, but need not be secret.
@@ -61,26 +64,23 @@ function _M.open()
   dict:safe_add("control", encode({
     instance = new_instance(), writer = NOBODY, epoch = 0, floor = 0, generation = 0, deadline = 0,
   }))
-  for _, counter in ipairs({ "posts", "errors", "rescued", "loads" }) do
+  for _, counter in ipairs({ "posts", "errors", "rescued", "loads", "pushed_at", "posts_then" }) do
     dict:safe_add(counter, 0)
   end
+  page.open(dict)
   load_number = dict:incr("loads", 1) or 0
   read()
 end
 
--- A value that changes whenever an entry may have, or false without a lease. This is the hot path.
-function _M.stamp()
-  local text = dict:get("control")
-  if text ~= cached_text then
-    cached_text, cached = text, decode(text)
-  end
-  return clock.ms() < cached.deadline and text
+-- Entries from before this epoch are dead.
+function _M.floor()
+  return read().floor
 end
 
--- The live entry of a backend, as of the last stamp().
-function _M.entry(name)
+-- The entry of a backend, if it is at or above the floor.
+function _M.entry(name, floor)
   local text, epoch = dict:get(ENTRY .. name)
-  return text and (epoch or 0) >= cached.floor and text or nil
+  return text and (epoch or 0) >= floor and text or nil
 end
 
 -- Every backend that takes up room, dead entries included.
@@ -94,8 +94,8 @@ function _M.names()
   return names
 end
 
-function _M.count(counter)
-  dict:incr(counter, 1)
+function _M.count(counter, amount)
+  dict:incr(counter, amount or 1)
 end
 
 function _M.counter(counter)
@@ -152,11 +152,32 @@ function _M.claim(claim)
   if claim.instance ~= state.instance or claim.epoch ~= state.epoch + 1 then
     return false, "the claim is not for the next epoch of this instance"
   end
+  page.begin()
   state.epoch, state.writer = claim.epoch, claim.writer
   if now >= state.deadline then
     state.floor = state.epoch
+    assert(dict:safe_set("control", encode(state))) -- the floor comes first, and then the lease
+    page.changed_all()
     state.deadline = now + claim.lease_ms
   end
+  write(state)
+  return true
+end
+
+-- Lengthens a live lease for a sidecar that is still starting. Until the controller posts again,
+-- the entries are no older than its lists. A sidecar that starts again and again meets the limit.
+function _M.extend(extension)
+  local state, now = read()
+  if extension.instance ~= state.instance or extension.epoch ~= state.epoch then
+    return false, "another instance or epoch"
+  elseif now >= state.deadline then
+    return false, "the lease has lapsed"
+  elseif dict:get("posts") ~= dict:get("posts_then") then
+    return false, "the controller has posted since the last push"
+  end
+  local limit = dict:get("pushed_at") + MOST_LEASES * extension.lease_ms
+  page.begin()
+  state.deadline = math.max(state.deadline, math.min(now + extension.lease_ms, limit))
   write(state)
   return true
 end
@@ -174,15 +195,20 @@ function _M.push(push)
     return false, "the lease has lapsed"
   end
   local no_room = {}
+  page.begin()
   for _, name in ipairs(push.removals) do
     dict:delete(ENTRY .. name)
+    page.changed(name)
   end
   for name, text in pairs(push.texts) do
     if not dict:safe_set(ENTRY .. name, text, 0, state.epoch) then
       dict:delete(ENTRY .. name)
       no_room[#no_room + 1] = name
     end
+    page.changed(name)
   end
+  dict:safe_set("pushed_at", now)
+  dict:safe_set("posts_then", (dict:get("posts")))
   state.generation, state.deadline = push.generation, now + push.lease_ms
   write(state)
   return true, no_room
@@ -191,6 +217,7 @@ end
 -- Ends the lease now. The new epoch also fences a claim that is already on its way.
 function _M.release()
   local state = read()
+  page.begin()
   state.epoch, state.writer, state.deadline = state.epoch + 1, NOBODY, 0
   write(state)
   return true

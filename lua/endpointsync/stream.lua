@@ -5,6 +5,7 @@ local control = require("cjson.endpointsync.control")
 local merge = require("cjson.endpointsync.merge")
 local retry = require("cjson.endpointsync.retry")
 local store = require("cjson.endpointsync.store")
+local tally = require("cjson.endpointsync.tally")
 
 local MAX_HEAD_BYTES = 4096
 local TIMEOUT_MS = 5000
@@ -58,7 +59,7 @@ local function merge_before_picks(balancer)
       return
     end
     if record.ahead then
-      store.count("rescued")
+      tally.rescued()
     end
     return stock_balance()
   end

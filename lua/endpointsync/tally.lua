@@ -5,7 +5,7 @@ local store = require("cjson.endpointsync.store")
 local FLUSH_SECONDS = 0.2
 local SENT, FAILED, SPARED = 2, 3, 4 -- places in a row, after the backend's name
 
-local rows, flush_is_due = {}, false
+local rows, rescued, flush_is_due = {}, 0, false
 
 local _M = {}
 
@@ -14,18 +14,31 @@ local function flush()
   for _, row in pairs(rows) do
     listed[#listed + 1] = row
   end
-  rows, flush_is_due = {}, false
-  store.leave_tally(cjson.encode(listed))
+  if listed[1] then
+    store.leave_tally(cjson.encode(listed))
+  end
+  store.count("rescued", rescued)
+  rows, rescued, flush_is_due = {}, 0, false
+end
+
+local function flush_soon()
+  flush_is_due = flush_is_due or ngx.timer.at(FLUSH_SECONDS, flush)
+  if not flush_is_due then
+    flush() -- an old worker gets no timer
+  end
 end
 
 local function add(backend, place, amount)
   local row = rows[backend] or { backend, 0, 0, 0 }
   rows[backend] = row
   row[place] = row[place] + amount
-  flush_is_due = flush_is_due or ngx.timer.at(FLUSH_SECONDS, flush)
-  if not flush_is_due then
-    flush() -- an old worker gets no timer
-  end
+  flush_soon()
+end
+
+-- A request has met a backend in which the controller lists a pod that we have taken out.
+function _M.rescued()
+  rescued = rescued + 1
+  flush_soon()
 end
 
 -- A request has been sent to a pod that Kubernetes had removed.
