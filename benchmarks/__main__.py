@@ -9,10 +9,23 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, cost, dead_pods, delay, rolling, stall, streams, targets, throughput
+from benchmarks import (
+    chart,
+    cost,
+    dead_pods,
+    delay,
+    instructions,
+    large_config,
+    rolling,
+    stall,
+    streams,
+    targets,
+    tenants,
+    throughput,
+)
 from benchmarks.rig import Figures, Rig, progress
 from tests import lab as lab_package
-from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM
+from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM, released
 from tests.lab.session import Lab
 
 Steps = Iterator[tuple[str, Callable[[], Figures]]]
@@ -23,15 +36,22 @@ BESIDE_THE_CONTROLLER = {
     "burst_50": delay.burst_small,
     "burst_1000": delay.burst_large,
     "large_service": rolling.large_service,
+    "heavy_tenant": tenants.heavy_tenant,
+    "sticky_tenant": tenants.sticky_tenant,
     "throughput": throughput.throughput,
 }
 BY_SIZE = {
     3000: ("cpu_3000", "stall_3000", "idle"),
     5000: ("cold_5000", "relist"),
-    30000: ("cpu_30000", "stall_30000"),
-    50000: ("cold_50000",),
+    30000: ("cpu_30000", "stall_30000", "worker_30000"),
+    50000: ("cold_50000", "restart_50000"),
 }
-APART = {"dead_pods": dead_pods.compare, "eject_cost": throughput.eject_cost}
+APART = {
+    "dead_pods": dead_pods.compare,
+    "eject_cost": throughput.eject_cost,
+    "instructions": instructions.compare,
+    "large_config": large_config.compare,
+}
 NAMES = [
     *BESIDE_THE_CONTROLLER,
     "streams",
@@ -74,7 +94,8 @@ def _by_size(wanted: list[str], scale: float) -> Steps:
         for size, names in BY_SIZE.items():
             if names := tuple(name for name in names if name in wanted):
                 measures = {"cpu": cost.cpu_per_change, "cold": cost.cold_start, "idle": cost.idle}
-                measures["relist"] = cost.relist
+                measures |= {"relist": cost.relist, "restart": cost.restart}
+                measures["worker"] = cost.worker_start
                 measures["stall"] = partial(stall.stall, post=cost.resize(rig, size))
                 for name in names:
                     yield name, partial(measures[name.partition("_")[0]], rig)
@@ -106,6 +127,7 @@ def main() -> None:
     progress(lab_package.describe())
     if not REAL_CONTROLLER:
         progress("without the real controller (LAB_CONTROLLER=real), stock's delay is left out")
+    released.unpack()
     options.output.mkdir(parents=True, exist_ok=True)
     figures: Figures = {}
     for group, names in (

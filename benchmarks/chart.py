@@ -11,32 +11,38 @@ _SCENARIOS = {
     "quiet": "One pod moves",
     "churn": "... while Services come and go",
     "storm": "... in a reload storm",
+    "large_config": "... with a 200 MB nginx.conf",
     "burst_50": "50 Services move",
     "burst_1000": "1,000 Services move",
 }
 _SIDES = {
     "stock": ("stock ingress-nginx", "#d55e00"),
+    "traefik": ("Traefik", "#e69f00"),
+    "traefik_unthrottled": ("Traefik without its throttle", "#f0d58a"),
     "endpointsync": ("with endpointsync", "#0072b2"),
     "floor": ("floor: a bare watcher and one request", "#999999"),
 }
 
 
 def draw(figures: Figures, file: Path) -> None:
-    rows = [name for name in _SCENARIOS if name in figures]
+    sides = {name: [s for s in _SIDES if s in figures.get(name, ())] for name in _SCENARIOS}
+    rows = [name for name in _SCENARIOS if sides[name]]
     if not rows:
         return
-    figure = Figure(figsize=(8, 1.2 + 0.62 * len(rows)), layout="constrained")
+    places, middles, top = {}, [], 0
+    for name in rows:
+        places |= {(name, side): top + n for n, side in enumerate(sides[name])}
+        middles.append(top + (len(sides[name]) - 1) / 2)
+        top += len(sides[name]) + 1
+    figure = Figure(figsize=(8, 1.2 + 0.16 * top), layout="constrained")
     axes = figure.subplots()
-    for offset, (side, (label, colour)) in enumerate(_SIDES.items(), -1):
-        values = {
-            n: figures[name][side]["p50_ms"] for n, name in enumerate(rows) if side in figures[name]
-        }
+    for side, (label, colour) in _SIDES.items():
+        values = {places[n, side]: figures[n][side]["p50_ms"] for n in rows if side in sides[n]}
         if values:
-            places = [n + offset * 0.28 for n in values]
-            bars = axes.barh(places, list(values.values()), 0.26, label=label, color=colour)
+            bars = axes.barh(list(values), list(values.values()), 0.9, label=label, color=colour)
             texts = [f"{v / 1000:.1f} s" if v >= 1000 else f"{v:.3g} ms" for v in values.values()]
             axes.bar_label(bars, texts, padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), [_SCENARIOS[name] for name in rows])
+    axes.set_yticks(middles, [_SCENARIOS[name] for name in rows])
     axes.invert_yaxis()
     axes.set_xscale("log")
     axes.set_xlim(1, axes.get_xlim()[1] * 2)

@@ -24,11 +24,6 @@ PODS = 8
 _IMPORTS = (
     "import aiohttp.web, kubernetes.config, orjson, prometheus_client, pydantic.main, watchfiles"
 )
-_FORGET_ENTRIES = """
-for _, name in ipairs(require("cjson.endpointsync.store").names()) do
-  ngx.shared.endpointsync_http:delete("backend:" .. name)
-end
-"""
 
 
 def resize(rig: Rig, count: int) -> bytes:
@@ -57,14 +52,12 @@ def _workers_cpu(rig: Rig) -> float:
 def cold_start(rig: Rig) -> Figures:
     cluster, sidecar = rig.lab.cluster, rig.sidecar
     bare = [sys.executable, "-m", "benchmarks.bare_list", cluster.url, cluster.ca, rig.lab.token]
-    if not (rig.ingress.mount / "safe.lua").exists():
-        rig.switch(ours=True)
+    rig.switch(ours=True)
     lists, imports, starts, peaks = [], [], [], []
     compileall.compile_dir(ROOT / "endpointsync", quiet=1)  # as installing it does
     for _ in range(15 if len(rig.apps) < 10_000 else 3):
         sidecar.stop()
-        sidecar.control("release", {})
-        rig.ingress.lua(_FORGET_ENTRIES)  # as in a new pod
+        rig.forget_entries()
         lists.append(float(subprocess.check_output(bare)))
         imports.append(_timed(lambda: subprocess.check_call([sys.executable, "-c", _IMPORTS])))
         starts.append(_timed(sidecar.start))
@@ -123,17 +116,59 @@ def idle(rig: Rig) -> Figures:
     }
 
 
-def cpu_per_change(rig: Rig) -> Figures:
-    rig.switch(ours=True)
+def restart(rig: Rig) -> Figures:
+    """nginx keeps the floor of its epochs only if the lease has never lapsed."""
+    figures = {}
+    for side in ("released", "endpointsync"):
+        rig.become(side)
+        floors, seconds = [], []
+        for _ in range(3):
+            floors.append(_floor(rig))
+            rig.sidecar.stop()
+            seconds.append(_timed(rig.sidecar.start))
+        floors.append(_floor(rig))
+        figures[side] = spread(seconds) | {"lapses": len(set(floors)) - 1}
+    return figures
+
+
+def _floor(rig: Rig) -> int:
+    return int(rig.sidecar.control("state", **{"Endpointsync-Protocol": "1"}).json["floor"])
+
+
+def worker_start(rig: Rig) -> Figures:
+    """A new worker's CPU until it has served a request, with the sidecar holding its lease."""
+    figures = {}
+    for side in ("stock", "released", "endpointsync"):
+        rig.become(side)
+        seconds = []
+        for _ in range(3):
+            rig.ingress.reload()
+            rig.ingress.served(rig.apps[0].host, 1)
+            seconds += map(cpu_seconds, rig.ingress.workers())
+        figures[side] = spread(seconds)
+    return figures
+
+
+def _cost_of_changes(rig: Rig) -> dict[str, float]:
+    """The request that shows each change is part of it."""
     measure(rig, rig.apps[:1], rig.scaled(100), 0.005)
-    count, pid = rig.scaled(300), rig.sidecar.worker
-    costs: dict[str, list[float]] = {"sidecar": [], "nginx": []}
-    for _ in range(5):
-        before = cpu_seconds(pid), _workers_cpu(rig)
-        for app in rig.apps[:count]:
-            app.set([pod := rig.new_address()])
-            time.sleep(0.005)
-            until(lambda app=app, pod=pod: rig.ingress.get(app.host).outcome == pod, step=0.005)
-        costs["sidecar"].append((cpu_seconds(pid) - before[0]) / count)
-        costs["nginx"].append((_workers_cpu(rig) - before[1]) / count)
-    return {"backends": len(rig.apps)} | {part: spread(each) for part, each in costs.items()}
+    count = rig.scaled(300)
+    before = rig.sidecar.cpu_seconds(), _workers_cpu(rig)
+    for app in rig.apps[:count]:
+        app.set([pod := rig.new_address()])
+        time.sleep(0.005)
+        until(lambda app=app, pod=pod: rig.ingress.get(app.host).outcome == pod, step=0.005)
+    sidecar, nginx = rig.sidecar.cpu_seconds() - before[0], _workers_cpu(rig) - before[1]
+    return {"sidecar": sidecar / count, "nginx": nginx / count, "both": (sidecar + nginx) / count}
+
+
+def cpu_per_change(rig: Rig) -> Figures:
+    turns: dict[str, list[dict[str, float]]] = {"released": [], "endpointsync": []}
+    for side in [*turns] * (3 if len(rig.apps) < 10_000 else 1):
+        rig.become(side)
+        time.sleep(2)  # until the new workers have collected their garbage
+        turns[side] += [_cost_of_changes(rig) for _ in range(2)]
+    return {"backends": len(rig.apps)} | {
+        side: {part: spread([turn[part] for turn in each]) for part in each[0]}
+        for side, each in turns.items()
+    }

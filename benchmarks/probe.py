@@ -20,12 +20,13 @@ from tests.lab.apps import App, slice_body
 from tests.lab.cluster import path
 
 Reach = Callable[[App, str], Awaitable[bool]]  # whether this pod answers for the app
-_PATIENCE_SECONDS = 600
+_PATIENCE_SECONDS = 1200
 
 
 class Probe:
     def __init__(self, rig: Rig, session: aiohttp.ClientSession) -> None:
         self.reach: Reach = self.request
+        self.port = rig.ingress.port
         self._rig, self._session = rig, session
         self._awaited: dict[str, asyncio.Future[None]] = {}
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
@@ -47,11 +48,10 @@ class Probe:
     async def request(self, app: App, pod: str) -> bool:
         async with self._connections:
             while True:
-                port = self._rig.ingress.port
                 pair = (
                     self._idle.pop(0)
                     if self._idle
-                    else await asyncio.open_connection("127.0.0.1", port)
+                    else await asyncio.open_connection("127.0.0.1", self.port)
                 )
                 try:
                     pair[1].write(b"HEAD / HTTP/1.1\r\nHost: %b\r\n\r\n" % app.host.encode())
@@ -135,12 +135,13 @@ def measure(
     pause: float,
     land: bool = True,
     reach: Reach | None = None,
+    port: int = 0,
 ) -> list[float]:
     """`count` moves, after one that only opens the connections."""
 
     async def run() -> list[float]:
         async with probing(rig) as probe:
-            probe.reach = reach or probe.reach
+            probe.reach, probe.port = reach or probe.reach, port or probe.port
             await probe.move(apps, land=False)
             return await probe.series(apps, count, pause, land)
 

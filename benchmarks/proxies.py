@@ -1,9 +1,10 @@
-"""Debian's nginx and HAProxy in front of fixed pods, with ingress-nginx's time-outs and tries."""
+"""The alternatives: Debian's nginx and HAProxy in front of fixed pods, with ingress-nginx's
+time-outs and tries, and Traefik on the lab's cluster."""
 
 import contextlib
 from collections.abc import Iterator
 
-from tests.lab import nginx, web
+from tests.lab import ROOT, nginx, web
 from tests.lab.process import Process
 from tests.lab.session import Lab
 
@@ -48,9 +49,9 @@ listen pods
 
 
 @contextlib.contextmanager
-def _serving(process: Process, port: int) -> Iterator[int]:
+def _serving(process: Process, port: int, host: str = "any") -> Iterator[int]:
     try:
-        process.wait_until(lambda: web.request(port, "/").status == 200)
+        process.wait_until(lambda: web.request(port, "/", None, {"Host": host}).status == 200, 300)
         yield port
     finally:
         process.stop()
@@ -68,3 +69,17 @@ def haproxy(lab: Lab, pods: list[str], port: int) -> contextlib.AbstractContextM
     servers = "\n".join(f"    server pod{n} {pod}:8080" for n, pod in enumerate(pods))
     conf.write_text(_HAPROXY % {"port": port, "servers": servers})
     return _serving(Process(["haproxy", "-db", "-f", conf], conf.with_name("log")), port)
+
+
+def traefik(
+    lab: Lab, host: str, port: int, throttled: bool
+) -> contextlib.AbstractContextManager[int]:
+    """It is ready when it serves this host. Its default throttle is 2 s."""
+    command = [
+        *(ROOT / ".lab/traefik/bin/traefik", "--providers.kubernetesingress"),
+        *("--global.checknewversion=false", "--global.sendanonymoususage=false"),
+        f"--entrypoints.web.address=127.0.0.1:{port}",
+        *([] if throttled else ["--providers.providersthrottleduration=0"]),
+    ]
+    env = {"KUBECONFIG": str(lab.cluster.kubeconfig)}
+    return _serving(Process(command, lab.directory() / "log", env), port, host)

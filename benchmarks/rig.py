@@ -7,17 +7,26 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from tests.lab import ROOT
 from tests.lab.apps import App, address
 from tests.lab.ingress import Ingress
 from tests.lab.process import until
+from tests.lab.released import RELEASED_TREE
 from tests.lab.session import Lab
 from tests.lab.sidecar import Sidecar
 
 Figures = dict[str, Any]
 _BEGAN = time.monotonic()
-_BACKGROUND_SECONDS = 900
+_BACKGROUND_SECONDS = 3600
+_FORGET_ENTRIES = """
+local dict = ngx.shared.endpointsync_http
+for _, key in ipairs(dict:get_keys(0)) do
+  if key:find("^backend:") then dict:delete(key) end
+end
+"""
 
 
 def progress(text: str) -> None:
@@ -31,6 +40,7 @@ def spread(seconds: Sequence[float]) -> Figures:
         "count": len(ordered),
         "min_ms": ordered[0],
         "p50_ms": round(statistics.median(ordered), 2),
+        "p90_ms": ordered[round(0.9 * (len(ordered) - 1))],
         "p99_ms": ordered[round(0.99 * (len(ordered) - 1))],
         "max_ms": ordered[-1],
     }
@@ -61,9 +71,21 @@ class Rig:
         )
         self.apps += added
 
-    def switch(self, ours: bool) -> None:
+    def forget_entries(self) -> None:
+        """As in a new pod."""
+        self.sidecar.control("release", {}, **{"Endpointsync-Protocol": "1"})
+        self.ingress.lua(_FORGET_ENTRIES)
+
+    def become(self, side: str) -> None:
+        """One of stock, released and endpointsync."""
+        self.switch(side != "stock", RELEASED_TREE if side == "released" else ROOT)
+
+    def switch(self, ours: bool, tree: Path = ROOT) -> None:
         """Stock has no loader, so nginx runs none of our Lua."""
         self.sidecar.stop()
+        if self.sidecar.env["PYTHONPATH"] != str(tree):
+            self.forget_entries()  # one version need not read another's
+            self.sidecar.env["PYTHONPATH"] = str(tree)
         if ours:
             self.sidecar.install()
         else:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
+from benchmarks.delay import SLOW_SAMPLES
 from benchmarks.probe import measure
 from benchmarks.rig import Figures, Rig, background, progress, spread
 from tests.lab import REAL_CONTROLLER
@@ -92,7 +93,7 @@ def storm(rig: Rig) -> Figures:
             time.sleep(rig.scaled(10))
             if side == "stock":
                 figures["floor"] = spread(measure(rig, moved, rig.scaled(200), 0.1, land=False))
-            count = 3 if side == "stock" else rig.scaled(400)
+            count = rig.scaled(SLOW_SAMPLES if side == "stock" else 400)
             delays = spread(measure(rig, moved, count, 0.1))
         figures[side] = delays | _failures(samples) | {"pods_replaced": rolls()}
         for app in apps:

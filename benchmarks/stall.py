@@ -40,8 +40,8 @@ def stall(rig: Rig, post: bytes) -> Figures:
         assert web.request(rig.ingress.status_port, "/configuration/backends", body).status == 201
 
     figures: Figures = {"backends": len(rig.apps), "post_mib": round(len(post) / 2**20, 1)}
-    for side in ("stock", "endpointsync"):
-        rig.switch(ours=side != "stock")
+    for side in ("stock", "released", "endpointsync"):
+        rig.become(side)
         with background(repost, interval) as posts:
             until(lambda: posts() >= _WARM_UP, 60)
             with traffic(rig, [rig.apps[1].host, _MOVED], 0.001) as samples:

@@ -45,7 +45,7 @@ def evaluate(figures: Figures) -> list[Target]:
         add(measure, lambda: get(path), bound, at_least)
 
     for name in ("quiet", "churn"):
-        for rank, bound in (("p50", 1.3), ("p99", 2)):
+        for rank, bound in (("p50", 1.2), ("p99", 2)):
             ours, floor = f"{name} endpointsync {rank}_ms", f"{name} floor {rank}_ms"
             ratio(f"{name}: {rank} over the floor", ours, floor, bound)
     plain("quiet: sidecar peak memory, MiB", "quiet sidecar_peak_mib", 100)
@@ -63,10 +63,34 @@ def evaluate(figures: Figures) -> list[Target]:
     for name in ("fifty_services", "fifty_ports"):
         ratio(f"streams: {name} over one", f"streams {name} p50_ms", "streams one p50_ms", 10)
     for part in ("sidecar", "nginx"):
-        large, small = (f"cpu_{size} {part} p50_ms" for size in (30000, 3000))
+        large, small = (f"cpu_{size} endpointsync {part} p50_ms" for size in (30000, 3000))
         ratio(f"CPU per change, 30,000 over 3,000 backends: {part}", large, small, 1.2)
-    for state in ("idle", "changing"):
-        plain(f"throughput over stock: {state}", f"throughput {state} ratio p50", 0.97, True)
+    ours, released = (f"cpu_3000 {side} both p50_ms" for side in ("endpointsync", "released"))
+    ratio("CPU per change over the last release's", ours, released, 0.6)
+    for state, bound in (("idle", 0.99), ("changing", 0.97)):
+        plain(f"throughput over stock: {state}", f"throughput {state} ratio p50", bound, True)
+        counted = f"instructions {state} endpointsync ratio"
+        plain(f"requests for each instruction, over stock: {state}", counted, bound, True)
+    add(
+        "shared locks that we add to a request",
+        lambda: round(
+            get("instructions idle endpointsync locks") - get("instructions idle stock locks"), 1
+        ),
+        0,
+    )
+    for name in ("quiet", "burst_50", "burst_1000"):
+        for side in ("traefik", "traefik_unthrottled"):
+            theirs, ours = f"{name} {side} p50_ms", f"{name} endpointsync p50_ms"
+            ratio(f"{name}: p50, times faster than {side}", theirs, ours, 100, True)
+    ours, floor = (f"heavy_tenant {side} p99_ms" for side in ("endpointsync", "floor"))
+    ratio("heavy_tenant: a bystander's p99 over the floor", ours, floor, 3)
+    for measure, path, bound in (
+        ("sticky_tenant: a bystander's p90", "sticky_tenant {} p90_ms", 2),
+        ("stall_30000: a worker's peak memory", "stall_30000 {} worker_peak_mib", 1),
+        ("worker_30000: start-up CPU", "worker_30000 {} p50_ms", 1.2),
+    ):
+        ratio(f"{measure} over stock's", path.format("endpointsync"), path.format("stock"), bound)
+    plain("restart_50000: lapses of the lease", "restart_50000 endpointsync lapses", 0)
     plain("throughput with ejection over that without", "eject_cost ratio p50", 0.98, True)
     for side in ("stock", "nginx", "haproxy"):
         ours, theirs = (f"dead_pods slow_or_failed {each}" for each in ("ejecting", side))

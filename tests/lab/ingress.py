@@ -77,7 +77,7 @@ class Ingress:
     def reload(self):
         old = self.workers()
         send(self.master(), signal.SIGHUP)
-        until(lambda: len(now := self.workers()) == WORKERS and not now & old, 300)
+        until(lambda: len(now := self.workers()) == WORKERS and not now & old, 900)
 
     def workers_frozen(self, workers=None):
         return frozen(list(workers or self.workers()))

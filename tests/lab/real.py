@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import time
 
-from tests.lab import UPSTREAM, nginx
+from tests.lab import UPSTREAM, nginx, web
 from tests.lab.apps import App, address
 from tests.lab.cluster import path, write_kubeconfig
 from tests.lab.ingress import WORKERS, Ingress
@@ -64,6 +65,31 @@ class RealIngress(Ingress):
             if self.cluster.send(path("ConfigMap", NAMESPACE, name), body, "PUT").status == 404:
                 self.cluster.create({"kind": "ConfigMap", **body})
 
+    def _sandbox(self):
+        here = self.directory
+        return [
+            *("bwrap", "--dev-bind", "/", "/", "--bind", here / "etc", "/etc"),
+            *("--bind", here / "log", "/var/log", "--bind", here / "tmp", "/tmp"),
+            *("--ro-bind", UPSTREAM, UPSTREAM),
+        ]
+
+    @contextlib.contextmanager
+    def alone(self, starter, post):
+        """After a stop, runs the controller's last nginx.conf as one process, with this post."""
+        conf = self.directory / "etc/nginx/nginx.conf"
+        conf.write_text(re.sub(r"worker_processes \d+;", "master_process off;", conf.read_text()))
+        command = [*self._sandbox(), *starter, UPSTREAM / "usr/bin/nginx"]
+        self.process = Process(command, self.directory / "alone.log", nginx.upstream_environment())
+        try:
+            route = "/configuration/backends"
+            self.process.wait_until(
+                lambda: web.request(self.status_port, route, post).status == 201
+            )
+            until(lambda: self.get(self._marker.host).status == 200, step=0.2)
+            yield
+        finally:
+            self.stop()
+
     def _start(self):
         here, offset = self.directory, 100 * self.slot
         self._put(
@@ -79,9 +105,7 @@ class RealIngress(Ingress):
         )
         self.process = Process(
             [
-                *("bwrap", "--dev-bind", "/", "/", "--bind", here / "etc", "/etc"),
-                *("--bind", here / "log", "/var/log", "--bind", here / "tmp", "/tmp"),
-                *("--ro-bind", UPSTREAM, UPSTREAM, UPSTREAM / "nginx-ingress-controller"),
+                *(*self._sandbox(), UPSTREAM / "nginx-ingress-controller"),
                 *("--kubeconfig=/etc/kubeconfig", f"--configmap={NAMESPACE}/{self.name}"),
                 *(f"--{p}-services-configmap={NAMESPACE}/{self.name}-{p}" for p in self.streams),
                 *(f"--http-port={self.port}", f"--https-port={8443 + offset}"),

@@ -22,7 +22,5 @@ HOST_IMAGE = f"{REGISTRY}/host:lab"  # for sandboxes, applications and the ingre
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 IMAGE = f"{REGISTRY}/endpointsync:{VERSION}"
 
-RELEASED = "36b43c8"  # the commit of the release that upgrades start from
-
 # A bound on each wait, so that a failing test ends. No test asserts how long something took.
 PATIENCE = 600

@@ -9,7 +9,8 @@ import sys
 import tomllib
 
 from tests.lab import ROOT, TOOLS
-from tests.node import CACHE, HERE, RELEASED
+from tests.lab.released import RELEASED, unpack
+from tests.node import CACHE, HERE
 
 SUITE = "bookworm"
 GUEST_PACKAGES = (
@@ -75,12 +76,6 @@ def _host(directory):
     _bootstrap(directory / "root.tar", HOST_PACKAGES)
 
 
-def _released(directory):
-    git = ("git", "-c", f"safe.directory={ROOT}", "-C", ROOT)
-    archive = _run(*git, "archive", RELEASED, stdout=subprocess.PIPE).stdout
-    _run("tar", "-x", "-C", directory, input=archive)
-
-
 def _wheels(directory):
     download = [sys.executable, "-m", "pip", "download", "-q", "--disable-pip-version-check"]
     download += ["--python-version=3.11", "--only-binary=:all:", f"--dest={directory}"]
@@ -98,7 +93,7 @@ def main():
     _cached("guest", _guest, SUITE, GUEST_PACKAGES, scripts, programs)
     _cached("base", _base, SUITE, BASE_PACKAGES)
     _cached("host", _host, SUITE, HOST_PACKAGES)
-    _cached("released", _released, RELEASED)
+    _cached("released", unpack, RELEASED)
     _cached("wheels", _wheels, RELEASED, (ROOT / "requirements.lock").read_text())
 
 

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 
-from tests.node import CACHE, REGISTRY, RELEASED, recipes
+from tests.lab.released import RELEASED
+from tests.node import CACHE, REGISTRY, recipes
 from tests.node.checks import assert_controllers_move_traffic, assert_sidecars_move_traffic
 from tests.node.node import wait
 from tests.node.release import (

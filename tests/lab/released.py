@@ -1,0 +1,15 @@
+"""The last release, from the git history."""
+
+import subprocess
+
+from tests.lab import ROOT
+
+RELEASED = "36b43c8"  # its commit
+RELEASED_TREE = ROOT / ".lab" / f"released-{RELEASED}"
+
+
+def unpack(directory=RELEASED_TREE):
+    git = ("git", "-c", f"safe.directory={ROOT}", "-C", ROOT)
+    archive = subprocess.check_output([*git, "archive", RELEASED])
+    directory.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", directory], input=archive, check=True)
