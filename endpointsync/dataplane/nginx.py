@@ -1,5 +1,9 @@
 """The control channel to our Lua module."""
 
+import asyncio
+import contextlib
+import math
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +12,7 @@ import orjson
 
 from endpointsync.compute.result import Entry
 from endpointsync.config.local import Local
+from endpointsync.dataplane.line import MOST_BYTES, Answer, Line
 from endpointsync.support import loopback
 from endpointsync.support.timing import paced
 
@@ -15,6 +20,8 @@ PROTOCOL = 2  # control.lua must agree
 _ROUTES = "/configuration/endpointsync/"
 # A worker can be busy with a large post from the controller for well over a second.
 _SHORT, _LONG = 3, 30
+_LINE_SECONDS = 0.02  # after which its worker counts as busy, and another is asked
+_REOPEN_SECONDS = 0.25
 
 
 class NginxError(Exception):
@@ -81,6 +88,13 @@ class Channel:
         host, _, port = url.removeprefix("http://").rpartition(":")
         self._address = host.strip("[]"), int(port)
         self._headers = b""
+        self._line: Line | None = None
+        self._line_opened_at = -math.inf
+
+    def close(self) -> None:
+        """Ends the lasting connection. The next push opens another."""
+        if self._line:
+            self._line.close()
 
     def _credentials(self) -> bytes:
         try:
@@ -89,27 +103,67 @@ class Channel:
             raise NginxError("token", f"no token; has `install` run? {error}") from error
         return b"Authorization: Bearer %b\r\nEndpointsync-Protocol: %d\r\n" % (token, PROTOCOL)
 
-    async def _request(
-        self, route: str, message: object = None, seconds: float = _SHORT
-    ) -> tuple[int, bytearray]:
+    def _head(self, method: str, route: str, length: int) -> bytes:
         self._headers = self._headers or self._credentials()
-        method, content = ("GET", b"") if message is None else ("POST", orjson.dumps(message))
-        start = f"{method} {_ROUTES}{route} HTTP/1.0\r\nContent-Length: {len(content)}\r\n"
-        request = b"%b%b\r\n%b" % (start.encode(), self._headers, content)
+        start = f"{method} {_ROUTES}{route} HTTP/1.0\r\nContent-Length: {length}\r\n"
+        return b"%b%b\r\n" % (start.encode(), self._headers)
+
+    async def _exchange(self, route: str, content: bytes, seconds: float = _SHORT) -> Answer:
+        request = self._head("POST" if content else "GET", route, len(content)) + content
         try:
-            status, body = await loopback.exchange(*self._address, request, seconds)
+            return await loopback.exchange(*self._address, request, seconds)
         except OSError as error:
             detail = str(error) or "no answer in time"
             raise NginxError(
                 "unreachable", f"cannot reach nginx at {self.url}: {detail}"
             ) from error
+
+    async def _open_line(self) -> None:
+        if time.monotonic() < self._line_opened_at + _REOPEN_SECONDS:
+            return
+        self.close()
+        self._line_opened_at = time.monotonic()
+        self._line = line = Line(self._head("GET", "line", 0))
+        with contextlib.suppress(OSError):  # pushes do without it
+            async with asyncio.timeout(_LINE_SECONDS):
+                await asyncio.get_running_loop().create_connection(lambda: line, *self._address)
+
+    async def _push(self, content: bytes) -> Answer:
+        """nginx applies a push once, however often it is sent. So a slow one is sent again."""
+        if len(content) > MOST_BYTES:
+            return await self._exchange("push", content)
+        if not (self._line and self._line.is_open):
+            answer = await self._exchange("push", content)
+            await self._open_line()
+            return answer
+        first = self._line.push(content)
+        await asyncio.wait([first], timeout=_LINE_SECONDS)
+        if first.done() and (prompt := first.result()):
+            return prompt
+        try:
+            second = await self._exchange("push", content)
+            if second[0] == 409:  # the first may be what has outdated it
+                await asyncio.wait([first], timeout=_SHORT)
+            late = first.result() if first.done() else None
+            return late if late and late[0] == 200 else second
+        finally:
+            self.close()
+
+    async def _request(self, route: str, message: object = None, seconds: float = _SHORT) -> Answer:
+        content = b"" if message is None else orjson.dumps(message)
+        sending = (
+            self._push(content) if route == "push" else self._exchange(route, content, seconds)
+        )
+        status, body = await sending
         if status not in (200, 409):
             self._headers = b""
             raise _refusal(self.url, status, body)
         return status, body
 
     async def call(self, route: str, message: object = None) -> Reply:
-        """For the routes that answer with the state: state, claim, push and release."""
+        """For the routes that answer with the state: state, claim, extend, push and release."""
+        if route != "push":
+            self.close()
         status, body = await self._request(route, message)
         try:
             answer: dict[str, Any] = orjson.loads(body)

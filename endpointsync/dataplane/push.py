@@ -74,6 +74,7 @@ class Pusher:
             await self._keep_stepping()
         finally:
             self.running = False
+            self._channel.close()
             self._on_change(())
 
     async def _keep_stepping(self) -> None:

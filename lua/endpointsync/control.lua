@@ -2,6 +2,7 @@
 local cjson = require("cjson.safe")
 local faults = require("cjson.endpointsync.faults")
 local files = require("cjson.endpointsync.files")
+local line = require("cjson.endpointsync.line")
 local messages = require("cjson.endpointsync.messages")
 local pace = require("cjson.endpointsync.pace")
 local page = require("cjson.endpointsync.page")
@@ -15,7 +16,7 @@ local MAX_BODY_BYTES = 4 * 1024 * 1024
 
 local configuration, expected_digest
 
-local _M = { PREFIX = "/configuration/endpointsync/" }
+local _M = { PREFIX = "/configuration/endpointsync/", LINE = 101 }
 
 local function with_state(status, extra)
   local state = store.describe()
@@ -55,6 +56,9 @@ local ROUTES = {
       pace.breathe()
     end
     return 200, table.concat(lines)
+  end,
+  ["GET line"] = function()
+    return _M.LINE, ""
   end,
   ["POST claim"] = function(body)
     return change(store.claim, messages.claim(body))
@@ -106,9 +110,7 @@ function _M.open(host_configuration)
   expected_digest = ngx.sha1_bin("Bearer " .. files.token())
 end
 
--- Returns a status and a body, and never raises.
-function _M.serve(method, path, headers, read_body)
-  local ok, status, body = pcall(handle, method, path, headers, read_body)
+local function answer(headers, ok, status, body)
   if not ok then
     faults.report("control", status)
     status, body = 500, { error = tostring(status) }
@@ -118,6 +120,17 @@ function _M.serve(method, path, headers, read_body)
   end
   body.protocol = ACCEPTED[headers["endpointsync-protocol"]] or PROTOCOL
   return status, cjson.encode(body)
+end
+
+-- Returns a status and a body, and never raises. After LINE, call serve_line in place of answering.
+function _M.serve(method, path, headers, read_body)
+  return answer(headers, pcall(handle, method, path, headers, read_body))
+end
+
+function _M.serve_line(socket, headers)
+  line(socket, function(body)
+    return answer(headers, pcall(ROUTES["POST push"], body))
+  end)
 end
 
 return _M

@@ -25,7 +25,11 @@ local function add_routes(configuration)
   function configuration.call()
     local path, method = ngx.var.uri, ngx.req.get_method()
     if path:sub(1, #control.PREFIX) == control.PREFIX then
-      local status, body = control.serve(method, path, ngx.req.get_headers(), read_body)
+      local headers = ngx.req.get_headers()
+      local status, body = control.serve(method, path, headers, read_body)
+      if status == control.LINE then
+        return control.serve_line(assert(ngx.req.socket(true)), headers)
+      end
       ngx.status, ngx.header.content_length = status, #body
       return ngx.print(body)
     end

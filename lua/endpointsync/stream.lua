@@ -28,6 +28,9 @@ function _M.serve()
   local status, body = control.serve(method, path, headers, function(length)
     return socket:receive(length)
   end)
+  if status == control.LINE then
+    return control.serve_line(socket, headers)
+  end
   socket:send({
     "HTTP/1.1 ", status, " -\r\nConnection: close\r\nContent-Length: ", #body, "\r\n\r\n", body,
   })

@@ -1,9 +1,11 @@
 import pytest
 
 from tests import lab as lab_package
+from tests.lab.apps import A, B
 from tests.lab.relay import Relay
 from tests.lab.session import Lab
 from tests.lab.tamper import Tamper, make_certificate
+from tests.lab.writer import Writer
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -67,6 +69,16 @@ def start(ingress, sidecar):
         sidecar.start(**settings)
 
     return start
+
+
+@pytest.fixture
+def writer(lab, ingress, sidecar):
+    """It holds a backend on B, for which the controller has A."""
+    app = lab.app("web", [A])
+    ingress.sync()
+    writer = Writer(sidecar, app).claim()
+    assert writer.push(writer.draft(B)) == 200
+    return writer
 
 
 @pytest.fixture

@@ -16,6 +16,10 @@ end
 splitter.forget()
 return cjson.encode(results)
 """
+HAS_LAST = """
+require("cjson.endpointsync.merge").refresh("filler-1999")
+return require("cjson.endpointsync.host").balancer("filler-1999") ~= nil
+"""
 
 
 def test_the_splitter_decodes_a_list_exactly_or_declines(ingress):
@@ -55,8 +59,8 @@ def test_every_post_arrives_and_only_a_lease_skips_rebuilds(lab, ingress, sideca
     ours.pop("service")
     filler = [ours | {"name": f"filler-{number}"} for number in range(2000)]
     ingress.post([ours, *filler])
-    last_built = 'return require("cjson.endpointsync.host").balancer("filler-1999") ~= nil'
-    until(lambda: all(ingress.lua(last_built)))
+    until(lambda: all(ingress.lua(HAS_LAST)))
+    ingress.served(app.host)
     ingress.builds()
     ingress.post([*filler, ours | {"endpoints": [{"address": B, "port": "8080"}]}])
     until(lambda: ingress.served(app.host) == {B})
@@ -82,3 +86,14 @@ def test_a_worker_collects_its_garbage_after_a_post(lab, ingress, start):
     assert ingress.lua(collected) == [False, False]
     ingress.post(ingress.backends())
     until(lambda: all(ingress.lua(collected)))
+
+
+def test_a_backend_that_was_never_built_serves_after_the_lease(lab, ingress, sidecar, start):
+    app = lab.app("web", [A])
+    start()
+    ingress.reload()
+    is_built = f'return require("cjson.endpointsync.host").balancer("{app.backend}") ~= nil'
+    assert not any(ingress.lua(is_built))
+    sidecar.command("pause")
+    until(lambda: all(ingress.lua('return require("cjson.endpointsync.merge").is_dormant()')))
+    assert ingress.served(app.host) == {A}

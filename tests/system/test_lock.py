@@ -5,7 +5,6 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,46 +12,7 @@ from endpointsync.compute import peers
 from tests.fuzz import FUZZ, JSON
 from tests.lab.apps import A, B, C
 from tests.lab.process import until
-
-
-class Writer:
-    def __init__(self, sidecar, app, name="1"):
-        self.control, self.app, self.name = sidecar.control, app, name * 16
-
-    def state(self):
-        return self.control("state").json
-
-    def claim(self, lease_ms=60000):
-        state = self.state()
-        self.message = {"instance": state["instance"], "epoch": state["epoch"] + 1}
-        self.message["lease_ms"] = lease_ms
-        assert self.control("claim", self.message | {"writer": self.name}).status == 200
-        return self
-
-    def entry(self, listed):
-        identities = [self.app.service["spec"]["clusterIP"]]
-        return {"service": "shop/web", "identities": identities, "peers": listed, "draining": ""}
-
-    def draft(self, pod=None):
-        base = self.state()["generation"]
-        entries = {self.app.backend: self.entry(f"{pod}:8080")} if pod else {}
-        return self.message | {"base": base, "generation": base + 1, "entries": entries}
-
-    def push(self, body, **headers):
-        return self.control("push", body, **headers).status
-
-    def stored(self):
-        state = self.state()
-        return state["epoch"], state["generation"], self.control("entries").body
-
-
-@pytest.fixture
-def writer(lab, ingress, sidecar):
-    app = lab.app("web", [A])
-    ingress.sync()
-    writer = Writer(sidecar, app).claim()
-    assert writer.push(writer.draft(B)) == 200
-    return writer
+from tests.lab.writer import Writer
 
 
 def test_a_late_repeated_or_fenced_push_gets_409_and_changes_nothing(ingress, sidecar, writer):
@@ -183,3 +143,24 @@ def test_lua_and_the_sidecar_agree_on_what_a_pod_address_is(writer):
         assert (writer.push(body) == 200) == peers.is_pod_address(address)
 
     compare()
+
+
+def extend(writer, lease_ms, **changed):
+    return writer.control("extend", writer.message | {"lease_ms": lease_ms} | changed)
+
+
+def test_an_extension_outlasts_the_lease_but_not_six(ingress, writer):
+    assert writer.push(writer.draft() | {"lease_ms": 20_000}) == 200
+    assert 20_000 < extend(writer, 100_000).json["lease_ms"] <= 100_000
+    assert extend(writer, 10).json["lease_ms"] > 20_000
+    assert extend(writer, 100_000, epoch=9).status == 409
+    assert ingress.served(writer.app.host) == {B}
+    assert writer.push(writer.draft() | {"lease_ms": 500}) == 200
+    until(lambda: extend(writer, 500).status == 409)
+    assert ingress.served(writer.app.host) == {A}
+
+
+def test_a_post_ends_the_extensions(ingress, writer):
+    ingress.post(ingress.backends())
+    assert "posted" in extend(writer, 100_000).json["error"]
+    assert writer.state()["lease_ms"] <= 60_000

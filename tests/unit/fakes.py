@@ -35,6 +35,9 @@ class Nginx:
         left = max(0, int((self.ends_at - time.monotonic()) * 1000))
         return Reply(True, "0", self.writer, 1, 0, left, str(len(self.posts)), *[0] * 6, [])
 
+    def close(self):
+        pass
+
     async def catalog(self):
         return self.posts[-1]
 

@@ -151,3 +151,32 @@ async def test_a_lease_whose_entries_cannot_be_read_ends_and_is_claimed_anew():
         nginx.unreadable = False
         await asyncio.sleep(1)
         assert plane.holding
+
+
+@pytest.mark.parametrize(("count", "longest"), [(4, 0.2), (40, 1)])
+def test_large_backends_share_one_budget(count, longest):
+    world = World()
+    for number in range(count):
+        spec = SPEC | {"clusterIP": address(number)}
+        world.service(f"a/s{number}", spec)
+        world.pods(f"a/s{number}", map(address, range(1000)))
+        world.post(f"a-s{number}-53", spec)
+    outbox = Outbox(world.snapshot)
+    while (batch := outbox.take(0)).entries:
+        outbox.accept(batch, [], 0)
+    world.pods(f"a/s{count - 1}", map(address, range(1, 1001)))
+    assert outbox.next_due() == pytest.approx(longest)
+    outbox.accept(outbox.take(2), [], 2)
+    world.pods(f"a/s{count - 1}", map(address, range(1000)))
+    assert outbox.next_due() == pytest.approx(2.05)  # the others have gone quiet
+
+
+@pytest.mark.parametrize(("stance", "lasts"), [(Stance.KEEP, True), (Stance.WATCH, False)])
+async def test_a_start_extends_the_lease_that_it_will_inherit(stance, lasts):
+    nginx = nginx_with_a_post()
+    await nginx.call("claim", {"writer": "the last", "lease_ms": 10_000})
+    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: stance)
+    async with running(plane.pusher.run()):
+        await asyncio.sleep(25)
+    assert bool(plane.nginx_state.lease_ms) == lasts
+    assert nginx.writer == "the last"

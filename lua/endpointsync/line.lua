@@ -1,0 +1,33 @@
+-- A lasting connection for small pushes, because a new one costs more than the push does.
+-- Each push is four hex digits of length and a body. Each reply is a line: a status and a body.
+local IDLE_MS = 3600 * 1000 -- nginx logs a time-out as an error
+local CHECK_SECONDS = 0.25
+local MOST_PUSHES = 1000 -- a request's memory is freed only when it ends
+
+local function serve(socket, push)
+  for _ = 1, MOST_PUSHES do
+    local length = tonumber((socket:receive(4) or ""):match("^%x+$") or "0", 16)
+    local body = length > 0 and socket:receive(length)
+    if not body or ngx.worker.exiting() then
+      return -- the new workers may have another dict
+    end
+    local status, reply = push(body)
+    socket:send(status .. " " .. reply .. "\n")
+  end
+end
+
+local function outlast_worker()
+  repeat
+    ngx.sleep(CHECK_SECONDS)
+  until ngx.worker.exiting()
+end
+
+-- Takes the request's raw socket, and returns when either side is done.
+return function(socket, push)
+  socket:settimeout(IDLE_MS)
+  socket:send("HTTP/1.1 101 Switching Protocols\r\n\r\n")
+  local serving, waiting = ngx.thread.spawn(serve, socket, push), ngx.thread.spawn(outlast_worker)
+  ngx.thread.wait(serving, waiting)
+  ngx.thread.kill(serving)
+  ngx.thread.kill(waiting)
+end

@@ -1,0 +1,32 @@
+"""A writer that a test steers by hand, in the sidecar's place."""
+
+
+class Writer:
+    def __init__(self, sidecar, app, name="1"):
+        self.control, self.app, self.name = sidecar.control, app, name * 16
+
+    def state(self):
+        return self.control("state").json
+
+    def claim(self, lease_ms=60000):
+        state = self.state()
+        self.message = {"instance": state["instance"], "epoch": state["epoch"] + 1}
+        self.message["lease_ms"] = lease_ms
+        assert self.control("claim", self.message | {"writer": self.name}).status == 200
+        return self
+
+    def entry(self, listed):
+        identities = [self.app.service["spec"]["clusterIP"]]
+        return {"service": "shop/web", "identities": identities, "peers": listed, "draining": ""}
+
+    def draft(self, pod=None):
+        base = self.state()["generation"]
+        entries = {self.app.backend: self.entry(f"{pod}:8080")} if pod else {}
+        return self.message | {"base": base, "generation": base + 1, "entries": entries}
+
+    def push(self, body, **headers):
+        return self.control("push", body, **headers).status
+
+    def stored(self):
+        state = self.state()
+        return state["epoch"], state["generation"], self.control("entries").body
