@@ -14,8 +14,8 @@ from benchmarks import (
     cost,
     dead_pods,
     delay,
-    instructions,
     large_config,
+    locks,
     rolling,
     stall,
     streams,
@@ -38,7 +38,6 @@ BESIDE_THE_CONTROLLER = {
     "large_service": rolling.large_service,
     "heavy_tenant": tenants.heavy_tenant,
     "sticky_tenant": tenants.sticky_tenant,
-    "throughput": throughput.throughput,
 }
 BY_SIZE = {
     3000: ("cpu_3000", "stall_3000", "idle"),
@@ -49,7 +48,9 @@ BY_SIZE = {
 APART = {
     "dead_pods": dead_pods.compare,
     "eject_cost": throughput.eject_cost,
-    "instructions": instructions.compare,
+    "throughput": throughput.throughput,
+    "released_throughput": throughput.released_throughput,
+    "locks": locks.compare,
     "large_config": large_config.compare,
 }
 NAMES = [

@@ -68,14 +68,10 @@ def evaluate(figures: Figures) -> list[Target]:
     ours, released = (f"cpu_3000 {side} both p50_ms" for side in ("endpointsync", "released"))
     ratio("CPU per change over the last release's", ours, released, 0.6)
     for state, bound in (("idle", 0.99), ("changing", 0.97)):
-        plain(f"throughput over stock: {state}", f"throughput {state} ratio p50", bound, True)
-        counted = f"instructions {state} endpointsync ratio"
-        plain(f"requests for each instruction, over stock: {state}", counted, bound, True)
+        plain(f"throughput over stock: {state}", f"throughput {state} ratio", bound, True)
     add(
         "shared locks that we add to a request",
-        lambda: round(
-            get("instructions idle endpointsync locks") - get("instructions idle stock locks"), 1
-        ),
+        lambda: get("locks endpointsync") - get("locks stock"),
         0,
     )
     for name in ("quiet", "burst_50", "burst_1000"):
@@ -91,7 +87,7 @@ def evaluate(figures: Figures) -> list[Target]:
     ):
         ratio(f"{measure} over stock's", path.format("endpointsync"), path.format("stock"), bound)
     plain("restart_50000: lapses of the lease", "restart_50000 endpointsync lapses", 0)
-    plain("throughput with ejection over that without", "eject_cost ratio p50", 0.98, True)
+    plain("throughput with ejection over that without", "eject_cost idle ratio", 0.98, True)
     for side in ("stock", "nginx", "haproxy"):
         ours, theirs = (f"dead_pods slow_or_failed {each}" for each in ("ejecting", side))
         ratio(f"dead_pods: slow or failed requests over those of {side}", ours, theirs, 0.999)

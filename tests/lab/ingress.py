@@ -11,7 +11,6 @@ import time
 from tests.lab import web
 from tests.lab.process import children, frozen, send, title, until
 
-WORKERS = 2
 # The probe runs a test's Lua inside a worker.
 _LAB_SNIPPET = """
 add_header X-Worker $pid always;
@@ -48,7 +47,7 @@ class Ingress:
         self.status_port, self.stream_port = 10246 + 100 * slot, 10247 + 100 * slot
         self.mount = directory / "etc/nginx/lua/cjson"
         self.mount.mkdir(parents=True)
-        self.snippets = True
+        self.snippets, self.worker_count = True, 2
         self.post_limit_mib = 128  # the size of the host's dict for posts
         self.env = {}  # for nginx and its workers
         self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
@@ -77,7 +76,7 @@ class Ingress:
     def reload(self):
         old = self.workers()
         send(self.master(), signal.SIGHUP)
-        until(lambda: len(now := self.workers()) == WORKERS and not now & old, 900)
+        until(lambda: len(now := self.workers()) == self.worker_count and not now & old, 900)
 
     def workers_frozen(self, workers=None):
         return frozen(list(workers or self.workers()))
@@ -105,9 +104,11 @@ class Ingress:
                         more = [web.exchange(connection, *request) for _ in range(times - 1)]
                         responses[worker] = [first, *more]
                 except ConnectionError:
-                    if len(self.workers()) == WORKERS and not self.workers("is shutting down"):
+                    if len(self.workers()) == self.worker_count and not self.workers(
+                        "is shutting down"
+                    ):
                         raise
-            if len(responses) >= WORKERS and responses.keys() >= self.workers():
+            if len(responses) >= self.worker_count and responses.keys() >= self.workers():
                 return responses
         raise AssertionError(f"only workers {list(responses)} have answered")
 

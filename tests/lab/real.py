@@ -10,7 +10,7 @@ import time
 from tests.lab import UPSTREAM, nginx, web
 from tests.lab.apps import App, address
 from tests.lab.cluster import path, write_kubeconfig
-from tests.lab.ingress import WORKERS, Ingress
+from tests.lab.ingress import Ingress
 from tests.lab.process import Process, children, descendants, frozen, send, title, until
 
 NAMESPACE = "controllers"
@@ -50,7 +50,7 @@ class RealIngress(Ingress):
         maps = {
             self.name: {
                 "main-snippet": self.snippet("main", _MOUNT),
-                "worker-processes": str(WORKERS),
+                "worker-processes": str(self.worker_count),
                 "disable-access-log": "true",
                 "keep-alive-requests": "1000000",
                 "error-log-level": "warn",

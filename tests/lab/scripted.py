@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.lab import UPSTREAM, UPSTREAM_LUA, nginx, web
 from tests.lab.apps import PREFIX
-from tests.lab.ingress import WORKERS, Ingress
+from tests.lab.ingress import Ingress
 from tests.lab.process import until
 
 _CONF = """
@@ -242,7 +242,7 @@ class ScriptedIngress(Ingress):
         else:
             self.process = nginx.start(self.directory, bool(UPSTREAM), self.env)
             self.process.wait_until(lambda: web.request(self.status_port, "/configuration"))
-            until(lambda: len(self.workers()) == WORKERS)
+            until(lambda: len(self.workers()) == self.worker_count)
         if UPSTREAM:
             self.post_streams(streams)
         self.post(backends, wait=False)
@@ -261,7 +261,7 @@ class ScriptedIngress(Ingress):
         conf = _CONF % {
             **shared,
             "main": self.snippet("main", self.mount),
-            "workers": WORKERS,
+            "workers": self.worker_count,
             "post_limit": self.post_limit_mib,
             "temp": nginx.temp_paths(bool(UPSTREAM)),
             "snippet": self.snippet("http", self.mount),
