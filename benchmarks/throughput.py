@@ -1,10 +1,10 @@
 """Requests a second with the module, over those without.
 
-Three things vary by more than the module costs. The machine's speed drifts, so two pods saturate one
-core at once, and are compared by requests for each CPU second. Two equal pods differ, so they swap
-roles halfway. And LuaJIT compiles other code in each worker, by chance, which moves even a count of
-instructions by 5%: so a pod has many workers, and each turn has new ones. The controllers are
-frozen, or a sync would take a core at random.
+Three things vary by more than the module costs. The machine's speed drifts, so two pods saturate
+one core at once, and are compared by requests for each CPU second. Two equal pods differ, so they
+swap roles halfway. And LuaJIT compiles other code in each worker, by chance, which moves even a
+count of instructions by 5%: so a pod has many workers, and each turn has new ones. The controllers
+are frozen, or a sync would take a core at random.
 """
 
 import contextlib
