@@ -30,7 +30,13 @@ def stock_values():
         # Without it, stock nginx stops before kube-proxy has dropped the pod.
         "extraArgs": {"shutdown-grace-period": "15"},
         # The emulated processor is slow. The sidecar's own probe is left as it comes.
-        "readinessProbe": {"timeoutSeconds": 30, "initialDelaySeconds": 1, "periodSeconds": 3},
+        # The controller passes as soon as it has posted, before nginx has reloaded or polled.
+        "readinessProbe": {
+            "timeoutSeconds": 30,
+            "initialDelaySeconds": 1,
+            "periodSeconds": 3,
+            "successThreshold": 4,
+        },
         "livenessProbe": {"timeoutSeconds": 30, "initialDelaySeconds": 120},
         # The prepared directory has neither.
         "admissionWebhooks": {"enabled": False},
