@@ -85,7 +85,8 @@ def test_the_sidecar_has_a_startup_probe_and_no_other():
 
 
 def test_values_of_the_first_release_become_todays_and_can_be_removed():
-    assert yaml.safe_load(merged(RELEASED)) == yaml.safe_load(installed("{}", "--stream"))
+    assert merged(RELEASED).count("image: endpointsync:0.1.0") == 2
+    assert yaml.safe_load(installed(RELEASED)) == yaml.safe_load(installed("{}", "--stream"))
     assert not yaml.safe_load(merged(RELEASED, "--remove"))
 
 

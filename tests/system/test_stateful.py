@@ -87,6 +87,10 @@ class Walk:
         if route == "claim":
             self.lease = (message["epoch"], self.control("state").json["generation"])
             return
+        if route == "extend":
+            if message["epoch"] != self.lease[0]:
+                raise Broken(f"a fenced extension was accepted: {message}")
+            return
         if (message["epoch"], message["base"]) != self.lease:
             raise Broken(f"a late or fenced push was accepted: {message}")
         self.lease = (message["epoch"], message["generation"])
@@ -224,7 +228,7 @@ def test_the_promises_hold_after_every_step(walk, seed):
 
 @pytest.mark.parametrize(
     "check",
-    ["push.epoch ~= state.epoch", "push.base ~= state.generation", "(epoch or 0) >= cached.floor"],
+    ["push.epoch ~= state.epoch", "push.base ~= state.generation", "(epoch or 0) >= floor"],
     ids=["epoch", "base generation", "floor"],
 )
 def test_the_walk_fails_without_a_check(walk, ingress, check):
