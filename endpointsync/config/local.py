@@ -62,7 +62,7 @@ def pause_file(settings: Local) -> Path:
 
 
 def is_paused(settings: Local) -> bool:
-    return os.path.exists(pause_file(settings))  # unlike Path.exists, it never raises
+    return os.access(f"{settings.lua_dir}/{_PAUSED}", os.F_OK)  # each push asks; a Path is slow
 
 
 def _ours(environ: Mapping[str, str]) -> dict[str, str]:

@@ -126,6 +126,10 @@ class Pusher:
         """Replies are also how we learn of the controller's posts, so one is due every second."""
         return min(1.0, self.lease_seconds / 4)
 
+    @property
+    def _beat_at(self) -> float:
+        return self.lease.renewed_at + self._beat_seconds
+
     async def _call(self, route: str, message: object = None) -> Reply:
         asked_at = time.monotonic()
         self.reply = reply = await self._channel.call(route, message)
@@ -176,11 +180,11 @@ class Pusher:
     async def _push_what_is_due(self) -> float:
         now = time.monotonic()
         batch = self.outbox.take(now)
-        beat_at = self.lease.renewed_at + self._beat_seconds
-        if not batch.entries and now < beat_at:
-            return min(beat_at, self.outbox.next_due()) - now
+        if not batch.entries and now < self._beat_at:
+            return min(self._beat_at, self.outbox.next_due()) - now
         await self._push(batch)
-        return 0
+        is_done = self.holding and not self._snapshot.pending
+        return max(0, self._beat_at - time.monotonic()) if is_done else 0
 
     async def _push(self, batch: Batch) -> None:
         assert self.reply
