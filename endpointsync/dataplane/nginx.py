@@ -147,7 +147,8 @@ class Channel:
             late = first.result() if first.done() else None
             return late if late and late[0] == 200 else second
         finally:
-            self.close()
+            if not first.done():
+                self.close()
 
     async def _request(self, route: str, message: object = None, seconds: float = _SHORT) -> Answer:
         content = b"" if message is None else orjson.dumps(message)
