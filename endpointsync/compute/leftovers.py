@@ -16,6 +16,10 @@ def _terminating_in(each: Slice) -> dict[str, int]:
     return {e.address: e.pod for e in each.endpoints if e.state in _TERMINATING}
 
 
+def _addresses_in(each: Slice) -> list[str]:
+    return [e.address for e in each.endpoints]
+
+
 def terminating(slices: Sequence[Slice]) -> dict[str, int]:
     """The address and identity of each terminating pod."""
     found: dict[str, int] = {}
@@ -91,7 +95,7 @@ class Leftovers:
         listed = self._listed
         missing = (self._terminating.keys() - present.keys()) & listed
         if missing:
-            missing.difference_update([e.address for each in slices for e in each.endpoints])
+            missing.difference_update(*(each.derived(_addresses_in) for each in slices))
         gone = {address: self._terminating[address] for address in missing}
         self._terminating = gone | present
         self.reused &= self._terminating.keys() | self._kept.keys()

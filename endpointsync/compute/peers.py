@@ -1,11 +1,13 @@
 """Addresses and lists of peers. A list is one string: "192.0.2.1:80 [2001:db8::1]:80"."""
 
+import bisect
 import ipaddress
 import re
 
 _OCTET = r"(?:25[0-5]|2[0-4]\d|[01]?\d?\d)"  # leading zeros are decimal, to nginx as to Kubernetes
 _POD_IPV4 = re.compile(rf"(?!0+\.|127\.|169\.254\.){_OCTET}(?:\.{_OCTET}){{3}}", re.ASCII)
 _LEADING_ZERO = re.compile(r"(?:^|\.)0\d+(?:\.|$)")
+_LONG_LIST = 2000  # characters, from which splitting costs more than searching
 
 
 def is_pod_address(address: str) -> bool:
@@ -62,6 +64,18 @@ def digest(peers: str) -> int:
 
 def are_same(one: str, other: str) -> bool:
     return one == other or set(one.split()) == set(other.split())
+
+
+def without_common_ends(one: str, other: str) -> tuple[str, str]:
+    """Two long lists, less the peers with which both begin and end. One slice's change is there."""
+    if min(len(one), len(other)) < _LONG_LIST:
+        return one, other
+    same = bisect.bisect(range(1, len(one)), False, key=lambda n: not other.startswith(one[:n]))
+    start = one.rfind(" ", 0, same) + 1
+    one, other = one[start:], other[start:]
+    same = bisect.bisect(range(1, len(one)), False, key=lambda n: not other.endswith(one[-n:]))
+    _, space, end = one[len(one) - same :].partition(" ")
+    return one.removesuffix(space + end), other.removesuffix(space + end)
 
 
 def with_addresses(peers: str, addresses: str) -> list[str]:

@@ -82,7 +82,7 @@ def moved(before: str | None, after: str | None) -> tuple[list[str], list[str]]:
     """The peers that came and those that went."""
     if after is None or before == after:
         return [], []
-    old, new = set((before or "").split()), set(after.split())
+    old, new = (set(each.split()) for each in peers.without_common_ends(before or "", after))
     return sorted(new - old), sorted(old - new)
 
 

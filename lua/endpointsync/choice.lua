@@ -55,7 +55,7 @@ function _M.leftovers(entry, definition)
   for peer in pairs(peers.set(entry.draining)) do
     found[peer] = true
   end
-  for peer in entry.peers:gmatch("[^ ]+") do
+  for _, peer in peers.each(entry.peers) do
     found[peer] = nil -- a blind sidecar makes every pod a last resort
   end
   return next(found) and found

@@ -4,7 +4,7 @@ local ffi = require("ffi")
 ffi.cdef([[int endpointsync_inet_pton(int family, const char *text, void *out) asm("inet_pton");]])
 
 local AF_INET6 = 10
-local BRACKET = ("["):byte()
+local BRACKET, SPACE = ("[ "):byte(1, 2)
 local bytes = ffi.new("uint8_t[16]")
 
 local _M = {}
@@ -13,12 +13,19 @@ local function join(address, port)
   return (address:find(":", 1, true) and "[" .. address .. "]" or address) .. ":" .. port
 end
 
-local function split(peer)
-  local address, port = peer:match("^([%d.]+):(%d+)$")
-  if address then
-    return address, port
+local function next_item(list, from)
+  while list:byte(from) == SPACE do
+    from = from + 1
   end
-  return peer:match("^%[([%x.]*:[%x:.]+)%]:(%d+)$")
+  if from <= #list then
+    local space = list:find(" ", from, true) or #list + 1
+    return space + 1, list:sub(from, space - 1)
+  end
+end
+
+-- Iterates over a list. LuaJIT compiles this, but not gmatch.
+function _M.each(list)
+  return next_item, list, 1
 end
 
 -- The port, unless the address is no pod's. Loopback, unspecified and link-local addresses would
@@ -31,7 +38,7 @@ local function port_of_pod(peer)
       and a ~= 0 and a ~= 127 and not (a == 169 and b == 254) and tonumber(port)
   end
   local address
-  address, port = split(peer)
+  address, port = peer:match("^%[([%x.]*:[%x:.]+)%]:(%d+)$")
   -- The prefix ::/8 holds the loopback, unspecified and IPv4-mapped addresses.
   return address and ffi.C.endpointsync_inet_pton(AF_INET6, address, bytes) == 1
     and bytes[0] ~= 0 and not (bytes[0] == 0xfe and bytes[1] >= 0x80 and bytes[1] < 0xc0)
@@ -54,8 +61,9 @@ end
 -- A checked list in the controller's form.
 function _M.endpoints(list)
   local endpoints = {}
-  for peer in list:gmatch("[^ ]+") do
-    local address, port = split(peer)
+  for _, peer in _M.each(list) do
+    local colon = peer:find(":", peer:find("]", 1, true) or 1, true)
+    local address, port = _M.bare(peer:sub(1, colon - 1)), peer:sub(colon + 1)
     endpoints[#endpoints + 1] = { address = address, port = port }
   end
   return endpoints
@@ -73,7 +81,7 @@ end
 
 function _M.set(list)
   local set = {}
-  for item in list:gmatch("[^ ]+") do
+  for _, item in _M.each(list) do
     set[item] = true
   end
   return set

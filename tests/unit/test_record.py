@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import tracemalloc
 
 import pytest
@@ -165,3 +166,16 @@ def test_a_burst_of_large_changes_is_not_held_unwritten():
     for number in range(40):
         chronicle.take(Step(NAME, "a/web", number, Sighting(listed), Sighting(f"{listed} {A}:80")))
     assert len(list(chronicle.journal.since(0))) > 20
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_peers_that_moved_are_found_anywhere_in_a_long_list(seed):
+    draw = random.Random(seed)
+    pool = [f"{'1' * n}.0.0.{m}:{'8' * n}" for n in (1, 2, 3) for m in range(100)]
+    for _ in range(300):
+        draw.shuffle(pool)
+        before, start = pool[:250], draw.choice([0, 1, 100, 248, 249, 250])
+        after = before.copy()
+        after[start : start + draw.randrange(3)] = pool[250 : 250 + draw.randrange(3)]
+        expected = sorted({*after} - {*before}), sorted({*before} - {*after})
+        assert change.moved(" ".join(before), " ".join(after)) == expected
