@@ -2,7 +2,8 @@
 
     python -m tests.lab.soak --minutes 30
 
-nginx is never reloaded, since new workers would hide a leak in the old ones.
+With the scripted controller nginx is never reloaded, since new workers would hide a leak in the old
+ones. The real controller reloads it in every round, so that run judges the master instead.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import time
 
 from tests import lab as lab_package
+from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import address
 from tests.lab.process import memory_mib
 from tests.lab.scripted import View
@@ -23,10 +25,15 @@ _GROWTH, _SLACK_MIB = 1.03, 0.5
 
 
 def soak(lab, ingress, sidecar, seconds):
+    if REAL_CONTROLLER:
+        ingress.free = True
     sidecar.install()
     ingress.sync()
     sidecar.start(drain_seconds=seconds / 30, audit_seconds=max(1, seconds / 10))
-    workers, numbers, alive = sorted(ingress.workers()), itertools.count(), collections.deque()
+    watched = {f"worker {n}": pid for n, pid in enumerate(sorted(ingress.workers()))}
+    if REAL_CONTROLLER:
+        watched = {"master": ingress.master()}
+    numbers, alive = itertools.count(), collections.deque()
     samples, began, wrong = collections.defaultdict(list), time.monotonic(), 0
     while (elapsed := time.monotonic() - began) < seconds:
         for number in itertools.islice(numbers, _NEW_EACH_ROUND):
@@ -34,15 +41,18 @@ def soak(lab, ingress, sidecar, seconds):
             alive.append(lab.app(f"soak{number}", [address(number)], notes))
         while len(alive) > _ALIVE:
             alive.popleft().delete()
-        ingress.post(View(lab.cluster).http()[0])
+        if REAL_CONTROLLER:
+            ingress.sync()
+        else:
+            ingress.post(View(lab.cluster).http()[0])
         for app in itertools.islice(reversed(alive), _NEW_EACH_ROUND):
             pods = [address(number + n) for n in range(3)]
             app.set(pods)
             sidecar.acknowledged(app.backend, *pods)
-            wrong += not ingress.served(app.backend) <= set(pods)
+            wrong += not ingress.served(app.host if REAL_CONTROLLER else app.backend) <= set(pods)
         state = sidecar.control("state").json
         reading = {"sidecar": memory_mib(sidecar.worker)}
-        reading |= {f"worker {n}": memory_mib(pid) for n, pid in enumerate(workers)}
+        reading |= {name: memory_mib(pid) for name, pid in watched.items()}
         reading["dict"] = (state["dict_bytes"] - state["dict_free_bytes"]) / 2**20
         for part, mib in reading.items():
             samples[part, int(elapsed / seconds * 6)].append(mib)
@@ -56,7 +66,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=30)
     seconds = max(60, parser.parse_args().minutes * 60)
     lab_package.enter()
-    with Lab() as lab, lab.pod(real=False) as (ingress, sidecar):
+    with Lab() as lab, lab.pod() as (ingress, sidecar):
         sixths, services, wrong = soak(lab, ingress, sidecar, seconds)
     print(f"\n{lab_package.describe()}\n{services} Services, {wrong} served wrongly")
     print("Median MiB in each sixth of the run. The first is the warm-up.")
