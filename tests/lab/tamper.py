@@ -49,6 +49,7 @@ class Exchange(http.server.BaseHTTPRequestHandler):
             self.refuse(400)
             return
         self.server.requests.append(self)
+        self._cuts = self.server.cuts
         with contextlib.suppress(OSError):
             if not self.server.script(self):
                 self.forward()
@@ -73,6 +74,8 @@ class Exchange(http.server.BaseHTTPRequestHandler):
             self.begin(response.status)
             if self.is_watch:
                 self.server.watches.append(upstream)
+                if self._cuts != self.server.cuts:  # it was still opening then
+                    return True
             with contextlib.suppress(http.client.HTTPException):
                 for line in response:
                     chosen = self.server.edits.get(self.resource) if self.is_watch else edit
@@ -90,7 +93,7 @@ class Tamper(http.server.ThreadingHTTPServer):
         self.cluster, self.certificate, self.requests = cluster, certificate, []
         self.url = f"https://127.0.0.1:{self.server_address[1]}"
         self.script = lambda exchange: False
-        self.edits, self.watches, self.upgrades_refused = {}, [], 0
+        self.edits, self.watches, self.upgrades_refused, self.cuts = {}, [], 0, 0
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -109,7 +112,8 @@ class Tamper(http.server.ThreadingHTTPServer):
         self.edits[resource] = edit
 
     def cut_watches(self):
-        """Ends those that are open, so that the script gets to see the next."""
+        """Ends those that are open or opening, so that the script gets to see the next."""
+        self.cuts += 1
         while self.watches:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(self.watches.pop(), socket.SHUT_RDWR)
