@@ -21,6 +21,7 @@ def is_lost(
     our_post=(A,),
     stock_fails_too=False,
     deaths=(),
+    weights=(0, 0),
     **conditions,
 ):
     """From second 10 on, each side gives this outcome for a while."""
@@ -28,8 +29,11 @@ def is_lost(
     if withdrawn:
         pods[withdrawn].withdrawals.append([0, 99, ""])
     posts = Posts(), Posts()
-    for each, listed in zip(posts, ((A,), our_post), strict=True):
-        each.add([{"name": "web", "endpoints": [{"address": a} for a in listed]}], 0)
+    for each, listed, weight in zip(posts, ((A,), our_post), weights, strict=True):
+        web = {"name": "web", "endpoints": [{"address": a} for a in listed]}
+        canary = {"name": "canary", "endpoints": [{"address": B}]}
+        canary["trafficShapingPolicy"] = {"weight": weight}
+        each.add([web | {"alternativeBackends": ["canary"]}, canary], 0)
     times = [10 + tenth / 10 for tenth in range(seconds * 10)]
     pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web")) for at in times]
     if stock_fails_too:
@@ -47,10 +51,15 @@ def is_lost(
         (A, 502, {}, True),
         (A, 502, {"stock_fails_too": True, "seconds": 1}, False),
         (A, 502, {"stock_fails_too": True, "seconds": 3}, True),
+        (A, 502, {"stock_fails_too": True, "seconds": 3, "blind": ALWAYS}, False),
+        (A, 502, {"stock_fails_too": True, "seconds": 6, "blind": ALWAYS}, True),
         (A, 503, {"withdrawn": A}, False),
         (A, 503, {"our_post": ()}, False),
         (A, B, {"withdrawn": B}, True),
         (B, B, {"withdrawn": B}, True),
+        (A, B, {"withdrawn": B, "weights": (30, 30)}, False),
+        (A, B, {"withdrawn": B, "weights": (0, 30)}, False),
+        (A, B, {"withdrawn": B, "weights": (30, 0)}, True),
         (A, "198.18.9.9", {}, True),
         (A, 0, {}, True),
         (A, 0, LOST_NODE | {"seconds": 6}, False),

@@ -27,7 +27,7 @@ class Arena(contextlib.ExitStack):
         """`checkout` is another version of endpointsync to put on our side."""
         super().__init__()
         self.lab, self._checkout = lab, checkout
-        self._addresses = (address(n % 50000) for n in itertools.count())
+        self._addresses = itertools.cycle([address(n) for n in range(50000)])  # threads share it
         self._running = threading.Lock()  # the scripted controllers stand while it is held
 
     def __enter__(self):

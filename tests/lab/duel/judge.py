@@ -20,6 +20,7 @@ FAILED, WITHDRAWN = "failed where stock served", "reached a withdrawn pod"
 STOCK_MISUSED = "stock used a pod that was unready or no longer the Service's"
 STOCK_TOO = "stock did the same within a poll"
 OUT_OF_STEP = "the two controllers were out of step"
+BOTH_POSTED = "both controllers had given the pod a canary's weight"
 UNPOLLED = "the workers took up a post at different moments"
 UNKNOWN = "the controller had just added the backend, with an outdated list"
 BLIND = "we were blind"
@@ -68,7 +69,7 @@ class Judge:
             if cause is None:
                 offences.append((pair, kind))
             elif cause == STOCK_TOO and kind == FAILED:
-                shared.append((pair, kind))
+                (blind if _within(self.blind, pair) else shared).append((pair, kind))
             elif cause == BLIND and (kind == FAILED or not _within(self.held, pair)):
                 blind.append((pair, kind))  # a controller that stands has no news to give us
         # Where both fail, chance decides who does when. It does not make ours fail more for long.
@@ -132,8 +133,8 @@ class Judge:
                 return OUT_OF_STEP
         elif self._just_added(pair):
             return UNKNOWN
-        elif self._posted_as_canary(pair) == [False, True]:
-            return OUT_OF_STEP
+        elif (posted := self._posted_as_canary(pair))[1]:
+            return BOTH_POSTED if posted[0] else OUT_OF_STEP
         if not _within(self.blind, pair):
             return None
         if kind == WITHDRAWN and any(each.stock.outcome == pair.ours.outcome for each in near):
