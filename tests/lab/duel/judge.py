@@ -69,13 +69,15 @@ class Judge:
             if cause is None:
                 offences.append((pair, kind))
             elif cause == STOCK_TOO and kind == FAILED:
-                (blind if _within(self.blind, pair) else shared).append((pair, kind))
+                shared.append((pair, kind))
             elif cause == BLIND and (kind == FAILED or not _within(self.held, pair)):
                 blind.append((pair, kind))  # a controller that stands has no news to give us
         # Where both fail, chance decides who does when. It does not make ours fail more for long.
         only_stock = sum(has_failed(p.stock) and not has_failed(p.ours) for p in self.pairs)
         if len(shared) > only_stock + POLL_SECONDS / PAUSE_SECONDS:
-            offences += shared
+            for pair, kind in shared:
+                (blind if _within(self.blind, pair) else offences).append((pair, kind))
+            blind.sort(key=lambda offence: offence[0].began)
         offences += self._not_ejected()
         runs = _runs(blind)
         spans = [run[-1][0].began - run[0][0].began for run in runs]
