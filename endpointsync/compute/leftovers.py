@@ -37,6 +37,7 @@ class Leftovers:
         self._unready: set[str] = set()  # kept pods that another Service shows as not ready
         self._kept: dict[str, int] = {}
         self._terminating: dict[str, int] = {}
+        self._last_seen: Set[str] = frozenset()  # the last terminating pods that both sides had
         self._theirs = ""  # the controller's list
         self._listed: set[str] = set()  # its addresses
 
@@ -88,6 +89,7 @@ class Leftovers:
         """The addresses to fall back on. nginx uses those that the controller lists, in `theirs`.
 
         A pod that has left the slices has most likely exited, so it counts only if no other does.
+        Then the last to leave come first: a new selector takes pods out that still answer.
         """
         present = terminating(slices)
         if theirs != self._theirs:
@@ -100,4 +102,8 @@ class Leftovers:
         self._terminating = gone | present
         self.reused &= self._terminating.keys() | self._kept.keys()
         usable = present.keys() - self.reused
-        return usable if usable & listed else self._terminating.keys() - self.reused
+        if both := usable & listed:
+            self._last_seen = both
+            return usable
+        left = self._terminating.keys() - self.reused
+        return usable | (left & self._last_seen) if left & self._last_seen & listed else left

@@ -4,6 +4,7 @@ local control = require("cjson.endpointsync.control")
 local merge = require("cjson.endpointsync.merge")
 local removed = require("cjson.endpointsync.removed")
 local retry = require("cjson.endpointsync.retry")
+local route = require("cjson.endpointsync.route")
 local store = require("cjson.endpointsync.store")
 local tally = require("cjson.endpointsync.tally")
 
@@ -40,54 +41,12 @@ local function add_routes(configuration)
   end
 end
 
--- Refreshes the request's backend and its canary.
-local function refresh_route()
-  local record = merge.refresh(ngx.var.proxy_upstream_name)
-  local canaries = record and record.definition.alternativeBackends
-  if type(canaries) == "table" then
-    merge.refresh(canaries[1])
-  end
-  return record
-end
-
--- Brings the backend of this try up to date. Returns whether our list leaves it without a peer.
-local function is_emptied(ctx)
-  local chosen = ctx.balancer
-  if chosen then
-    if not chosen.endpointsync_record then
-      refresh_route() -- its backend may have become ours since
-    end
-    ctx.balancer = merge.successor(chosen)
-    if ctx.balancer then
-      return false
-    end
-  end
-  local record = refresh_route() -- the host chooses afresh
-  if record and record.balancer then
-    return false
-  end
-  return chosen ~= nil or merge.is_held(record)
-end
-
--- The record of the backend that this request has been given to.
-local function chosen_record(ctx)
-  local chosen = ctx.balancer
-  return chosen and chosen.endpointsync_record
-end
-
--- The balancer of this request's primary backend, if that has a pod.
-local function serving_primary()
-  local primary = refresh_route()
-  return primary and not (primary.closed or primary.definition.noServer) and primary.balancer
-end
-
-local function choose_retry(record)
-  local peer = retry.choose(record, serving_primary)
+local function choose_retry(ctx, record)
+  local peer = retry.choose(record, route.serving_primary)
   if peer ~= retry.PRIMARY then
     return peer
   end
-  ngx.ctx.balancer = serving_primary() or ngx.ctx.balancer
-  ngx.var.proxy_alternative_upstream_name = ""
+  route.to_primary(ctx)
 end
 
 local function merge_before_picks(balancer)
@@ -96,13 +55,13 @@ local function merge_before_picks(balancer)
     if merge.is_dormant() then
       return stock_rewrite()
     end
-    local record = refresh_route()
+    local record = route.refresh()
     if record and record.ahead then
       tally.rescued()
     end
     stock_rewrite()
     if record and type(record.definition.alternativeBackends) == "table" then
-      record = chosen_record(ngx.ctx)
+      record = route.chosen(ngx.ctx)
     end
     if record and record.closed then
       ngx.status = ngx.HTTP_SERVICE_UNAVAILABLE
@@ -117,14 +76,15 @@ local function merge_before_picks(balancer)
       return stock_balance()
     end
     local ctx = ngx.ctx
-    if is_emptied(ctx) then
+    if route.is_emptied(ctx) then
       return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE) -- or nginx would try its placeholder server
     end
-    local record = chosen_record(ctx)
+    route.relieve_canary(ctx)
+    local record = route.chosen(ctx)
     if record and record.leftovers then
       removed.before_pick(ctx, record.leftovers)
     end
-    if not retry.send_to(choose_retry(record)) then
+    if not retry.send_to(choose_retry(ctx, record)) then
       return stock_balance()
     end
   end

@@ -48,7 +48,7 @@ end
 -- The number of peers, or nil if one of them is not a pod's address and port.
 function _M.check(list)
   local count = 0
-  for peer in list:gmatch("[^ ]+") do
+  for _, peer in _M.each(list) do
     local port = port_of_pod(peer)
     if not (port and port >= 1 and port <= 65535) then
       return nil
@@ -71,7 +71,7 @@ end
 
 -- Whether a list of addresses, without ports, has only those of pods.
 function _M.check_addresses(list)
-  for address in list:gmatch("[^ ]+") do
+  for _, address in _M.each(list) do
     if not port_of_pod(join(address, 1)) then
       return false
     end

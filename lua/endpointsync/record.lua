@@ -11,6 +11,7 @@
 --   differs     the balancer is not what the controller's list would give
 --   ahead       the share of the controller's list that the balancer lacks, unless that is none
 --   leftovers   the set of terminating peers that a try may go to, if there are any
+--   starved     the balancer has no ready pod
 --   closed      the balancer has no pod, and only stands in the way to the backend's canary
 -- retry.lua adds `groups` and `failed_at`.
 local cjson = require("cjson.safe")
@@ -36,6 +37,7 @@ local function set_source(record, source)
   record.differs = nil
   record.ahead = nil
   record.leftovers = nil
+  record.starved = nil
   record.closed = nil
   record.groups = nil
 end
@@ -70,11 +72,10 @@ local function override(record, entry)
   local endpoints = choice.ready(entry, definition)
   local ready_count = #endpoints
   local draining = sticky.applies(definition) and peers.endpoints(entry.draining) or NO_ENDPOINTS
-  if ready_count == 0 and definition.noServer then
-    draining = NO_ENDPOINTS -- an empty canary's requests go to its primary
-  elseif ready_count == 0 then
+  if ready_count == 0 then
     endpoints = choice.last_resort(entry, definition)
-    draining = select(2, peers.divide(draining, endpoints))
+    -- A canary's draining pods would draw new sessions from its primary, only to refuse them.
+    draining = definition.noServer and NO_ENDPOINTS or select(2, peers.divide(draining, endpoints))
   end
   for _, endpoint in ipairs(draining) do
     endpoints[#endpoints + 1] = endpoint
@@ -87,6 +88,7 @@ local function override(record, entry)
   local _, dropped = peers.divide(theirs, endpoints)
   record.ahead = #dropped > 0 and #dropped / #theirs
   record.leftovers = choice.leftovers(entry, definition)
+  record.starved = ready_count == 0
   record.closed = #endpoints == 0 and type(definition.alternativeBackends) == "table"
   record.differs = record.ahead or record.closed or ready_count ~= #theirs or #draining > 0
   reseat.during(record.balancer, function()

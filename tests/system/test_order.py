@@ -89,6 +89,23 @@ def test_a_retry_reaches_the_old_pod_if_the_new_ones_do_not_listen(
         assert A not in ingress.served(app.host)
 
 
+def test_after_a_new_selector_the_last_try_goes_to_the_pod_that_had_not_exited(
+    lab, ingress, sidecar, start
+):
+    apps = [lab.app(f"web{n}", [A, B, C], notes) for n, notes in enumerate(BALANCERS)]
+    start()
+    new = list(map(address, range(3)))
+    for pod in (A, B, *new):
+        lab.pods.stop(pod)
+    for app in apps:
+        for terminating in ([A, B, C], [C]):
+            app.set([endpoint(pod, DRAINING) for pod in terminating])
+            falls_back_on(sidecar, app, *terminating)
+        app.set(new)
+        sidecar.acknowledged(app.backend, *new)
+        assert ingress.served(app.host) == {C}
+
+
 @pytest.mark.skipif(not has_ipv6(), reason="this kernel has no IPv6")
 def test_a_retry_reaches_an_old_pod_with_an_ipv6_address(lab, ingress, sidecar, start):
     app = lab.app("web", [V6_A])
@@ -206,6 +223,29 @@ def test_a_canarys_first_pods_fall_back_on_the_primary(lab, ingress, sidecar, st
     assert ingress.served(main.host) == {A}
     lab.pods.reset()
     assert ingress.served(main.host) == set(new)
+
+
+@pytest.mark.parametrize("notes", BALANCERS, ids=["round robin", "ewma", "hash", "sticky"])
+def test_a_terminating_canary_serves_only_what_its_primary_cannot(
+    lab, ingress, sidecar, start, notes
+):
+    main = lab.app("main", [A], notes)
+    canary = lab.app("canary", [C], CANARY | {"canary-by-header": "Try"}, host=main.host)
+    start()
+    canary.set([endpoint(C, DRAINING)])
+    falls_back_on(sidecar, canary, C)
+    assert ingress.served(main.host) == {A}
+    lab.pods.stop(B)
+    for pods, ready, others in (([B], [B], 502), ([], [], 503)):
+        main.set(pods)
+        sidecar.acknowledged(main.backend, *ready)
+        assert ingress.served(main.host) == {C}
+        assert ingress.served(main.host, Try="never") == {others}
+    main.set([endpoint(A, DRAINING)])
+    falls_back_on(sidecar, main, A)
+    assert ingress.served(main.host) == {C}
+    lab.pods.stop(C)
+    assert ingress.served(main.host) == {A}
 
 
 def test_an_emptied_primary_that_becomes_an_external_name_serves(lab, ingress, sidecar, start):

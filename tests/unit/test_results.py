@@ -52,9 +52,9 @@ def test_a_pod_that_has_left_its_slice_comes_last_and_goes_with_the_controllers_
     world.pods("a/web", [endpoint(B, DRAINING)])
     assert last_resort(world) == {B}
     world.pods("a/web", [])
-    assert last_resort(world) == {A, B}
-    world.pods("a/web", [endpoint(A, UNREADY)])  # a new pod has that address
-    assert last_resort(world) == {B}
+    assert last_resort(world) == {B}  # the last to leave
+    world.pods("a/web", [endpoint(B, UNREADY)])  # a new pod has that address
+    assert last_resort(world) == {A}
     world.post(WEB, SELECTING)
     assert last_resort(world) == set() and not world.snapshot.store.leftovers
 
