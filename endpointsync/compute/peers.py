@@ -5,7 +5,11 @@ import ipaddress
 import re
 
 _OCTET = r"(?:25[0-5]|2[0-4]\d|[01]?\d?\d)"  # leading zeros are decimal, to nginx as to Kubernetes
-_POD_IPV4 = re.compile(rf"(?!0+\.|127\.|169\.254\.){_OCTET}(?:\.{_OCTET}){{3}}", re.ASCII)
+_PLAIN_OCTET = r"(?:1\d\d|2[0-4]\d|25[0-5]|[1-9]?\d)"
+_POD_IPV4, _PLAIN_POD_IPV4 = (
+    re.compile(rf"(?!0+\.|127\.|169\.254\.){octet}(?:\.{octet}){{3}}", re.ASCII)
+    for octet in (_OCTET, _PLAIN_OCTET)
+)
 _LEADING_ZERO = re.compile(r"(?:^|\.)0\d+(?:\.|$)")
 _LONG_LIST = 2000  # characters, from which splitting costs more than searching
 
@@ -24,9 +28,7 @@ def is_pod_address(address: str) -> bool:
 
 def is_plain_ipv4(address: object) -> bool:
     """Whether this is a pod's IPv4 address, written without leading zeros."""
-    if not isinstance(address, str) or ":" in address:
-        return False
-    return is_pod_address(address) and not has_leading_zero(address)
+    return isinstance(address, str) and bool(_PLAIN_POD_IPV4.fullmatch(address))
 
 
 def has_leading_zero(address: str) -> bool:

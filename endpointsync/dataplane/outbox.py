@@ -25,7 +25,7 @@ _MAX_BYTES = 128 * 1024
 _SECONDS_PER_PEER = 50e-6
 _SECONDS_PER_HASHED_PEER = 150e-6
 _SPACED_FROM_PEERS = 200
-_MOST_SHARED_SECONDS = 1  # that others can make it wait; stock's workers poll as often
+_MOST_SHARED_SECONDS = 2  # that others can make it wait; a busy controller posts every 3.3 s
 _RETRY_REFUSED_SECONDS = 5
 _NO_EVENT = Change(revision=0)  # for a name that must be sent although it has not changed
 

@@ -186,10 +186,9 @@ class Plane:
         state = self.nginx_state
         if state is None or state.catalog == self.catalog_id:
             return
-        text = await self.channel.catalog()  # after the state, so it is at least that new
         try:
-            if text:  # a restarted nginx has no post yet, which is not a post of no backends
-                await self._take(text)
+            if (posted := await self._read_post()) is not None:  # at least as new as the state
+                await self._take(posted)
             self._catalog_error = ""
         except (ValueError, RecursionError) as error:
             self._catalog_error = f"the controller's list cannot be read: {error}"
@@ -198,9 +197,14 @@ class Plane:
         self._tell(())
         self.pusher.alarm.set()
 
-    async def _take(self, text: str) -> None:
+    async def _read_post(self) -> dict[str, Definition] | None:
+        """Its text is megabytes, and is freed before the lists are computed."""
+        if not (text := await self.channel.catalog()):
+            return None  # a restarted nginx has no post yet, which is not a post of no backends
+        return {each.name: each async for each in paced(catalog.read(text, self._definitions))}
+
+    async def _take(self, posted: dict[str, Definition]) -> None:
         known = self._definitions
-        posted = {each.name: each async for each in paced(catalog.read(text, known))}
         changed = [each for name, each in posted.items() if known.get(name) is not each]
         async for definition in paced(changed):
             self._define(definition)

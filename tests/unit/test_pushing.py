@@ -153,7 +153,7 @@ async def test_a_lease_whose_entries_cannot_be_read_ends_and_is_claimed_anew():
         assert plane.holding
 
 
-@pytest.mark.parametrize(("count", "longest"), [(4, 0.2), (40, 1)])
+@pytest.mark.parametrize(("count", "longest"), [(4, 0.2), (60, 2)])
 def test_large_backends_share_one_budget(count, longest):
     world = World()
     for number in range(count):
@@ -166,9 +166,9 @@ def test_large_backends_share_one_budget(count, longest):
         outbox.accept(batch, [], 0)
     world.pods(f"a/s{count - 1}", map(address, range(1, 1001)))
     assert outbox.next_due() == pytest.approx(longest)
-    outbox.accept(outbox.take(2), [], 2)
+    outbox.accept(outbox.take(3), [], 3)
     world.pods(f"a/s{count - 1}", map(address, range(1000)))
-    assert outbox.next_due() == pytest.approx(2.05)  # the others have gone quiet
+    assert outbox.next_due() == pytest.approx(3.05)  # the others have gone quiet
 
 
 @pytest.mark.parametrize(("stance", "lasts"), [(Stance.KEEP, True), (Stance.WATCH, False)])
