@@ -164,7 +164,7 @@ def _cost_of_changes(rig: Rig) -> dict[str, float]:
 
 def cpu_per_change(rig: Rig) -> Figures:
     turns: dict[str, list[dict[str, float]]] = {"released": [], "endpointsync": []}
-    for side in [*turns] * (3 if len(rig.apps) < 10_000 else 1):
+    for side in [*turns] * (3 if len(rig.apps) < 10_000 else 2):
         rig.become(side)
         time.sleep(2)  # until the new workers have collected their garbage
         turns[side] += [_cost_of_changes(rig) for _ in range(2)]

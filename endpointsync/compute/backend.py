@@ -227,6 +227,8 @@ class Backend:
             and peers.are_same(self._lists.peers, lists.peers)
         ):
             lists = lists._replace(peers=self._lists.peers)
+        if lists.peers == self.definition.peers:  # one copy of each saves 1 MiB in 5,000 Services
+            lists = lists._replace(peers=self.definition.peers)
         if self._lists and peers.are_same(self._lists.draining, lists.draining):
             lists = lists._replace(draining=self._lists.draining)
         self._lists = lists

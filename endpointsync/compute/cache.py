@@ -1,20 +1,15 @@
 """What we know of the cluster: every Service, slice and Ingress, and how they belong together."""
 
+import bisect
 import collections
+import operator
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from endpointsync.compute.leftovers import Leftovers
 from endpointsync.compute.objects import HEADLESS, Ingress, Kind, Object, Service, Slice
 
-T = TypeVar("T")
 _FORMER_HEADLESS = 1000
-
-
-def _remove(index: dict[str, dict[str, T]], group: str, key: str) -> None:
-    del index[group][key]
-    if not index[group]:
-        del index[group]
+_KEY = operator.attrgetter("key")
 
 
 class Store:
@@ -26,7 +21,7 @@ class Store:
         self.leftovers: set[Leftovers] = set()  # each is told of what changes in slices
         # The keys and identities that headless Services have lately given up.
         self.former_headless = collections.deque[tuple[str, str]](maxlen=_FORMER_HEADLESS)
-        self._slices: dict[str, dict[str, Slice]] = {}  # by Service
+        self._slices: dict[str, tuple[Slice, ...]] = {}  # by Service, in order
         self._canaries: dict[str, dict[str, Ingress]] = {}  # by backend
 
     def put(self, kind: Kind, key: str, new: Object | None) -> set[str]:
@@ -58,7 +53,7 @@ class Store:
 
     def slices(self, service: str) -> list[Slice]:
         """The slices with this Service's label, by name, so that all replicas agree on order."""
-        return [each for _, each in sorted(self._slices.get(service, {}).items())]
+        return list(self._slices.get(service, ()))
 
     def candidates(self, name: str) -> Iterator[Service]:
         """Every Service that "<namespace>-<service>-<port>" could stand for."""
@@ -75,16 +70,22 @@ class Store:
                 self._canaries.setdefault(backend, {})[new.key] = new
             return set(new.backends)
         if isinstance(new, Slice):
-            self._slices.setdefault(new.service, {})[new.key] = new
+            slices = self.slices(new.service)
+            bisect.insort(slices, new, key=_KEY)
+            self._slices[new.service] = tuple(slices)
         return {new.service}
 
     def _unindex(self, old: Object) -> set[str]:
         if isinstance(old, Ingress) and old.canary:
             for backend in old.backends:
-                _remove(self._canaries, backend, old.key)
+                del self._canaries[backend][old.key]
+                if not self._canaries[backend]:
+                    del self._canaries[backend]
             return set(old.backends)
         if isinstance(old, Slice):
-            _remove(self._slices, old.service, old.key)
+            self._slices[old.service] = tuple(s for s in self._slices[old.service] if s is not old)
+            if not self._slices[old.service]:
+                del self._slices[old.service]
         return {old.service}
 
     def _tell_leftovers(self, old: Object | None, new: Slice) -> set[str]:

@@ -4,6 +4,7 @@ included, and that makes the ingress pod unready."""
 import contextlib
 import gc
 import mmap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,9 +60,27 @@ def data_size(pid: int) -> int:
     return _statm(pid, 5)
 
 
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Keeps what the block loads from the garbage collector, until `give_back`.
+
+    The cache holds no cycles. Searching it for some takes a third of a start, and later stops the
+    live path for as long as a second.
+    """
+    if gc.get_freeze_count():  # the last engine has failed, and left its own
+        give_back()
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def give_back() -> None:
     import ctypes  # the supervisor has no use for it
 
+    gc.unfreeze()
     gc.collect()
     with contextlib.suppress(AttributeError):  # only glibc has it, and only glibc needs it
         ctypes.CDLL(None).malloc_trim(0)

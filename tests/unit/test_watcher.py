@@ -1,6 +1,7 @@
 """The whole engine on a fake clock: how often it asks, how long it waits, and when it yields."""
 
 import asyncio
+import gc
 import itertools
 import time
 
@@ -12,7 +13,7 @@ from endpointsync.cluster.events import Event
 from endpointsync.cluster.own_pod import Controller
 from endpointsync.compute.objects import Kind
 from endpointsync.config.settings import Settings
-from endpointsync.runtime import engine
+from endpointsync.runtime import engine, memory
 from tests.lab.apps import A, B, C, slice_body
 from tests.unit import fakes
 from tests.unit.clock import running
@@ -70,6 +71,28 @@ def rig(monkeypatch, tmp_path):
 
 def gaps(times):
     return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def is_searched_for_cycles(thing):
+    return any(each is thing for each in gc.get_objects())
+
+
+async def test_the_collector_leaves_the_cache_alone_until_the_engine_has_gone(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        service = rig.engine.store.service("a/web")
+        assert rig.held == A and gc.isenabled() and not is_searched_for_cycles(service)
+    with memory.loading():
+        assert is_searched_for_cycles(service)
+
+
+async def test_the_collector_comes_back_if_a_start_never_ends(rig):
+    rig.fail(ApiError("HTTP 500", 500), "list")
+    async with running(rig.engine.run()):
+        await asyncio.sleep(1)
+        assert not gc.isenabled()
+        await asyncio.sleep(30)
+        assert gc.isenabled()
 
 
 async def test_an_idle_replica_stays_fresh_within_its_budget(rig):
