@@ -42,6 +42,11 @@ def split_name(name: str, stream: bool) -> tuple[str | None, str]:
 class Backend:
     """Owns all that is known of one backend. After any other call, `update` gives the result."""
 
+    __slots__ = (
+        *("definition", "stream", "result", "history", "defined_at", "_bound", "_doubted"),
+        *("_lists", "_may_keep", "_slices", "_leftovers", "_gate"),
+    )
+
     def __init__(self, definition: Definition, stream: bool) -> None:
         self.definition = definition
         self.stream = stream
