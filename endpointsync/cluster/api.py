@@ -92,6 +92,7 @@ class Api:
         self.directories: frozenset[Path] = frozenset()
         self.directories_changed = Alarm()
         self._credentials: credentials.Credentials | None = None
+        self._forgotten = False  # since the last load began
         self._loading = asyncio.Lock()
         self._lanes: dict[str, aiohttp.ClientSession] = {}
 
@@ -104,19 +105,21 @@ class Api:
             await session.close()
 
     def forget_credentials(self) -> None:
-        self._credentials = None
+        self._forgotten = True
 
     async def _access(self) -> credentials.Credentials:
         async with self._loading:
-            if self._credentials is None or time.monotonic() > self._credentials.good_until:
+            known = None if self._forgotten else self._credentials
+            if known is None or time.monotonic() > known.good_until:
+                self._credentials, self._forgotten = None, False
                 try:
-                    self._credentials = await asyncio.to_thread(credentials.load)
+                    self._credentials = known = await asyncio.to_thread(credentials.load)
                 except Exception as error:  # the loaders raise whatever their inputs provoke
                     raise ApiError(f"cannot load credentials: {error}") from error
-                if self._credentials.directories != self.directories:
-                    self.directories = self._credentials.directories
+                if known.directories != self.directories:
+                    self.directories = known.directories
                     self.directories_changed.set()
-            return self._credentials
+            return known
 
     async def addressing(self) -> tuple[str, dict[str, Any]]:
         """The server's URL, and the options that every request to it needs."""
