@@ -22,10 +22,13 @@ def is_lost(
     stock_fails_too=False,
     deaths=(),
     weights=(0, 0),
+    canary_listens_at=0,
     **conditions,
 ):
     """From second 10 on, each side gives this outcome for a while."""
     pods = {address: Pod("pod", address, "app") for address in (A, B)}
+    for pod, listens_at in zip(pods.values(), (0, canary_listens_at), strict=True):
+        pod.born_at, pod.listens_at = 0, listens_at
     if withdrawn:
         pods[withdrawn].withdrawals.append([0, 99, ""])
     posts = Posts(), Posts()
@@ -39,6 +42,7 @@ def is_lost(
     if stock_fails_too:
         pairs[::10] = [each._replace(stock=each.ours) for each in pairs[::10]]
     stage = SimpleNamespace(pod_at=lambda address, _: pods.get(address), deaths=deaths)
+    stage.pods = list(pods.values())
     return Judge(stage, pairs, posts, **conditions).verdict().lost
 
 
@@ -60,6 +64,10 @@ def is_lost(
         (A, B, {"withdrawn": B, "weights": (30, 30)}, False),
         (A, B, {"withdrawn": B, "weights": (0, 30)}, False),
         (A, B, {"withdrawn": B, "weights": (30, 0)}, True),
+        (A, 502, {"weights": (30, 30), "canary_listens_at": 12}, False),
+        (A, 502, {"weights": (30, 30), "canary_listens_at": 11}, True),
+        (A, 503, {"weights": (30, 30), "canary_listens_at": 12}, True),
+        (A, 502, {"canary_listens_at": 12}, True),
         (A, "198.18.9.9", {}, True),
         (A, 0, {}, True),
         (A, 0, LOST_NODE | {"seconds": 6}, False),

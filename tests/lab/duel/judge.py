@@ -25,6 +25,7 @@ UNPOLLED = "the workers took up a post at different moments"
 UNKNOWN = "the controller had just added the backend, with an outdated list"
 BLIND = "we were blind"
 SILENT = "it drew a silent pod that was still ready, and stock drew another"
+EARLY_CANARY = "both controllers had posted a canary that did not listen yet, and only ours drew it"
 NOT_EJECTED = "went on trying a silent pod"
 
 
@@ -129,13 +130,15 @@ class Judge:
                 return STOCK_TOO
             if pair.ours.outcome == 0 and (death := self._death(pair)) and death.silent:
                 return SILENT
+            if pair.ours.outcome == 502 and self._has_early_canary(pair):
+                return EARLY_CANARY
             if self._unpolled(pair, pod):
                 return UNPOLLED
             if self._out_of_step(pair):
                 return OUT_OF_STEP
         elif self._just_added(pair):
             return UNKNOWN
-        elif (posted := self._posted_as_canary(pair))[1]:
+        elif (posted := self._posted_as_canary(pair, pair.ours.outcome))[1]:
             return BOTH_POSTED if posted[0] else OUT_OF_STEP
         if not _within(self.blind, pair):
             return None
@@ -165,14 +168,20 @@ class Judge:
             for earlier, later in itertools.pairwise(posts)
         )
 
-    def _posted_as_canary(self, pair):
+    def _has_early_canary(self, pair):
+        early = [
+            p for p in self.stage.pods if p.born_at <= pair.ended and pair.began < p.listens_at
+        ]
+        return any(all(self._posted_as_canary(pair, pod.address)) for pod in early)
+
+    def _posted_as_canary(self, pair, address):
         """For each controller, whether it had itself given the pod a canary's weight. One that has
         stood still can catch up on slices before it does on Ingresses."""
 
         def has(post):
             names = post.get(pair.ours.backend, Posted()).canaries
             canaries = [post.get(name, Posted()) for name in names]
-            return any(pair.ours.outcome in each.addresses and each.weight for each in canaries)
+            return any(address in each.addresses and each.weight for each in canaries)
 
         span = (pair.began - POLL_SECONDS, pair.ended + 3 * PAUSE_SECONDS)
         return [any(map(has, posts.between(*span))) for posts in self.posts]

@@ -27,7 +27,7 @@ class Death(NamedTuple):
 class Pod:
     def __init__(self, name, address, label):
         self.name, self.address, self.label = name, address, label
-        self.born_at = time.monotonic()
+        self.born_at, self.listens_at = time.monotonic(), math.inf
         self.terminating_at, self.exited = math.inf, False
         self.disowned_at = math.inf  # when a new Service took the name of the one that it was in
         self.withdrawals = []  # [from, until, Service]: the operator wants no request to reach it
@@ -177,6 +177,7 @@ class Stage:
     def _listen(self, pod):
         if not pod.exited:
             self.server.start(pod.address)
+        pod.listens_at = time.monotonic()
 
     def _exit(self, pod):
         self.tell(f"{pod.address} exits")
