@@ -23,6 +23,7 @@ def is_lost(
     deaths=(),
     weights=(0, 0),
     canary_listens_at=0,
+    posted_at=0,
     **conditions,
 ):
     """From second 10 on, each side gives this outcome for a while."""
@@ -36,7 +37,7 @@ def is_lost(
         web = {"name": "web", "endpoints": [{"address": a} for a in listed]}
         canary = {"name": "canary", "endpoints": [{"address": B}]}
         canary["trafficShapingPolicy"] = {"weight": weight}
-        each.add([web | {"alternativeBackends": ["canary"]}, canary], 0)
+        each.add([web | {"alternativeBackends": ["canary"]}, canary], posted_at)
     times = [10 + tenth / 10 for tenth in range(seconds * 10)]
     pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web")) for at in times]
     if stock_fails_too:
@@ -59,6 +60,12 @@ def is_lost(
         (A, 502, {"stock_fails_too": True, "seconds": 6, "blind": ALWAYS}, True),
         (A, 503, {"withdrawn": A}, False),
         (A, 503, {"our_post": ()}, False),
+        (A, 503, {"our_post": (), "stock_fails_too": True, "seconds": 3}, False),
+        (A, 503, {"posted_at": 11, "seconds": 1}, False),
+        (A, 503, {"posted_at": 99}, True),
+        (A, 503, {"posted_at": 99, "held": ALWAYS, "stock_fails_too": True, "seconds": 6}, False),
+        (A, 502, {"posted_at": 99, "held": ALWAYS}, True),
+        (A, 503, {"held": ALWAYS}, True),
         (A, B, {"withdrawn": B}, True),
         (B, B, {"withdrawn": B}, True),
         (A, B, {"withdrawn": B, "weights": (30, 30)}, False),

@@ -6,6 +6,7 @@ offence is either explained by one of the causes below, or it loses the scenario
 
 import collections
 import itertools
+from operator import itemgetter
 from typing import NamedTuple
 
 from tests.lab.duel.traffic import PAUSE_SECONDS, Posted
@@ -22,6 +23,7 @@ STOCK_TOO = "stock did the same within a poll"
 OUT_OF_STEP = "the two controllers were out of step"
 BOTH_POSTED = "both controllers had given the pod a canary's weight"
 UNPOLLED = "the workers took up a post at different moments"
+UNPOSTED = "our controller stood still between a reload and its post"
 UNKNOWN = "the controller had just added the backend, with an outdated list"
 BLIND = "we were blind"
 SILENT = "it drew a silent pod that was still ready, and stock drew another"
@@ -33,6 +35,7 @@ class Verdict(NamedTuple):
     tally: collections.Counter  # of requests
     offences: list  # (pair, kind), unexplained
     longest_blind: float  # seconds of offences in a row
+    posts: tuple  # of stock's controller, and of ours
 
     @property
     def lost(self):
@@ -84,7 +87,7 @@ class Judge:
         spans = [run[-1][0].began - run[0][0].began for run in runs]
         for run, span in zip(runs, spans, strict=True):
             offences += run if span > BLIND_SECONDS else []
-        return Verdict(tally, offences, max(spans, default=0))
+        return Verdict(tally, offences, max(spans, default=0), self.posts)
 
     def _death(self, pair):
         spans = ((d, d.start - PAUSE_SECONDS, d.end + NOTICE_SECONDS) for d in self.stage.deaths)
@@ -126,8 +129,8 @@ class Judge:
                 return STOCK_MISUSED
             if any(pod.is_withdrawn(pair.stock.backend, each.began, each.began) for each in near):
                 return STOCK_MISUSED
-            if any(has_failed(each.stock) for each in near):
-                return STOCK_TOO
+            if pair.ours.outcome == 503 and self._unposted(pair):
+                return UNPOSTED
             if pair.ours.outcome == 0 and (death := self._death(pair)) and death.silent:
                 return SILENT
             if pair.ours.outcome == 502 and self._has_early_canary(pair):
@@ -136,6 +139,9 @@ class Judge:
                 return UNPOLLED
             if self._out_of_step(pair):
                 return OUT_OF_STEP
+            # Last, because it has an allowance, which failures with another cause must not use up.
+            if any(has_failed(each.stock) for each in near):
+                return STOCK_TOO
         elif self._just_added(pair):
             return UNKNOWN
         elif (posted := self._posted_as_canary(pair, pair.ours.outcome))[1]:
@@ -146,13 +152,18 @@ class Judge:
             return STOCK_TOO
         return BLIND
 
+    def _unposted(self, pair):
+        """Whether nginx.conf names a backend that the controller has not had the time to post."""
+        (post,) = self.posts[1].between(pair.began, pair.began)
+        return _within(self.held, pair) and pair.ours.backend not in post
+
     def _unpolled(self, pair, pod):
         """Whether the two workers may have had different posts, of which ours lacked the backend,
         or the terminating pod that stock used."""
         posts, name = self.posts[1], pair.ours.backend
         around = posts.between(pair.began - POLL_SECONDS, pair.ended + POLL_SECONDS)
         if not all(name in post for post in around):
-            return pair.ours.outcome == 503
+            return pair.ours.outcome == 503 and any(name in post for post in around)
         lately = posts.between(pair.began - POLL_SECONDS, pair.ended + 3 * PAUSE_SECONDS)
         return pod.terminating_at < pair.ended and any(
             pod.address not in post[name].addresses for post in lately
@@ -219,5 +230,9 @@ def account(stage, verdict):
         for pair in {pairs[0], pairs[-1]}:
             text = f"ours {pair.ours.outcome}, stock {pair.stock.outcome}, on {pair.ours.backend}"
             lines.append((pair.began, f"!! {kind} ({len(pairs)} times): {text}"))
+            for side, posts in zip(("stock's", "our"), verdict.posts, strict=True):
+                posted = posts.between(pair.began, pair.began)[0].get(pair.ours.backend)
+                lines.append((pair.began, f"   {side} controller had posted {posted}"))
     start = next(at for at, text in lines if text.startswith("--"))
-    return "\n".join(f"  {at - start:6.2f} {text}" for at, text in sorted(lines))
+    lines.sort(key=itemgetter(0))
+    return "\n".join(f"  {at - start:6.2f} {text}" for at, text in lines)
