@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.lab.apps import A, B
+from tests.lab.apps import A, B, C, D
 from tests.lab.duel.judge import Judge
 from tests.lab.duel.stage import Death, Pod
 from tests.lab.duel.traffic import Answer, Pair, Posts
@@ -22,14 +22,18 @@ def is_lost(
     stock_fails_too=False,
     deaths=(),
     weights=(0, 0),
-    canary_listens_at=0,
+    early_until=0,
     posted_at=0,
+    tried=(),
+    exited=(),
     **conditions,
 ):
     """From second 10 on, each side gives this outcome for a while."""
-    pods = {address: Pod("pod", address, "app") for address in (A, B)}
-    for pod, listens_at in zip(pods.values(), (0, canary_listens_at), strict=True):
+    pods = {address: Pod("pod", address, "app") for address in (A, B, C, D)}
+    for pod, listens_at in zip(pods.values(), (0, early_until, early_until, 0), strict=True):
         pod.born_at, pod.listens_at = 0, listens_at
+    for address in exited:
+        pods[address].exited_at = 0
     if withdrawn:
         pods[withdrawn].withdrawals.append([0, 99, ""])
     posts = Posts(), Posts()
@@ -39,7 +43,7 @@ def is_lost(
         canary["trafficShapingPolicy"] = {"weight": weight}
         each.add([web | {"alternativeBackends": ["canary"]}, canary], posted_at)
     times = [10 + tenth / 10 for tenth in range(seconds * 10)]
-    pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web")) for at in times]
+    pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web", tried)) for at in times]
     if stock_fails_too:
         pairs[::10] = [each._replace(stock=each.ours) for each in pairs[::10]]
     stage = SimpleNamespace(pod_at=lambda address, _: pods.get(address), deaths=deaths)
@@ -71,10 +75,14 @@ def is_lost(
         (A, B, {"withdrawn": B, "weights": (30, 30)}, False),
         (A, B, {"withdrawn": B, "weights": (0, 30)}, False),
         (A, B, {"withdrawn": B, "weights": (30, 0)}, True),
-        (A, 502, {"weights": (30, 30), "canary_listens_at": 12}, False),
-        (A, 502, {"weights": (30, 30), "canary_listens_at": 11}, True),
-        (A, 503, {"weights": (30, 30), "canary_listens_at": 12}, True),
-        (A, 502, {"canary_listens_at": 12}, True),
+        (A, 502, {"weights": (30, 30), "early_until": 12}, False),
+        (A, 502, {"weights": (30, 30), "early_until": 11}, True),
+        (A, 503, {"weights": (30, 30), "early_until": 12}, True),
+        (A, 502, {"early_until": 12}, True),
+        (A, 502, {"tried": (B, C, D), "early_until": 12, "exited": [D]}, False),
+        (A, 502, {"tried": (B, C, D), "early_until": 12}, True),
+        (A, 502, {"tried": (B, B, D), "early_until": 12, "exited": [D]}, True),
+        (A, 502, {"tried": (B, C, D), "exited": [B, C, D]}, True),
         (A, "198.18.9.9", {}, True),
         (A, 0, {}, True),
         (A, 0, LOST_NODE | {"seconds": 6}, False),

@@ -15,6 +15,7 @@ POLL_SECONDS = 1.3  # each worker takes up a post at a moment of its own, within
 NOTICE_SECONDS = 1.5  # from a Pod's change to its slice's, on a busy machine
 SYNC_SECONDS = 3.4  # the least time between two posts
 BLIND_SECONDS = 5
+TRIES = 3  # the controller's default
 EJECT_SECONDS = 3.5  # from the first request that meets a silent pod, on a busy machine
 
 FAILED, WITHDRAWN = "failed where stock served", "reached a withdrawn pod"
@@ -28,6 +29,7 @@ UNKNOWN = "the controller had just added the backend, with an outdated list"
 BLIND = "we were blind"
 SILENT = "it drew a silent pod that was still ready, and stock drew another"
 EARLY_CANARY = "both controllers had posted a canary that did not listen yet, and only ours drew it"
+OUT_OF_TRIES = "its tries went to new pods that did not listen yet, and old ones that had exited"
 NOT_EJECTED = "went on trying a silent pod"
 
 
@@ -135,6 +137,8 @@ class Judge:
                 return SILENT
             if pair.ours.outcome == 502 and self._has_early_canary(pair):
                 return EARLY_CANARY
+            if pair.ours.outcome == 502 and self._out_of_tries(pair):
+                return OUT_OF_TRIES
             if self._unpolled(pair, pod):
                 return UNPOLLED
             if self._out_of_step(pair):
@@ -179,11 +183,20 @@ class Judge:
             for earlier, later in itertools.pairwise(posts)
         )
 
+    def _early(self, pair):
+        """The addresses of the pods that did not listen yet."""
+        pods = self.stage.pods
+        return {p.address for p in pods if p.born_at <= pair.ended and pair.began < p.listens_at}
+
     def _has_early_canary(self, pair):
-        early = [
-            p for p in self.stage.pods if p.born_at <= pair.ended and pair.began < p.listens_at
-        ]
-        return any(all(self._posted_as_canary(pair, pod.address)) for pod in early)
+        return any(all(self._posted_as_canary(pair, address)) for address in self._early(pair))
+
+    def _out_of_tries(self, pair):
+        """A stated limit: each try went to another pod, and the request met both kinds."""
+        tried = set(pair.ours.tried)
+        old = [self.stage.pod_at(address, pair.ended) for address in tried - self._early(pair)]
+        exited = all(pod and pod.exited_at < pair.ended for pod in old)
+        return len(tried) == TRIES and 0 < len(old) < TRIES and exited
 
     def _posted_as_canary(self, pair, address):
         """For each controller, whether it had itself given the pod a canary's weight. One that has
@@ -229,6 +242,7 @@ def account(stage, verdict):
         pairs = [pair for pair, its in verdict.offences if its == kind]
         for pair in {pairs[0], pairs[-1]}:
             text = f"ours {pair.ours.outcome}, stock {pair.stock.outcome}, on {pair.ours.backend}"
+            text += f"; ours tried {pair.ours.tried}"
             lines.append((pair.began, f"!! {kind} ({len(pairs)} times): {text}"))
             for side, posts in zip(("stock's", "our"), verdict.posts, strict=True):
                 posted = posts.between(pair.began, pair.began)[0].get(pair.ours.backend)

@@ -28,13 +28,17 @@ class Pod:
     def __init__(self, name, address, label):
         self.name, self.address, self.label = name, address, label
         self.born_at, self.listens_at = time.monotonic(), math.inf
-        self.terminating_at, self.exited = math.inf, False
+        self.terminating_at, self.exited_at = math.inf, math.inf
         self.disowned_at = math.inf  # when a new Service took the name of the one that it was in
         self.withdrawals = []  # [from, until, Service]: the operator wants no request to reach it
 
     @property
     def terminating(self):
         return self.terminating_at < math.inf
+
+    @property
+    def exited(self):
+        return self.exited_at < math.inf
 
     def withdraw(self, service=""):
         """From all Services, or from one."""
@@ -181,6 +185,6 @@ class Stage:
 
     def _exit(self, pod):
         self.tell(f"{pod.address} exits")
+        pod.exited_at = time.monotonic()
         self.server.stop(pod.address)
-        pod.exited = True
         self.cluster.delete("Pod", NAMESPACE, pod.name)

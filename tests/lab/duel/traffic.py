@@ -22,6 +22,7 @@ _PATIENCE_SECONDS = 4.5  # less than nginx's connect time-out, so a try at a sil
 class Answer(NamedTuple):
     outcome: str | int  # a pod's address, a status, or 0 if no answer came
     backend: str = ""  # the one that nginx.conf names for the host
+    tried: tuple = ()  # addresses
 
 
 class Pair(NamedTuple):
@@ -59,8 +60,9 @@ class Posts:
 
 async def _ask(ingress, host, key):
     text = await fetch(ingress.port, "/", f"Host: {host}\r\nKey: {key}\r\n", _PATIENCE_SECONDS)
-    headers = dict(re.findall(r"\nX-(\w+): (\S+)", text))
-    return Answer(headers.get("Pod") or int(text[9:12] or 0), headers.get("Backend", ""))
+    headers = dict(re.findall(r"\nX-(\w+): (.+)\r", text))
+    tried = tuple(re.findall(r"([\d.]+):", headers.get("Tried", "")))
+    return Answer(headers.get("Pod") or int(text[9:12] or 0), headers.get("Backend", ""), tried)
 
 
 class Traffic:
