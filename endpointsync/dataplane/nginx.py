@@ -175,10 +175,14 @@ class Channel:
             pass
         raise _refusal(self.url, status, body)
 
-    async def catalog(self) -> str:
-        """The controller's last post, or "" before its first."""
+    async def last_post(self) -> bytearray:
+        """The controller's last post, which is empty before its first."""
         _, body = await self._request("catalog", seconds=_LONG)
-        return body.decode(errors="replace")
+        return body
+
+    async def catalog(self) -> str:
+        """The same as text."""
+        return (await self.last_post()).decode(errors="replace")
 
     async def entries(self) -> dict[str, Entry | None]:
         """All that our dict has. None stands for an entry that is dead but takes up room."""

@@ -199,7 +199,7 @@ class Plane:
 
     async def _read_post(self) -> dict[str, Definition] | None:
         """Its text is megabytes, and is freed before the lists are computed."""
-        if not (text := await self.channel.catalog()):
+        if not (text := await self.channel.last_post()):
             return None  # a restarted nginx has no post yet, which is not a post of no backends
         return {each.name: each async for each in paced(catalog.read(text, self._definitions))}
 

@@ -38,7 +38,7 @@ class Nginx:
     def close(self):
         pass
 
-    async def catalog(self):
+    async def last_post(self):
         return self.posts[-1]
 
     async def entries(self):

@@ -141,3 +141,18 @@ def test_only_changed_backends_are_decoded_again():
     for text in ("nil", "{}", "[1]", post(BACKEND)[:-1], post(BACKEND, other).replace("},{", "}{")):
         with pytest.raises(ValueError):
             list(catalog.read(text, known))
+
+
+@pytest.mark.parametrize("pods", [1, 5000])
+def test_a_backend_of_any_length_and_script_is_read_whole(pods):
+    endpoints = [{"address": A, "port": str(port + 1)} for port in range(pods)]
+    policy = {"header": "h", "headerValue": "größe 大"}
+    canary = BACKEND | {"endpoints": endpoints, "noServer": True, "trafficShapingPolicy": policy}
+    text = json.dumps([canary, BACKEND | {"name": "ü"}], ensure_ascii=False, separators=(",", ":"))
+    first, second = catalog.read(bytearray(text.encode()), {})
+    assert len(first.peers.split()) == pods and "größe 大" in first.canary_rules
+    assert (second.name, second.peers) == ("ü", f"{A}:80")
+    again = list(catalog.read(text, {"one": first, "ü": second}))
+    assert again[0] is first and again[1] is second
+    with pytest.raises(ValueError):
+        list(catalog.read(text[: len(text) // 2], {}))
