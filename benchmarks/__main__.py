@@ -22,6 +22,7 @@ from benchmarks import (
     targets,
     tenants,
     throughput,
+    waiters,
 )
 from benchmarks.rig import Figures, Rig, progress
 from tests import lab as lab_package
@@ -41,7 +42,7 @@ BESIDE_THE_CONTROLLER = {
 }
 BY_SIZE = {
     3000: ("cpu_3000", "stall_3000", "idle"),
-    5000: ("cold_5000", "relist"),
+    5000: ("cold_5000", "waiters", "relist"),
     30000: ("cpu_30000", "stall_30000", "worker_30000"),
     50000: ("cold_50000", "restart_50000"),
 }
@@ -94,10 +95,13 @@ def _by_size(wanted: list[str], scale: float) -> Steps:
         ingress.sync()
         for size, names in BY_SIZE.items():
             if names := tuple(name for name in names if name in wanted):
-                measures = {"cpu": cost.cpu_per_change, "cold": cost.cold_start, "idle": cost.idle}
+                measures = {"cpu": cost.cpu_per_change, "idle": cost.idle}
                 measures |= {"relist": cost.relist, "restart": cost.restart}
                 measures["worker"] = cost.worker_start
-                measures["stall"] = partial(stall.stall, post=cost.resize(rig, size))
+                post = cost.resize(rig, size)
+                measures["cold"] = partial(cost.cold_start, post=post)
+                measures["stall"] = partial(stall.stall, post=post)
+                measures["waiters"] = partial(waiters.compare, post=post)
                 for name in names:
                     yield name, partial(measures[name.partition("_")[0]], rig)
 

@@ -49,7 +49,7 @@ def _workers_cpu(rig: Rig) -> float:
     return sum(map(cpu_seconds, rig.ingress.workers()))
 
 
-def cold_start(rig: Rig) -> Figures:
+def cold_start(rig: Rig, post: bytes) -> Figures:
     cluster, sidecar = rig.lab.cluster, rig.sidecar
     bare = [sys.executable, "-m", "benchmarks.bare_list", cluster.url, cluster.ca, rig.lab.token]
     rig.switch(ours=True)
@@ -62,6 +62,8 @@ def cold_start(rig: Rig) -> Figures:
         imports.append(_timed(lambda: subprocess.check_call([sys.executable, "-c", _IMPORTS])))
         starts.append(_timed(sidecar.start))
         assert sidecar.plane()["entries_pushed"] >= len(rig.apps)
+        rig.ingress.post(post)  # a later post is read with all else in memory
+        sidecar.caught_up()
         peaks.append(sidecar.peak_mib())
     return {
         "services": len(rig.apps),
