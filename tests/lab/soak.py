@@ -16,7 +16,7 @@ import time
 from tests import lab as lab_package
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import address
-from tests.lab.process import memory_mib
+from tests.lab.process import memory_mib, until
 from tests.lab.scripted import View
 from tests.lab.session import Lab
 
@@ -24,9 +24,19 @@ _ALIVE, _NEW_EACH_ROUND = 200, 10
 _GROWTH, _SLACK_MIB = 1.03, 0.5
 
 
+def _publish(lab, ingress, newest):
+    """Gives nginx the Services that exist. Returns a function from an app to its host."""
+    if not REAL_CONTROLLER:
+        ingress.post(View(lab.cluster).http()[0])
+        return lambda app: app.backend
+    ingress.sync()
+    # Old workers take up the post too, so it can arrive before the reload that adds the hosts.
+    until(lambda: 404 not in ingress.served(newest.host), 60, 0.1)
+    return lambda app: app.host
+
+
 def soak(lab, ingress, sidecar, seconds):
-    if REAL_CONTROLLER:
-        ingress.free = True
+    ingress.free = REAL_CONTROLLER
     sidecar.install()
     ingress.sync()
     sidecar.start(drain_seconds=seconds / 30, audit_seconds=max(1, seconds / 10))
@@ -34,22 +44,20 @@ def soak(lab, ingress, sidecar, seconds):
     if REAL_CONTROLLER:
         watched = {"master": ingress.master()}
     numbers, alive = itertools.count(), collections.deque()
-    samples, began, wrong = collections.defaultdict(list), time.monotonic(), 0
+    samples, began, wrong = collections.defaultdict(list), time.monotonic(), []
     while (elapsed := time.monotonic() - began) < seconds:
         for number in itertools.islice(numbers, _NEW_EACH_ROUND):
             notes = {"affinity": "cookie"} if number % 3 == 0 else None
             alive.append(lab.app(f"soak{number}", [address(number)], notes))
         while len(alive) > _ALIVE:
             alive.popleft().delete()
-        if REAL_CONTROLLER:
-            ingress.sync()
-        else:
-            ingress.post(View(lab.cluster).http()[0])
+        host = _publish(lab, ingress, alive[-1])
         for app in itertools.islice(reversed(alive), _NEW_EACH_ROUND):
             pods = [address(number + n) for n in range(3)]
             app.set(pods)
             sidecar.acknowledged(app.backend, *pods)
-            wrong += not ingress.served(app.host if REAL_CONTROLLER else app.backend) <= set(pods)
+            if others := ingress.served(host(app)) - set(pods):
+                wrong.append(f"{app.backend} has {pods}, but answered with {others}")
         state = sidecar.control("state").json
         reading = {"sidecar": memory_mib(sidecar.worker)}
         reading |= {name: memory_mib(pid) for name, pid in watched.items()}
@@ -68,7 +76,9 @@ def main():
     lab_package.enter()
     with Lab() as lab, lab.pod() as (ingress, sidecar):
         sixths, services, wrong = soak(lab, ingress, sidecar, seconds)
-    print(f"\n{lab_package.describe()}\n{services} Services, {wrong} served wrongly")
+    print(f"\n{lab_package.describe()}\n{services} Services, {len(wrong)} served wrongly")
+    for line in wrong:
+        print(line)
     print("Median MiB in each sixth of the run. The first is the warm-up.")
     flat = True
     for part, medians in sixths.items():
