@@ -145,6 +145,13 @@ def test_a_controller_that_still_has_a_deleted_service_is_behind():
     assert (samples(told), world.snapshot.narrator.lag.behind) == (1, {})
 
 
+def test_a_pod_that_leaves_a_kept_list_for_its_reused_address_says_so():
+    world, told = narrated_world()
+    world.service("a/web", None)
+    world.pods("a/neighbour", [A])
+    assert change.pods(change.describe(told[-1]).went)[0].reason == "reused or not ready elsewhere"
+
+
 def test_a_busy_service_spares_many_quiet_ones():
     kept = journal.Journal(0, 200_000)
     for number in range(200):
