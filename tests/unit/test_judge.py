@@ -26,6 +26,9 @@ def is_lost(
     posted_at=0,
     tried=(),
     exited=(),
+    exited_at=0,
+    cluster_ip="198.19.0.1",
+    deleted_at=99,
     **conditions,
 ):
     """From second 10 on, each side gives this outcome for a while."""
@@ -33,21 +36,22 @@ def is_lost(
     for pod, listens_at in zip(pods.values(), (0, early_until, early_until, 0), strict=True):
         pod.born_at, pod.listens_at = 0, listens_at
     for address in exited:
-        pods[address].exited_at = 0
+        pods[address].exited_at = exited_at
     if withdrawn:
         pods[withdrawn].withdrawals.append([0, 99, ""])
     posts = Posts(), Posts()
     for each, listed, weight in zip(posts, ((A,), our_post), weights, strict=True):
         web = {"name": "web", "endpoints": [{"address": a} for a in listed]}
+        web["service"] = {"spec": {"clusterIP": cluster_ip}}
         canary = {"name": "canary", "endpoints": [{"address": B}]}
         canary["trafficShapingPolicy"] = {"weight": weight}
         each.add([web | {"alternativeBackends": ["canary"]}, canary], posted_at)
-    times = [10 + tenth / 10 for tenth in range(seconds * 10)]
+    times = [10 + tenth / 10 for tenth in range(round(seconds * 10))]
     pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web", tried)) for at in times]
     if stock_fails_too:
         pairs[::10] = [each._replace(stock=each.ours) for each in pairs[::10]]
     stage = SimpleNamespace(pod_at=lambda address, _: pods.get(address), deaths=deaths)
-    stage.pods = list(pods.values())
+    stage.pods, stage.deleted_at = list(pods.values()), {"198.19.0.1": deleted_at}
     return Judge(stage, pairs, posts, **conditions).verdict().lost
 
 
@@ -72,6 +76,13 @@ def is_lost(
         (A, 503, {"held": ALWAYS}, True),
         (A, B, {"withdrawn": B}, True),
         (B, B, {"withdrawn": B}, True),
+        (A, A, {"withdrawn": A, "deleted_at": 0}, False),
+        (A, A, {"withdrawn": A, "deleted_at": 2}, True),
+        (A, A, {"withdrawn": A, "cluster_ip": None}, False),
+        (A, B, {"withdrawn": B, "deleted_at": 0}, True),
+        (A, 502, {"tried": (A,), "exited": [A], "exited_at": 10, "seconds": 0.2}, False),
+        (A, 502, {"tried": (A,), "exited": [A], "exited_at": 10}, True),
+        (A, 502, {"tried": (B,), "exited": [A], "exited_at": 10, "seconds": 0.2}, True),
         (A, B, {"withdrawn": B, "weights": (30, 30)}, False),
         (A, B, {"withdrawn": B, "weights": (0, 30)}, False),
         (A, B, {"withdrawn": B, "weights": (30, 0)}, True),

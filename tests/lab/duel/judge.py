@@ -6,6 +6,7 @@ offence is either explained by one of the causes below, or it loses the scenario
 
 import collections
 import itertools
+import math
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ BOTH_POSTED = "both controllers had given the pod a canary's weight"
 UNPOLLED = "the workers took up a post at different moments"
 UNPOSTED = "our controller stood still between a reload and its post"
 UNKNOWN = "the controller had just added the backend, with an outdated list"
+GONE = "the controller posted the pod for a Service that had gone, and that we never followed"
+EXITED = "the pod exited between the two requests"
 BLIND = "we were blind"
 SILENT = "it drew a silent pod that was still ready, and stock drew another"
 EARLY_CANARY = "both controllers had posted a canary that did not listen yet, and only ours drew it"
@@ -139,6 +142,8 @@ class Judge:
                 return EARLY_CANARY
             if pair.ours.outcome == 502 and self._out_of_tries(pair):
                 return OUT_OF_TRIES
+            if pair.ours.outcome == 502 and self._exited_meanwhile(pair, pod):
+                return EXITED
             if self._unpolled(pair, pod):
                 return UNPOLLED
             if self._out_of_step(pair):
@@ -148,6 +153,8 @@ class Judge:
                 return STOCK_TOO
         elif self._just_added(pair):
             return UNKNOWN
+        elif self._came_too_late(pair):
+            return GONE
         elif (posted := self._posted_as_canary(pair, pair.ours.outcome))[1]:
             return BOTH_POSTED if posted[0] else OUT_OF_STEP
         if not _within(self.blind, pair):
@@ -174,14 +181,30 @@ class Judge:
         )
 
     def _just_added(self, pair):
-        """Whether the pod came with the backend's first post. If its Service was gone by then, the
-        backend stays with the controller, and so with that list until the next post."""
+        """Whether the pod came with the backend's first post, which the sidecar has to read."""
         posts = self.posts[1].between(pair.began - SYNC_SECONDS - POLL_SECONDS, pair.ended)
         return any(
             pair.ours.backend not in earlier
             and pair.ours.outcome in later.get(pair.ours.backend, Posted()).addresses
             for earlier, later in itertools.pairwise(posts)
         )
+
+    def _came_too_late(self, pair):
+        """Whether the pod is in a post that the sidecar cannot match to a Service, so that the
+        backend is the controller's. The controller looks a Service up twice, for its pods and for
+        its spec, so a deletion in between gives pods without a spec."""
+        posts = self.posts[1].between(pair.began - POLL_SECONDS, pair.ended + 3 * PAUSE_SECONDS)
+        gone_at = self.stage.deleted_at | {None: -math.inf}
+        return any(
+            pair.ours.outcome in posted.addresses
+            and gone_at.get(posted.cluster_ip, math.inf) < posted.since + POLL_SECONDS
+            for posted in (post.get(pair.ours.backend, Posted()) for post in posts)
+        )
+
+    def _exited_meanwhile(self, pair, pod):
+        """Whether ours tried only the pod that served stock, in the moment of its exit."""
+        is_exiting = pair.began - 3 * PAUSE_SECONDS <= pod.exited_at <= pair.ended
+        return is_exiting and set(pair.ours.tried) == {pod.address}
 
     def _early(self, pair):
         """The addresses of the pods that did not listen yet."""

@@ -62,6 +62,7 @@ class Stage:
         self.cluster, self.server = lab.cluster, lab.pods
         self.name, self.host, self.random = name, f"{name}.test", random
         self.pods, self.story, self.deaths = [], [], []
+        self.deleted_at = {}  # for each Service that has gone, by its cluster IP
         self._addresses, self._names = addresses, 0
         self._timers = sched.scheduler()
 
@@ -154,7 +155,8 @@ class Stage:
     def delete_service(self, name):
         """The lab has no garbage collector, so this deletes its slices too."""
         self.tell(f"delete Service {name}")
-        self.cluster.delete("Service", NAMESPACE, name)
+        deleted = self.cluster.delete("Service", NAMESPACE, name)
+        self.deleted_at[deleted["spec"]["clusterIP"]] = time.monotonic()
         selector = f"?labelSelector=kubernetes.io/service-name%3D{name}"
         self.cluster.call(path("EndpointSlice", NAMESPACE) + selector, method="DELETE")
 

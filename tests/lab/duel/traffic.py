@@ -10,6 +10,7 @@ import re
 import threading
 import time
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tests.lab.web import fetch
@@ -32,10 +33,13 @@ class Pair(NamedTuple):
     ours: Answer
 
 
-class Posted(NamedTuple):
+@dataclass(frozen=True)
+class Posted:
     addresses: frozenset = frozenset()
     weight: int | None = None
     canaries: tuple = ()
+    cluster_ip: str | None = field(default=None, compare=False)  # of the Service that came with it
+    since: float = field(default=math.inf, compare=False, repr=False)  # when that first came
 
 
 class Posts:
@@ -48,7 +52,11 @@ class Posts:
         def essence(each):
             addresses = frozenset(e["address"] for e in each.get("endpoints", ()))
             weight = each.get("trafficShapingPolicy", {}).get("weight")
-            return Posted(addresses, weight, tuple(each.get("alternativeBackends", ())))
+            canaries = tuple(each.get("alternativeBackends", ()))
+            cluster_ip = each.get("service", {}).get("spec", {}).get("clusterIP")
+            last = self.backends[-1].get(each["name"])
+            since = last.since if last and last.cluster_ip == cluster_ip else at
+            return Posted(addresses, weight, canaries, cluster_ip, since)
 
         self.backends.append({each["name"]: essence(each) for each in backends})
         self.times.append(at)
