@@ -9,14 +9,14 @@ from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import App, service_backend
 from tests.lab.session import Lab
 
-_PATHS = 16  # of each Ingress
-_STOCK_SECONDS = 600  # after which no further sample of stock's is begun
+_PATHS = 11  # of each Ingress
+_STOCK_SECONDS = 1200  # after which no further sample of stock's is begun
 _EDIT_SECONDS = 5
 
 
 def _add_paths(app: App) -> None:
     route = {"pathType": "Prefix", "backend": service_backend(app.name, app.port)}
-    paths = [route | {"path": f"/part{n}" if n else "/"} for n in range(_PATHS // 2 + 1)]
+    paths = [route | {"path": f"/part{n}" if n else "/"} for n in range(_PATHS)]
     app.patch("Ingress", {"spec": {"rules": [{"host": app.host, "http": {"paths": paths}}]}})
 
 
