@@ -43,7 +43,7 @@ BESIDE_THE_CONTROLLER = {
 BY_SIZE = {
     3000: ("cpu_3000", "stall_3000", "idle"),
     5000: ("cold_5000", "waiters", "relist"),
-    30000: ("cpu_30000", "stall_30000", "worker_30000"),
+    30000: ("stall_30000", "worker_30000"),
     50000: ("cold_50000", "restart_50000"),
 }
 APART = {
@@ -52,6 +52,7 @@ APART = {
     "throughput": throughput.throughput,
     "released_throughput": throughput.released_throughput,
     "locks": locks.compare,
+    "cpu_30000": cost.cpu_growth,
     "large_config": large_config.compare,
 }
 NAMES = [
@@ -94,16 +95,15 @@ def _by_size(wanted: list[str], scale: float) -> Steps:
         sidecar.install()
         ingress.sync()
         for size, names in BY_SIZE.items():
-            if names := tuple(name for name in names if name in wanted):
+            for name in (name for name in names if name in wanted):
+                post = cost.resize(rig, size)  # anew, since the last scenario may have moved pods
                 measures = {"cpu": cost.cpu_per_change, "idle": cost.idle}
                 measures |= {"relist": cost.relist, "restart": cost.restart}
                 measures["worker"] = cost.worker_start
-                post = cost.resize(rig, size)
                 measures["cold"] = partial(cost.cold_start, post=post)
                 measures["stall"] = partial(stall.stall, post=post)
                 measures["waiters"] = partial(waiters.compare, post=post)
-                for name in names:
-                    yield name, partial(measures[name.partition("_")[0]], rig)
+                yield name, partial(measures[name.partition("_")[0]], rig)
 
 
 def _machine() -> Figures:

@@ -19,6 +19,7 @@ from endpointsync.config.settings import Settings
 from tests.lab import ROOT
 from tests.lab.process import cpu_seconds, memory_mib, until
 from tests.lab.scripted import View
+from tests.lab.session import Lab
 
 PODS = 8
 _IMPORTS = (
@@ -33,7 +34,7 @@ def resize(rig: Rig, count: int) -> bytes:
     view = View(rig.lab.cluster)
     for app in rig.apps:
         app.host = app.backend
-    backends = [view.backend(app.backend, ("shop", app.name), 80, {}) for app in rig.apps]
+    backends = [view.backend(app.backend, (app.namespace, app.name), 80, {}) for app in rig.apps]
     post = json.dumps(backends, separators=(",", ":")).encode()
     rig.ingress.post(post)
     return post
@@ -164,13 +165,34 @@ def _cost_of_changes(rig: Rig) -> dict[str, float]:
     return {"sidecar": sidecar / count, "nginx": nginx / count, "both": (sidecar + nginx) / count}
 
 
-def cpu_per_change(rig: Rig) -> Figures:
-    turns: dict[str, list[dict[str, float]]] = {"released": [], "endpointsync": []}
-    for side in [*turns] * (3 if len(rig.apps) < 10_000 else 2):
-        rig.become(side)
-        time.sleep(2)  # until the new workers have collected their garbage
-        turns[side] += [_cost_of_changes(rig) for _ in range(2)]
-    return {"backends": len(rig.apps)} | {
+def _by_part(turns: dict[str, list[dict[str, float]]]) -> Figures:
+    return {
         side: {part: spread([turn[part] for turn in each]) for part in each[0]}
         for side, each in turns.items()
     }
+
+
+def cpu_per_change(rig: Rig) -> Figures:
+    turns: dict[str, list[dict[str, float]]] = {"released": [], "endpointsync": []}
+    for side in [*turns] * 3:
+        rig.become(side)
+        time.sleep(2)  # until the new workers have collected their garbage
+        turns[side] += [_cost_of_changes(rig) for _ in range(2)]
+    return {"backends": len(rig.apps)} | _by_part(turns)
+
+
+def cpu_growth(lab: Lab, scale: float) -> Figures:
+    """Two pods, each with a namespace of its own, take turns: the machine's speed drifts."""
+    with lab.pod(slot=1, real=False) as one, lab.pod(slot=2, real=False) as other:
+        rigs = {"small": Rig(lab, *one, scale), "large": Rig(lab, *other, scale)}
+        for name, rig in rigs.items():
+            rig.namespace = lab.cluster.namespace(name)
+            rig.sidecar.set(watch_namespace=name).install()
+            rig.ingress.sync()
+        for rig, count in zip(rigs.values(), (3000, 30000), strict=True):
+            resize(rig, count)
+            rig.switch(ours=True)
+        turns: dict[str, list[dict[str, float]]] = {name: [] for name in rigs}
+        for name in [*rigs] * 10:
+            turns[name].append(_cost_of_changes(rigs[name]))
+    return _by_part(turns)

@@ -33,7 +33,7 @@ class Probe:
         self._connections = asyncio.Semaphore(32)
 
     async def watch(self, ready: asyncio.Event) -> None:
-        slices = path("EndpointSlice", "shop")
+        slices = path("EndpointSlice", self._rig.namespace)
         async with self._session.get(slices, params={"limit": "1"}) as response:
             version = (await response.json())["metadata"]["resourceVersion"]
         query = {"watch": "true", "resourceVersion": version}
@@ -64,8 +64,9 @@ class Probe:
 
     async def _write(self, app: App, pod: str) -> None:
         name = f"{app.name}-1"
-        body = orjson.dumps(slice_body("shop", app.name, name, [pod], app.slice_ports))
-        async with self._session.put(path("EndpointSlice", "shop", name), data=body) as response:
+        body = orjson.dumps(slice_body(app.namespace, app.name, name, [pod], app.slice_ports))
+        url = path("EndpointSlice", app.namespace, name)
+        async with self._session.put(url, data=body) as response:
             assert response.status == 200, await response.text()
             await response.read()
 

@@ -51,6 +51,7 @@ class Rig:
         self.lab, self.ingress, self.sidecar, self.scale = lab, ingress, sidecar, scale
         sidecar.patience = 300
         self.apps: list[App] = []
+        self.namespace = "shop"  # of the apps
         self._addresses = itertools.count()
 
     def scaled(self, number: int) -> int:
@@ -61,8 +62,9 @@ class Rig:
         return address(next(self._addresses) % 30_000)
 
     def grow(self, count: int, pods: int, exposed: bool) -> None:
-        progress(f"creating Services {len(self.apps) + 1} to {count}")
-        added = [App(self.lab.cluster, f"app{n}") for n in range(len(self.apps), count)]
+        progress(f"growing from {len(self.apps)} Services to {count}")
+        names = [f"app{n}" for n in range(len(self.apps), count)]
+        added = [App(self.lab.cluster, name, namespace=self.namespace) for name in names]
         work = [(app, [self.new_address() for _ in range(pods)]) for app in added]
         # Each cluster IP takes the API server longer to allocate than the one before.
         spec = {"clusterIP": "None"} if count > 5000 else None

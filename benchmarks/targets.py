@@ -63,7 +63,7 @@ def evaluate(figures: Figures) -> list[Target]:
     for name in ("fifty_services", "fifty_ports"):
         ratio(f"streams: {name} over one", f"streams {name} p50_ms", "streams one p50_ms", 10)
     for part in ("sidecar", "nginx"):
-        large, small = (f"cpu_{size} endpointsync {part} p50_ms" for size in (30000, 3000))
+        large, small = (f"cpu_30000 {size} {part} p50_ms" for size in ("large", "small"))
         ratio(f"CPU per change, 30,000 over 3,000 backends: {part}", large, small, 1.2)
     ours, released = (f"cpu_3000 {side} both p50_ms" for side in ("endpointsync", "released"))
     ratio("CPU per change over the last release's", ours, released, 0.6)
