@@ -21,7 +21,13 @@ from tests.lab.scripted import View
 from tests.lab.session import Lab
 
 _ALIVE, _NEW_EACH_ROUND = 200, 10
+_MOST_TURNS = 100  # of changes to every Service, to fill the history
 _GROWTH, _SLACK_MIB = 1.03, 0.5
+
+
+def _create(lab, number):
+    notes = {"affinity": "cookie"} if number % 3 == 0 else None
+    return lab.app(f"soak{number}", [address(number)], notes)
 
 
 def _publish(lab, ingress, newest):
@@ -35,6 +41,15 @@ def _publish(lab, ingress, newest):
     return lambda app: app.host
 
 
+def _fill_history(lab, sidecar, apps):
+    """It has a limit, but the soak's own changes would take half of the run to reach that."""
+    for turn in range(_MOST_TURNS):
+        lab.cluster.each(lambda app, turn=turn: app.set([address(turn)]), apps)
+        if sidecar.get(f"/history?since=1h&what={apps[0].backend}").json["forgotten_until"]:
+            return
+    raise AssertionError("the history has no limit")
+
+
 def soak(lab, ingress, sidecar, seconds):
     ingress.free = REAL_CONTROLLER
     sidecar.install()
@@ -43,12 +58,14 @@ def soak(lab, ingress, sidecar, seconds):
     watched = {f"worker {n}": pid for n, pid in enumerate(sorted(ingress.workers()))}
     if REAL_CONTROLLER:
         watched = {"master": ingress.master()}
-    numbers, alive = itertools.count(), collections.deque()
+    alive = collections.deque(_create(lab, number) for number in range(_ALIVE))
+    numbers = itertools.count(_ALIVE)
+    _publish(lab, ingress, alive[-1])
+    _fill_history(lab, sidecar, alive)
     samples, began, wrong = collections.defaultdict(list), time.monotonic(), []
     while (elapsed := time.monotonic() - began) < seconds:
         for number in itertools.islice(numbers, _NEW_EACH_ROUND):
-            notes = {"affinity": "cookie"} if number % 3 == 0 else None
-            alive.append(lab.app(f"soak{number}", [address(number)], notes))
+            alive.append(_create(lab, number))
         while len(alive) > _ALIVE:
             alive.popleft().delete()
         host = _publish(lab, ingress, alive[-1])
