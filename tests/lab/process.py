@@ -84,6 +84,19 @@ def _has_ended(pid):
     return True
 
 
+def _is_still(pid):
+    with contextlib.suppress(OSError):
+        return stat(pid)[0] not in "RS"
+    return True
+
+
+def _halt(pid):
+    """Stops each process before it lists its children, or a reloading nginx would fork more."""
+    send(pid, signal.SIGSTOP)
+    until(lambda: _is_still(pid), step=0.002)
+    return [pid, *(each for child in children(pid) for each in _halt(child))]
+
+
 class Process(subprocess.Popen):
     def __init__(self, command, log, env=None, **options):
         self.log = log
@@ -104,9 +117,8 @@ class Process(subprocess.Popen):
     def stop(self):
         """Kills it with all that it has started."""
         if self.poll() is None:
-            self.send_signal(signal.SIGSTOP)  # or nginx would replace a killed worker
-            family = descendants(self.pid)
-            for pid in (self.pid, *family):
+            family = _halt(self.pid)
+            for pid in family:
                 send(pid, signal.SIGKILL)
             self.wait()
             until(lambda: all(map(_has_ended, family)), step=0.002)

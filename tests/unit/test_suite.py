@@ -1,12 +1,14 @@
 """The rules that the tests themselves keep."""
 
 import asyncio
+import os
 import re
 import time
 
 import pytest
 
 from tests.lab import ROOT
+from tests.lab.process import Process, children, until
 from tests.unit import clock
 
 
@@ -24,6 +26,19 @@ def test_a_leaked_task_fails_its_test():
 
     with pytest.raises(AssertionError, match="leaked"):
         clock.run(leak())
+
+
+def test_a_stop_ends_a_child_that_keeps_forking_with_all_that_it_has_started(tmp_path):
+    forking = "for n in $(seq 200); do sleep 30 & sleep 0.005; done; wait"
+    reading, writing = os.pipe()  # it ends when the last of them does
+    command = ["sh", "-c", f"sh -c '{forking}' & wait"]
+    process = Process(command, tmp_path / "log", pass_fds=[writing])
+    os.close(writing)
+    until(lambda: any(len(children(pid)) > 10 for pid in children(process.pid)))
+    process.stop()
+    os.set_blocking(reading, False)
+    with open(reading, "rb") as pipe:
+        assert pipe.read() == b""
 
 
 def test_no_module_imports_a_test_module():

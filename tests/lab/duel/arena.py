@@ -32,6 +32,14 @@ class Arena(contextlib.ExitStack):
 
     def __enter__(self):
         super().__enter__()
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _start(self):
         self.lab.cluster.start_slice_controller()
         self.stock, _ = self.enter_context(self.lab.pod(slot=1))
         self.ours, self.sidecar = self.enter_context(self.lab.pod(slot=0))
@@ -45,7 +53,6 @@ class Arena(contextlib.ExitStack):
             ingress.flags, ingress.free = [], True  # the real controller's defaults
         self._sync()
         self.sidecar.start()
-        return self
 
     def round(self, seeds, controller, fault, eject):
         """Plays the scenarios side by side. Returns each with its verdict."""
