@@ -78,22 +78,17 @@ def frozen(pids):
             send(pid, signal.SIGCONT)
 
 
-def _has_ended(pid):
+def _state(pid):
+    """A process that is gone counts as a zombie."""
     with contextlib.suppress(OSError):
-        return stat(pid)[0] == "Z"
-    return True
-
-
-def _is_still(pid):
-    with contextlib.suppress(OSError):
-        return stat(pid)[0] not in "RS"
-    return True
+        return stat(pid)[0]
+    return "Z"
 
 
 def _halt(pid):
     """Stops each process before it lists its children, or a reloading nginx would fork more."""
     send(pid, signal.SIGSTOP)
-    until(lambda: _is_still(pid), step=0.002)
+    until(lambda: _state(pid) not in "RS", step=0.002)
     return [pid, *(each for child in children(pid) for each in _halt(child))]
 
 
@@ -121,7 +116,7 @@ class Process(subprocess.Popen):
             for pid in family:
                 send(pid, signal.SIGKILL)
             self.wait()
-            until(lambda: all(map(_has_ended, family)), step=0.002)
+            until(lambda: all(_state(pid) == "Z" for pid in family), step=0.002)
 
     def frozen(self):
         """With all that it has started."""

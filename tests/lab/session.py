@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tests.lab import INSIDE, REAL_CONTROLLER
 from tests.lab.apps import App
+from tests.lab.assembly import Assembly
 from tests.lab.cluster import Cluster
 from tests.lab.pods import Pods
 from tests.lab.real import NAMESPACE, RealIngress
@@ -13,22 +14,16 @@ from tests.lab.scripted import ScriptedIngress
 from tests.lab.sidecar import CLUSTER_RULES, OWN_RULES, Sidecar, account
 
 
-class Lab(contextlib.ExitStack):
+class Lab(Assembly):
     shared = Path("/run")  # private to the lab, and the same for all that runs in it
 
-    def __enter__(self):
+    def _start(self):
         assert INSIDE, "the lab must run inside tests/lab/enter"
-        super().__enter__()
-        try:
-            self._root = self.enter_context(tempfile.TemporaryDirectory(prefix="lab-"))
-            self.cluster = self.enter_context(Cluster(self.directory()))
-            self.pods = self.enter_context(Pods(self.directory()))
-            self.cluster.namespace("shop")
-            self.token = account(self.cluster, "sidecar", CLUSTER_RULES, OWN_RULES)
-        except BaseException:
-            self.close()
-            raise
-        return self
+        self._root = self.enter_context(tempfile.TemporaryDirectory(prefix="lab-"))
+        self.cluster = self.enter_context(Cluster(self.directory()))
+        self.pods = self.enter_context(Pods(self.directory()))
+        self.cluster.namespace("shop")
+        self.token = account(self.cluster, "sidecar", CLUSTER_RULES, OWN_RULES)
 
     def directory(self):
         return Path(tempfile.mkdtemp(dir=self._root))

@@ -1,11 +1,11 @@
 """A cluster of one real node, and an operator's shell to use it from."""
 
-import contextlib
 import os
 import shlex
 import subprocess
 
 from tests.lab import TOOLS
+from tests.lab.assembly import Assembly
 from tests.lab.cluster import path
 from tests.lab.process import until
 from tests.node import HOST_IMAGE, PATIENCE, agents, docker
@@ -18,7 +18,7 @@ def wait(condition):
     return until(condition, PATIENCE, step=0.2)
 
 
-class Node(contextlib.ExitStack):
+class Node(Assembly):
     def __init__(self, directory):
         super().__init__()
         self.directory = directory
@@ -26,14 +26,6 @@ class Node(contextlib.ExitStack):
         self.guest = Guest(directory)
         self.images = Images(directory)
         self.home = directory / "home"  # the operator's, and where `shell` starts
-
-    def __enter__(self):
-        try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
-        return self
 
     def _start(self):
         connect_network()

@@ -8,6 +8,7 @@ import time
 
 from tests.lab import REAL_CONTROLLER, kubelet
 from tests.lab.apps import address
+from tests.lab.assembly import Assembly
 from tests.lab.duel.judge import Judge
 from tests.lab.duel.plays import Scenario
 from tests.lab.duel.traffic import Traffic
@@ -22,22 +23,13 @@ _SCRIPTED_SYNC_SECONDS = 2
 _FAULT_SECONDS = 18
 
 
-class Arena(contextlib.ExitStack):
+class Arena(Assembly):
     def __init__(self, lab, checkout=None):
         """`checkout` is another version of endpointsync to put on our side."""
         super().__init__()
         self.lab, self._checkout = lab, checkout
         self._addresses = itertools.cycle([address(n) for n in range(50000)])  # threads share it
         self._running = threading.Lock()  # the scripted controllers stand while it is held
-
-    def __enter__(self):
-        super().__enter__()
-        try:
-            self._start()
-        except BaseException:
-            self.close()
-            raise
-        return self
 
     def _start(self):
         self.lab.cluster.start_slice_controller()
