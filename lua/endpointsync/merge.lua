@@ -65,6 +65,11 @@ function _M.settle(between)
   if page.has_lease() then
     return false
   end
+  for _, record in pairs(records) do
+    if record.balancer then
+      record.balancer.endpointsync_record = nil -- or a retry under the next lease would use it
+    end
+  end
   records = {}
   dormant = true
   return true

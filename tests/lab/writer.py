@@ -19,9 +19,10 @@ class Writer:
         identities = [self.app.service["spec"]["clusterIP"]]
         return {"service": "shop/web", "identities": identities, "peers": listed, "draining": ""}
 
-    def draft(self, pod=None):
+    def draft(self, *pods):
         base = self.state()["generation"]
-        entries = {self.app.backend: self.entry(f"{pod}:8080")} if pod else {}
+        listed = " ".join(f"{pod}:8080" for pod in pods)
+        entries = {self.app.backend: self.entry(listed)} if pods else {}
         return self.message | {"base": base, "generation": base + 1, "entries": entries}
 
     def push(self, body, **headers):
