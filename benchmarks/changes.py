@@ -18,7 +18,7 @@ def create_apps(lab: Lab) -> list[App]:
 
 
 class Pusher:
-    """Takes the sidecar's place, and holds every backend. Any release accepts protocol 1."""
+    """Takes the sidecar's place, and holds every backend."""
 
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
@@ -31,7 +31,7 @@ class Pusher:
             self.change(number)
 
     def _call(self, route: str, message: object = None) -> Figures:
-        response = self._rig.sidecar.control(route, message, **{"Endpointsync-Protocol": "1"})
+        response = self._rig.sidecar.control(route, message)
         assert response.status == 200, response.text
         return dict(response.json)
 

@@ -75,7 +75,7 @@ class Rig:
 
     def forget_entries(self) -> None:
         """As in a new pod."""
-        self.sidecar.control("release", {}, **{"Endpointsync-Protocol": "1"})
+        self.sidecar.control("release", {})
         self.ingress.lua(_FORGET_ENTRIES)
 
     def become(self, side: str) -> None:

@@ -10,8 +10,6 @@ local removed = require("cjson.endpointsync.removed")
 local store = require("cjson.endpointsync.store")
 
 local PROTOCOL = 2
--- Protocol 1 lacks the optional fields of an entry, so its writers work as they are.
-local ACCEPTED = { ["1"] = 1, ["2"] = PROTOCOL }
 local MAX_BODY_BYTES = 4 * 1024 * 1024
 
 local configuration, expected_digest
@@ -88,7 +86,7 @@ local function handle(method, path, headers, read_body)
   -- Comparing digests keeps the time taken from telling anything about the token.
   if ngx.sha1_bin(tostring(headers["authorization"])) ~= expected_digest then
     return 401, { error = "the token is missing or wrong" }
-  elseif not ACCEPTED[headers["endpointsync-protocol"]] then
+  elseif headers["endpointsync-protocol"] ~= tostring(PROTOCOL) then
     return 426, { error = "this module speaks protocol " .. PROTOCOL }
   elseif _M.passive then
     return 503, { error = "the module is passive: " .. _M.passive, passive = true }
@@ -110,7 +108,7 @@ function _M.open(host_configuration)
   expected_digest = ngx.sha1_bin("Bearer " .. files.token())
 end
 
-local function answer(headers, ok, status, body)
+local function answer(ok, status, body)
   if not ok then
     faults.report("control", status)
     status, body = 500, { error = tostring(status) }
@@ -118,18 +116,18 @@ local function answer(headers, ok, status, body)
   if type(body) == "string" then
     return status, body
   end
-  body.protocol = ACCEPTED[headers["endpointsync-protocol"]] or PROTOCOL
+  body.protocol = PROTOCOL
   return status, cjson.encode(body)
 end
 
 -- Returns a status and a body, and never raises. After LINE, call serve_line in place of answering.
 function _M.serve(method, path, headers, read_body)
-  return answer(headers, pcall(handle, method, path, headers, read_body))
+  return answer(pcall(handle, method, path, headers, read_body))
 end
 
-function _M.serve_line(socket, headers)
+function _M.serve_line(socket)
   line(socket, function(body)
-    return answer(headers, pcall(ROUTES["POST push"], body))
+    return answer(pcall(ROUTES["POST push"], body))
   end)
 end
 

@@ -29,7 +29,7 @@ local function add_routes(configuration)
       local headers = ngx.req.get_headers()
       local status, body = control.serve(method, path, headers, read_body)
       if status == control.LINE then
-        return control.serve_line(assert(ngx.req.socket(true)), headers)
+        return control.serve_line(assert(ngx.req.socket(true)))
       end
       ngx.status, ngx.header.content_length = status, #body
       return ngx.print(body)

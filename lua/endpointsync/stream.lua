@@ -29,7 +29,7 @@ function _M.serve()
     return socket:receive(length)
   end)
   if status == control.LINE then
-    return control.serve_line(socket, headers)
+    return control.serve_line(socket)
   end
   socket:send({
     "HTTP/1.1 ", status, " -\r\nConnection: close\r\nContent-Length: ", #body, "\r\n\r\n", body,

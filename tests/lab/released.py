@@ -4,7 +4,7 @@ import subprocess
 
 from tests.lab import ROOT
 
-RELEASED = "36b43c8"  # its commit
+RELEASED = "08512da"  # its commit
 RELEASED_TREE = ROOT / ".lab" / f"released-{RELEASED}"
 
 

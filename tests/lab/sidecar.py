@@ -1,7 +1,9 @@
 """The product, run as its users run it."""
 
+import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -15,6 +17,7 @@ from tests.lab.process import Process, children, cpu_seconds, memory_mib, until
 
 NAMESPACE = "ingress"
 USER = f"system:serviceaccount:{NAMESPACE}:sidecar"
+PROTOCOL = "Endpointsync-Protocol"
 _READ = ["get", "list", "watch"]
 CLUSTER_RULES = [
     {"apiGroups": [""], "resources": ["services"], "verbs": _READ},
@@ -23,6 +26,12 @@ CLUSTER_RULES = [
     {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
 ]
 OWN_RULES = [{"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["get"]}]
+
+
+@functools.cache
+def _protocol_of(tree):
+    lua = "".join(file.read_text() for file in Path(tree, "lua").rglob("*.lua"))
+    return re.search(r"local PROTOCOL = (\d+)", lua)[1]
 
 
 def account(cluster, name, cluster_rules, own_rules):
@@ -171,10 +180,7 @@ class Sidecar:
 
     def caught_up(self):
         """Waits until it has read the controller's last post and pushed what follows from it."""
-        any_release = {"Endpointsync-Protocol": "1"}
-        until(
-            lambda: self.control("state", **any_release).json["catalog"] == self.plane()["catalog"]
-        )
+        until(lambda: self.control("state").json["catalog"] == self.plane()["catalog"])
         until(lambda: self.health() == "ok")
 
     def reason(self, backend, reason):
@@ -189,10 +195,14 @@ class Sidecar:
             if sample.name == f"endpointsync_{name}" and sample.labels.items() >= labels.items()
         )
 
+    def protocol(self):
+        """That of the version which this sidecar runs."""
+        return _protocol_of(self.env["PYTHONPATH"])
+
     def control(self, route, body=None, port=None, **headers):
         """A request to the Lua module, as a sidecar would make it."""
         token = (self.ingress.mount / "token").read_text().strip()
-        headers = {"Authorization": f"Bearer {token}", "Endpointsync-Protocol": "2"} | headers
+        headers = {"Authorization": f"Bearer {token}", PROTOCOL: self.protocol()} | headers
         headers = {name: value for name, value in headers.items() if value is not None}
         target = f"/configuration/endpointsync/{route}"
         return web.request(port or self.ingress.status_port, target, body, headers)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 
+from endpointsync.dataplane.nginx import PROTOCOL
 from tests.lab.apps import A, B, C, address
 from tests.lab.process import until
 
@@ -27,7 +28,8 @@ def line(ingress, token):
     with socket.create_connection(("127.0.0.1", ingress.status_port), 30) as connection:
         stream = connection.makefile("rwb", 0)
         stream.write(b"GET /configuration/endpointsync/line HTTP/1.0\r\n")
-        stream.write(f"Authorization: Bearer {token}\r\nEndpointsync-Protocol: 2\r\n\r\n".encode())
+        stream.write(f"Endpointsync-Protocol: {PROTOCOL}\r\n".encode())
+        stream.write(f"Authorization: Bearer {token}\r\n\r\n".encode())
         head = b"".join(iter(stream.readline, b"\r\n"))
         yield int(head.split()[1]), stream
 

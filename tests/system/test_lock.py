@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpointsync.compute import peers
+from endpointsync.dataplane.nginx import PROTOCOL
 from tests.fuzz import FUZZ, JSON
 from tests.lab.apps import A, B, C
 from tests.lab.process import until
@@ -87,16 +88,10 @@ def test_the_routes_need_the_token_and_the_protocol(ingress, sidecar, writer):
             assert sidecar.control(route, body, Authorization=token).status == 401
     for route in ("catalog", "entries"):
         assert sidecar.control(route, Authorization=None).status == 401
-    assert writer.push(writer.draft(C), **{"Endpointsync-Protocol": "3"}) == 426
+    assert writer.push(writer.draft(C), **{"Endpointsync-Protocol": "1"}) == 426
     assert sidecar.control("nothing").status == 404
     assert writer.stored() == before
     assert ingress.served(writer.app.host) == {B}
-
-
-def test_a_writer_of_protocol_1_still_works(ingress, sidecar, writer):
-    reply = sidecar.control("push", writer.draft(C), **{"Endpointsync-Protocol": "1"})
-    assert (reply.status, reply.json["protocol"]) == (200, 1)
-    assert ingress.served(writer.app.host) == {C}
 
 
 def test_an_oversized_push_is_refused_before_it_is_read(ingress, writer):
@@ -104,7 +99,8 @@ def test_an_oversized_push_is_refused_before_it_is_read(ingress, writer):
     with socket.create_connection(("127.0.0.1", ingress.status_port), 10) as connection:
         connection.sendall(
             b"POST /configuration/endpointsync/push HTTP/1.1\r\nHost: a\r\nContent-Length: 4194305"
-            b"\r\nEndpointsync-Protocol: 1\r\nAuthorization: Bearer %b\r\n\r\n" % token.encode()
+            b"\r\nEndpointsync-Protocol: %d\r\nAuthorization: Bearer %b\r\n\r\n"
+            % (PROTOCOL, token.encode())
         )
         assert connection.recv(1000).startswith(b"HTTP/1.1 413")
 
