@@ -39,6 +39,7 @@ BESIDE_THE_CONTROLLER = {
     "large_service": rolling.large_service,
     "heavy_tenant": tenants.heavy_tenant,
     "sticky_tenant": tenants.sticky_tenant,
+    "refusing_grpc": tenants.refusing_grpc,
 }
 BY_SIZE = {
     3000: ("cpu_3000", "stall_3000", "idle"),

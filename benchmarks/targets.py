@@ -82,6 +82,7 @@ def evaluate(figures: Figures) -> list[Target]:
     ratio("heavy_tenant: a bystander's p99 over the floor", ours, floor, 3)
     for measure, path, bound in (
         ("sticky_tenant: a bystander's p90", "sticky_tenant {} p90_ms", 2),
+        ("refusing_grpc: a bystander's median", "refusing_grpc {} p50_ms", 2),
         ("stall_30000: a worker's peak memory", "stall_30000 {} worker_peak_mib", 1),
         ("worker_30000: start-up CPU", "worker_30000 {} p50_ms", 1.2),
     ):

@@ -12,7 +12,7 @@ from benchmarks.rolling import traffic
 from tests.lab.apps import DRAINING, READY, App, address, endpoint
 
 _SLICE = 100  # pods, as Kubernetes fills them by default
-_ROLL_SECONDS = 40
+_ROLL_SECONDS, _REFUSING_SECONDS = 40, 15
 
 
 def _pod(number: int, conditions: dict[str, bool] = READY) -> dict[str, Any]:
@@ -87,4 +87,24 @@ def sticky_tenant(rig: Rig) -> Figures:
         failed = sum(isinstance(each.outcome, int) for each in (*samples, *theirs))
         figures[side] = spread([s.ended - s.began for s in samples]) | load | {"failed": failed}
     tenant.delete()
+    return figures
+
+
+def refusing_grpc(rig: Rig) -> Figures:
+    """A bystander's requests, while nginx retries a gRPC pod that refuses, without any limit."""
+    pod, figures = address(29_999), {}
+    app = rig.lab.app("grpc", [pod], {"backend-protocol": "GRPC"})
+    rig.ingress.sync()
+    rig.lab.pods.crash(pod)
+    for side in ("stock", "released", "endpointsync"):
+        progress(f"  {side}")
+        rig.become(side)
+        with (
+            background(lambda _: rig.ingress.poke(app.host), 0.2),
+            traffic(rig, [rig.apps[0].host], 0.02) as samples,
+        ):
+            time.sleep(rig.scaled(_REFUSING_SECONDS))
+        figures[side] = spread([each.ended - each.began for each in samples])
+    rig.lab.pods.reset()
+    app.delete()
     return figures

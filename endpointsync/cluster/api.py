@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
@@ -32,8 +32,20 @@ class ApiError(Exception):
         self.status, self.retry_after = status, retry_after
 
 
+class Scope(NamedTuple):
+    """The objects that one watch is about."""
+
+    kind: Kind
+    namespace: str | None  # or all
+    name: str = ""  # or all
+
+    @property
+    def selectors(self) -> dict[str, str]:
+        return {"fieldSelector": f"metadata.name={self.name}"} if self.name else {}
+
+
 def collection(kind: Kind, namespace: str | None) -> str:
-    scope = f"/namespaces/{namespace}" if namespace else ""
+    scope = f"/namespaces/{namespace}" if namespace and kind is not Kind.CLASS else ""
     return f"{kind.group}{scope}/{kind.plural}"
 
 

@@ -17,9 +17,16 @@ import aiohttp
 from aiohttp import WSCloseCode, WSMsgType
 
 from endpointsync.cluster import events
-from endpointsync.cluster.api import Api, ApiError, collection, new_session, refusal, retry_after
+from endpointsync.cluster.api import (
+    Api,
+    ApiError,
+    Scope,
+    collection,
+    new_session,
+    refusal,
+    retry_after,
+)
 from endpointsync.cluster.events import MAX_EVENT_BYTES, BrokenStream, Event, EventReader
-from endpointsync.compute.objects import Kind
 from endpointsync.support import logs
 
 # Each new watch queues for a seat and is audited, and an established one is neither.
@@ -48,10 +55,11 @@ def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
 class Connection:
     """Open it, read its events, and close it. Every failure leaves as an ApiError."""
 
-    def __init__(self, api: Api, kind: Kind, namespace: str | None, websocket: bool) -> None:
+    def __init__(self, api: Api, scope: Scope, websocket: bool) -> None:
         self._api = api
-        self.action = f"watch {kind.plural}"
-        self._path = collection(kind, namespace)
+        self.action = f"watch {scope.kind.plural}"
+        self._path = collection(scope.kind, scope.namespace)
+        self._selectors = scope.selectors
         self.websocket = websocket
         self._seconds = random.randint(_SHORTEST_SECONDS, _LONGEST_SECONDS)
         self._resources = contextlib.AsyncExitStack()
@@ -59,6 +67,7 @@ class Connection:
 
     async def open(self, position: str) -> None:
         query = {
+            **self._selectors,
             "watch": "true",
             "allowWatchBookmarks": "true",
             "resourceVersion": position,
@@ -163,10 +172,9 @@ class Connection:
 class Connector:
     """Opens the watches of one kind: over WebSocket, unless that has lately not worked."""
 
-    def __init__(self, api: Api, kind: Kind, namespace: str | None) -> None:
+    def __init__(self, api: Api, scope: Scope) -> None:
         self._api = api
-        self._kind = kind
-        self._namespace = namespace
+        self._scope = scope
         self._plain_until = -math.inf
         self._brief_websockets = 0
 
@@ -191,9 +199,9 @@ class Connector:
 
     def _prefer_plain(self, cause: ApiError | None) -> None:
         self._plain_until = time.monotonic() + _PLAIN_SECONDS
-        logs.info("watching without WebSocket", kind=self._kind.plural, cause=str(cause))
+        logs.info("watching without WebSocket", kind=self._scope.kind.plural, cause=str(cause))
 
     async def _open(self, position: str, websocket: bool) -> Connection:
-        connection = Connection(self._api, self._kind, self._namespace, websocket)
+        connection = Connection(self._api, self._scope, websocket)
         await connection.open(position)
         return connection

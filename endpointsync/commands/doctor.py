@@ -89,6 +89,13 @@ def _controller_lag(status: Any) -> Iterator[Check]:
             yield check("controller lag", detail if stuck else "", detail, fix)
 
 
+def _rules_first(status: Any) -> Iterator[Check]:
+    if not status["rules_first"]:
+        detail = "off: new pods get requests before the access rules that were written with them"
+        fix = "unset ENDPOINTSYNC_RULES_FIRST once the controller has caught up"
+        yield Check("rules first", "warning", detail, fix)
+
+
 def _sidecar(status: Any) -> list[Check]:
     fix = "fix the failures above; `endpointsync status` tells more"
     if status["paused"] or status["mode"] == "off":
@@ -98,6 +105,7 @@ def _sidecar(status: Any) -> list[Check]:
         check("variables", unknown, "none is ignored", "correct the sidecar's environment"),
         check("live settings", ignored, "none is ignored", "correct the ConfigMap endpointsync"),
         *_allow_list(status),
+        *_rules_first(status),
         *_controller_lag(status),
         check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix),
     ]

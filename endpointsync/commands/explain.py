@@ -54,6 +54,8 @@ def story_lines(story: Any) -> Iterator[str]:
     yield row("backend", f"{story['backend']} ({story['plane']})")
     why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
     yield row("state", story["state"] + why + ", only for old workers" * story["departed"])
+    if story.get("waiting_for"):
+        yield row("waiting for", story["waiting_for"])
     yield row("service", story["service"] or "none confirmed")
     if story.get("canary"):
         yield row("canary of", _canary(story["canary"]))

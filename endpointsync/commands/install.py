@@ -19,6 +19,7 @@ LOADER = "safe.lua"
 _PACKAGE = Path(__file__).parent.parent
 _STREAM_DICT_BYTES = 8 * MIB
 _MARKS_DICT_BYTES = 4 * MIB  # about 16,000 removed pods; only shadow mode touches it
+_TRIALS_DICT_BYTES = 2 * MIB  # about 4,000 early pods; past that, the oldest have another trial
 _ANSWER_SECONDS = 5
 _STREAM = """\
 lua_shared_dict endpointsync_stream {size};
@@ -89,8 +90,9 @@ def install(settings: "Settings") -> int:
     directory, files = settings.lua_dir, lua_files()
     loader = files.pop(LOADER)
     try:
-        (directory / "endpointsync").mkdir(parents=True, exist_ok=True)
-        (directory / "endpointsync").chmod(0o755)
+        for folder in sorted({(directory / name).parent for name in files} - {directory}):
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)
         for name, content in files.items():
             _write(directory / name, content)
         # A running nginx has read the token and may hold the lock, so those two stay.
@@ -99,6 +101,7 @@ def install(settings: "Settings") -> int:
                 _write(directory / name, text.encode())
         http = f"lua_shared_dict endpointsync_http {settings.dict_size};\n"
         http += f"lua_shared_dict endpointsync_marks {_MARKS_DICT_BYTES};\n"
+        http += f"lua_shared_dict endpointsync_trials {_TRIALS_DICT_BYTES};\n"
         _write(directory / "http.conf", http.encode())
         _write_stream(settings)
         _write(directory / LOADER, loader)  # last: without it, nginx runs none of the rest

@@ -66,7 +66,7 @@ def _plane_lines(name: str, plane: Any) -> Iterator[str]:
     }
     yield from _named("  ejected", ejected)
     yield from _left_to_controller(plane["left_to_controller"])
-    yield from _named("  last list kept", plane["last_list_kept"])
+    yield from _named("  waiting-for-rules", plane["waiting_for"])
 
 
 def _status_lines(status: Any) -> Iterator[str]:

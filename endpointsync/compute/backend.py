@@ -1,37 +1,30 @@
 """One backend: from the controller's definition and the cache to its result."""
 
 import dataclasses
-import enum
 import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from endpointsync.compute import canary, leftovers, peers, resolve
+from endpointsync.compute import dropped, peers, resolve
 from endpointsync.compute.binding import Binding, bind, may_have_had_twin
 from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
-from endpointsync.compute.history import History, Past, Standing, Verdict
-from endpointsync.compute.leftovers import Leftovers
-from endpointsync.compute.objects import Slice, order
-from endpointsync.compute.reasons import IN_TRANSITION, Reason
-from endpointsync.compute.resolve import Lists, Rules, Target
-from endpointsync.compute.result import Entry, Fresh, Kept, Left, Result
+from endpointsync.compute.dropped import Dropped, Fate
+from endpointsync.compute.history import History, Standing
+from endpointsync.compute.objects import HEADLESS, Service, Slice, order
+from endpointsync.compute.reasons import Reason
+from endpointsync.compute.resolve import NO_PODS, Lists, Options, Target
+from endpointsync.compute.result import Entry, Fresh, Left, Result, Waiting
 from endpointsync.compute.steps import Sighting
-
-__all__ = ["Backend", "Entry", "Ingresses", "Past", "Sight", "split_name"]
-
-
-class Ingresses(enum.Enum):
-    CURRENT = "a canary is on hold if its Ingress says so"
-    UNSURE = "every canary is on hold"
-    FORBIDDEN = "none is, as we may not read Ingresses"
+from endpointsync.compute.usable import usable
 
 
-class Sight(NamedTuple):
-    """How far the cache can be trusted."""
+class Circumstances(NamedTuple):
+    """All that a backend's result depends on, apart from the cache and the options."""
 
-    blind: bool = False  # Services and slices may have changed without our knowing
-    ingresses: Ingresses = Ingresses.FORBIDDEN
+    blind: bool  # Services and slices may have changed without our knowing
+    rule_is_awaited: bool
+    edited_at: int = 0  # the resource version of the change of rules that we are just told of
 
 
 def split_name(name: str, stream: bool) -> tuple[str | None, str]:
@@ -39,12 +32,29 @@ def split_name(name: str, stream: bool) -> tuple[str | None, str]:
     return (name[:3].upper(), name[4:]) if stream else (None, name)
 
 
+def _is_posted(service: Service | None, definition: Definition) -> bool:
+    """Whether nginx has this Service and its ports. A headless one's identity has its selector."""
+    if service is None or service.ports != definition.ports:
+        return False
+    identities = {service.identity, definition.identity}
+    return len(identities) == 1 or all(each.startswith(HEADLESS) for each in identities)
+
+
 class Backend:
     """Owns all that is known of one backend. After any other call, `update` gives the result."""
 
     __slots__ = (
-        *("definition", "stream", "result", "history", "defined_at", "_bound", "_doubted"),
-        *("_lists", "_may_keep", "_slices", "_leftovers", "_gate"),
+        *("definition", "stream", "result", "history", "defined_at", "since"),
+        *(
+            "waiting",
+            "awaits_service",
+            "_bound",
+            "_doubted",
+            "_fresh",
+            "_slices",
+            "_had",
+            "_dropped",
+        ),
     )
 
     def __init__(self, definition: Definition, stream: bool) -> None:
@@ -53,13 +63,15 @@ class Backend:
         self.result: Result = Left(Reason.UNCONFIRMED)
         self.history = History()
         self.defined_at = -math.inf  # when the controller's list last changed
+        self.since = 0  # the mark from which workers have its rules
+        self.waiting = False  # the result is that of a wait
+        self.awaits_service = False  # the controller has yet to post a change of the Service
         self._bound: Binding | Reason = Reason.UNCONFIRMED
         self._doubted = ""  # an identity that has fitted two Services, or may have
-        self._lists: Lists | None = None  # the last fresh ones
-        self._may_keep = True  # the controller has not moved on from them, to news or to nothing
+        self._fresh: Lists | None = None  # what the objects gave last
         self._slices: tuple[Slice, ...] = ()  # the Service's, as we last saw them
-        self._leftovers: Leftovers | None = None
-        self._gate: canary.Gate | None = None
+        self._had: Lists | None = None  # what nginx has had from us; else it has the controller's
+        self._dropped: dict[str, Dropped] | None = None  # by peer
 
     @property
     def binding(self) -> Binding | None:
@@ -71,7 +83,9 @@ class Backend:
 
     @property
     def reason(self) -> Reason | None:
-        return None if isinstance(self.result, Fresh) else self.result.reason
+        if isinstance(self.result, Left):
+            return self.result.reason
+        return Reason.WAITING if isinstance(self.result, Waiting) else None
 
     @property
     def contested(self) -> bool:
@@ -84,34 +98,32 @@ class Backend:
 
     @property
     def sighting(self) -> Sighting:
-        listed = self._lists.peers if self._lists else None
-        if self.entry and self.reason in IN_TRANSITION:
-            listed = self.entry.peers
-        return Sighting(listed, self.entry.ejected if self.entry else "", self.reason, self._slices)
+        entry, listed = self.entry, self._fresh.peers if self._fresh else None
+        if entry and self.awaits_service and not listed:
+            return Sighting(entry.peers, entry.ejected, self.reason, self._slices, is_kept=True)
+        return Sighting(listed, entry.ejected if entry else "", self.reason, self._slices)
 
-    def stock_digest(self, store: Store, rules: Rules) -> int | None:
+    def stock_digest(self, store: Store, options: Options) -> int | None:
         """Of the list that the controller should have, if we know it."""
         if not (self.entry and self.history.steps):
             return None
-        if self.reason in IN_TRANSITION:
-            return peers.digest("")  # the controller keeps no list
-        if (stock := rules.as_stock()) is not rules:
+        if (stock := options.as_stock()) is not options:
             slices = tuple(each for each in self._slices if resolve.counts(each, stock))
             answer = self._resolve(self.entry.service, slices, store, stock)
             return peers.digest(answer.peers) if isinstance(answer, Lists) else None
         return self.history.steps[-1].digest
 
-    def target(self, store: Store) -> Target | Reason:
+    def target(self, store: Store) -> Target | Reason | None:
+        """None if the Service or its port does not exist."""
         service = store.service(self.binding.service) if self.binding else None
         if service is None:
-            return Reason.SERVICE_GONE
+            return None
         if not service.readable:
             return Reason.UNREADABLE
         if not service.identity:
             return Reason.EXTERNAL_NAME
         protocol, stem = split_name(self.definition.name, self.stream)
-        wanted = stem[len(service.key) + 1 :]
-        return resolve.find_port(service, wanted, protocol) or Reason.PORT_GONE
+        return resolve.find_port(service, stem[len(service.key) + 1 :], protocol)
 
     def define(self, definition: Definition, store: Store, predates_us: bool, now: float) -> bool:
         """Takes the backend from a post. Returns whether the controller's list has changed.
@@ -125,11 +137,13 @@ class Backend:
             if not known and may_have_had_twin(definition.identity, self._stem, unseen, store):
                 self._doubted = definition.identity
         self.definition = definition
-        verdict = self.history.posted(definition.peers, now)
-        if verdict is None:
+        if self.history.posted(definition.peers, now) is None:
             return False
         self.defined_at = now
-        self._may_keep = is_first or (verdict is not Verdict.NEWS and bool(definition.peers))
+        if self._had and self._dropped:  # a wait keeps no pod that both sides have dropped
+            gone = self._dropped.keys() - definition.peers.split()
+            kept = " ".join(peer for peer in self._had.peers.split() if peer not in gone)
+            self._had = self._had._replace(peers=kept)
         return True
 
     def rebind(self, store: Store, now: float) -> None:
@@ -148,31 +162,40 @@ class Backend:
             self._doubted = ""
         else:
             return
-        self._lists = self._lists or Lists(entry.peers, entry.draining)
-        if entry.last_resort:
-            self._track_leftovers(entry.service, store).inherit(entry.last_resort)
-        if entry.canary and entry.canary == self.definition.canary_rules:
-            self._canary_gate().inherit(entry.peers)
+        self.since = max(self.since, entry.since)
+        self._had = Lists(entry.peers, entry.draining)
+        self._fresh = self._fresh or self._had
+        # It may have seen another pod at an address that it does not use.
+        used = {*map(peers.address_of, entry.peers.split()), *entry.last_resort.split()}
+        pods = {p: dropped.new(entry.service, p, {}, False) for p in self.definition.peers.split()}
+        for pod in pods.values():
+            pod.state = pod.state if pod.address in used else Fate.TAKEN
+        gone = pods.keys() - entry.peers.split()
+        self._set_dropped({peer: pods[peer] for peer in gone}, store)
 
-    def update(self, store: Store, rules: Rules, sight: Sight, revision: int, now: float) -> None:
+    def update(
+        self, store: Store, options: Options, around: Circumstances, revision: int, now: float
+    ) -> None:
         """Computes the result. `revision` is the one that a changed list is recorded under."""
         if isinstance(self._bound, Reason):
             self._leave(self._bound, store)
             return
         binding = self._bound
-        slices = tuple(s for s in store.slices(binding.service) if resolve.counts(s, rules))
-        answer = self._resolve(binding.service, slices, store, rules)
-        if isinstance(answer, Lists):
-            self._take(answer, revision, now)
-            self._slices = slices
-            self.result = self._decide(binding, None, store, sight)
-        elif answer in IN_TRANSITION and self._lists and self._may_keep:
-            if answer is Reason.SERVICE_GONE or not slices:  # its slices go one by one
-                slices = tuple({each.key: each for each in (*self._slices, *slices)}.values())
-            self._slices = slices
-            self.result = self._decide(binding, answer, store, sight)
-        else:
+        slices = tuple(s for s in store.slices(binding.service) if resolve.counts(s, options))
+        answer = self._resolve(binding.service, slices, store, options)
+        if isinstance(answer, Reason):
             self._leave(answer, store)
+            return
+        fresh = self._take(answer, revision, now)
+        is_posted = _is_posted(store.service(binding.service), self.definition)
+        self.awaits_service = not is_posted or (answer is NO_PODS and bool(self.definition.peers))
+        was_waiting, self.waiting = self.waiting, self.awaits_service or around.rule_is_awaited
+        # Each kind has its own watch, so pods from after a rule can reach us before it.
+        if self.waiting and not was_waiting and around.edited_at:
+            newest = max((order(each.resource_version) for each in slices), default=0)
+            self._had = None if newest > around.edited_at else self._had
+        self.result = self._decide(binding, fresh, slices, store, around.blind)
+        self._slices = slices
 
     def exclude(self, dead: Container[str]) -> None:
         """Follows `update`, and marks the dead peers unless that would leave none."""
@@ -186,12 +209,10 @@ class Backend:
 
     def forget(self, store: Store) -> None:
         """Drops all that was remembered of the Service's pods."""
-        if self._leftovers is not None:
-            store.leftovers.discard(self._leftovers)
-        self._leftovers = None
-        self._lists = None
+        self._set_dropped({}, store)
+        self._fresh = self._had = None
         self._slices = ()
-        self._gate = None
+        self.waiting = self.awaits_service = False
 
     @property
     def _stem(self) -> str:
@@ -210,88 +231,74 @@ class Backend:
         self.result = Left(reason)
 
     def _resolve(
-        self, service: str, slices: tuple[Slice, ...], store: Store, rules: Rules
+        self, service: str, slices: tuple[Slice, ...], store: Store, options: Options
     ) -> Lists | Reason:
-        if not rules.covers(service):
+        if not options.covers(service):
             return Reason.EXCLUDED
         target = self.target(store)
-        if isinstance(target, Reason):
-            return target
+        if not isinstance(target, Target):
+            return target or NO_PODS
         if not all(each.readable for each in slices):
             return Reason.UNREADABLE
-        return resolve.resolve(target, list(slices), rules, self.definition.sticky)
+        return resolve.resolve(target, list(slices), options, self.definition.sticky)
 
-    def _take(self, lists: Lists, revision: int, now: float) -> None:
+    def _take(self, lists: Lists, revision: int, now: float) -> Lists:
         is_first = not self.history.steps
-        if is_new := self.history.record(lists.peers, revision, now):
-            self._may_keep = True
+        is_new = self.history.record(lists.peers, revision, now)
+        last = self._fresh
         # A mere reordering is no change, and would reshuffle the subsets of a hashed backend.
-        if (
-            self._lists
-            and (is_first or not is_new)
-            and peers.are_same(self._lists.peers, lists.peers)
-        ):
-            lists = lists._replace(peers=self._lists.peers)
+        if last and (is_first or not is_new) and peers.are_same(last.peers, lists.peers):
+            lists = lists._replace(peers=last.peers)
         if lists.peers == self.definition.peers:  # one copy of each saves 1 MiB in 5,000 Services
             lists = lists._replace(peers=self.definition.peers)
-        if self._lists and peers.are_same(self._lists.draining, lists.draining):
-            lists = lists._replace(draining=self._lists.draining)
-        self._lists = lists
+        if last and peers.are_same(last.draining, lists.draining):
+            lists = lists._replace(draining=last.draining)
+        self._fresh = lists
+        return lists
 
-    def _decide(self, binding: Binding, kept: Reason | None, store: Store, sight: Sight) -> Result:
-        """From the last fresh lists, which `kept` says are not the present ones."""
-        assert self._lists
-        listed, draining = self._lists
-        if kept:
-            listed = self._track_leftovers(binding.service, store).keep(listed, self._slices)
-            draining = ""
-        last_resort = self._last_resort(binding.service, kept, store, sight)
+    def _decide(
+        self, binding: Binding, fresh: Lists, slices: tuple[Slice, ...], store: Store, blind: bool
+    ) -> Result:
+        listed = self.definition.peers
+        had = self._had or Lists(listed, "")
+        self._follow_dropped(binding.service, fresh, had, slices, store)
         if self.history.standing is Standing.OVERRULED:
+            self._had = None
             return Left(Reason.STALE)
-        if self.definition.canary:
-            admitted = self._admit(listed, store, sight)
-            if admitted != listed:
-                listed, kept = admitted, kept or Reason.CANARY_HOLD
-            if not listed:
-                draining = ""  # or it would draw new sessions, only to refuse them
-        identities = tuple(sorted(binding.identities))
-        rules = self.definition.canary_rules
-        entry = Entry(binding.service, identities, listed, draining, last_resort, rules)
-        return Kept(entry, kept) if kept else Fresh(entry)
+        found = usable(
+            *(fresh, had.peers, listed, self._dropped or {}),
+            waiting=self.waiting,
+            blind=blind,
+            sticky=self.definition.sticky,
+        )
+        if self.waiting and found.peers != fresh.peers and peers.are_same(found.peers, fresh.peers):
+            self._fresh = fresh = fresh._replace(
+                peers=found.peers
+            )  # the order in which nginx has them
+        is_fresh = found[:2] == fresh[:2]
+        self._had = fresh if is_fresh else Lists(found.peers, found.draining)
+        entry = Entry(binding.service, tuple(sorted(binding.identities)), *found, since=self.since)
+        return Fresh(entry) if is_fresh else Waiting(entry)
 
-    def _track_leftovers(self, service: str, store: Store) -> Leftovers:
-        if self._leftovers is None:
-            self._leftovers = Leftovers(service)
-            store.leftovers.add(self._leftovers)
-        return self._leftovers
+    def _follow_dropped(
+        self, service: str, fresh: Lists, had: Lists, slices: tuple[Slice, ...], store: Store
+    ) -> None:
+        known = self._dropped or {}
+        if not (known or had.draining) and had.peers == fresh.peers == self.definition.peers:
+            return
+        in_use, listed = set(had.peers.split()), set(self.definition.peers.split())
+        missing = in_use.union(listed, known, had.draining.split()).difference(fresh.peers.split())
+        present = dropped.by_address(slices) if missing else {}
+        earlier = dropped.by_address(self._slices) if missing - known.keys() else {}
+        found = {}
+        for peer in missing:
+            pod = known.get(peer) or dropped.new(service, peer, earlier, peer in in_use)
+            pod.follow(present.get(pod.address), self.waiting)
+            pod.is_listed = peer in listed
+            if pod.in_slices or pod.is_listed or (self.waiting and peer in in_use):
+                found[peer] = pod
+        self._set_dropped(found, store)
 
-    def _last_resort(self, service: str, kept: Reason | None, store: Store, sight: Sight) -> str:
-        addresses: set[str] = set()
-        if sight.blind and (kept or self.history.differs):  # any pod that we dropped may be back
-            addresses = set(map(peers.address_of, self.definition.peers.split()))
-        if self._leftovers is not None or leftovers.terminating(self._slices):
-            tracked = self._track_leftovers(service, store)
-            if not kept:
-                tracked.keep("", ())
-            addresses |= tracked.last_resort(self._slices, self.definition.peers)
-            addresses -= tracked.reused
-            if not tracked:
-                store.leftovers.discard(tracked)
-                self._leftovers = None
-        return " ".join(sorted(filter(peers.is_pod_address, addresses)))
-
-    def _canary_gate(self) -> canary.Gate:
-        if self._gate is None or self._gate.rules != self.definition.canary_rules:
-            self._gate = canary.Gate(self.definition.canary_rules)
-        return self._gate
-
-    def _admit(self, listed: str, store: Store, sight: Sight) -> str:
-        hold_since = None
-        if sight.ingresses is not Ingresses.FORBIDDEN:
-            hold_since = canary.unposted_since(
-                self.definition, store.canaries(self.definition.name)
-            )
-        if sight.ingresses is Ingresses.UNSURE and hold_since is None:
-            hold_since = math.inf
-        position = max((order(each.resource_version) for each in self._slices), default=0)
-        return self._canary_gate().admit(listed, self.definition.peers, position, hold_since)
+    def _set_dropped(self, pods: dict[str, Dropped], store: Store) -> None:
+        store.look_out(set(pods.values()), set((self._dropped or {}).values()))
+        self._dropped = pods or None

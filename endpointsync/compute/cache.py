@@ -1,12 +1,12 @@
-"""What we know of the cluster: every Service, slice and Ingress, and how they belong together."""
+"""What we know of the cluster: every object that we watch, and how they belong together."""
 
 import bisect
 import collections
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Set
 
-from endpointsync.compute.leftovers import Leftovers
-from endpointsync.compute.objects import HEADLESS, Ingress, Kind, Object, Service, Slice
+from endpointsync.compute.dropped import Dropped
+from endpointsync.compute.objects import HEADLESS, Kind, Object, Service, Slice
 
 _FORMER_HEADLESS = 1000
 _KEY = operator.attrgetter("key")
@@ -18,15 +18,13 @@ class Store:
     def __init__(self) -> None:
         self.objects: dict[Kind, dict[str, Object]] = {kind: {} for kind in Kind}
         self.problems: dict[tuple[Kind, str], str] = {}
-        self.leftovers: set[Leftovers] = set()  # each is told of what changes in slices
+        self.dropped: dict[str, set[Dropped]] = {}  # by address
         # The keys and identities that headless Services have lately given up.
         self.former_headless = collections.deque[tuple[str, str]](maxlen=_FORMER_HEADLESS)
         self._slices: dict[str, tuple[Slice, ...]] = {}  # by Service, in order
-        self._canaries: dict[str, dict[str, Ingress]] = {}  # by backend
 
     def put(self, kind: Kind, key: str, new: Object | None) -> set[str]:
-        """Stores an object, or deletes it. Returns the Services that this touches or, for an
-        Ingress, the canary backends."""
+        """Stores or deletes an object. Returns the Services that this touches, or a rule's key."""
         old = self.objects[kind].pop(key, None)
         self.problems.pop((kind, key), None)
         touched = self._unindex(old) if old else set()
@@ -35,17 +33,39 @@ class Store:
             if new.problem:
                 self.problems[kind, key] = new.problem
             touched |= self._index(new)
-        if isinstance(new, Slice) and self.leftovers:
-            touched |= self._tell_leftovers(old, new)
         if isinstance(old, Service) and old.identity.startswith(HEADLESS):
             still = isinstance(new, Service) and new.identity == old.identity
             if not still:
                 self.former_headless.append((key, old.identity))
-        return touched - {""}
+        return touched - {""} if kind.gives_lists else {key}
 
-    def canaries(self, backend: str) -> Iterable[Ingress]:
-        """The canary Ingresses that name this backend."""
-        return self._canaries.get(backend, {}).values()
+    def look_out(self, pods: Set[Dropped], earlier: Set[Dropped]) -> None:
+        """Has `turned_up` tell these pods of their addresses, in place of the earlier ones."""
+        for pod in earlier - pods:
+            self.dropped[pod.address].remove(pod)
+            if not self.dropped[pod.address]:
+                del self.dropped[pod.address]
+        for pod in pods - earlier:
+            self.dropped.setdefault(pod.address, set()).add(pod)
+
+    def turned_up(self, old: Object | None, new: Object | None) -> set[str]:
+        """Follows `put`, once the backends have heard of it. Returns the other Services that the
+        change touches, because it has the address of a pod that they have dropped."""
+        if not (self.dropped and isinstance(new, Slice)):
+            return set()
+        found = [
+            (endpoint, pod)
+            for endpoint in new.endpoints
+            for pod in self.dropped.get(endpoint.address, ())
+            if pod.service != new.service
+        ]
+        before = old.endpoints if found and isinstance(old, Slice) else ()
+        known = {(each.address, each.pod) for each in before}
+        return {
+            pod.service
+            for each, pod in found
+            if pod.turned_up(each, new, (each.address, each.pod) not in known)
+        }
 
     def service(self, key: str) -> Service | None:
         found = self.objects[Kind.SERVICE].get(key)
@@ -65,10 +85,6 @@ class Store:
                     yield service
 
     def _index(self, new: Object) -> set[str]:
-        if isinstance(new, Ingress) and new.canary:
-            for backend in new.backends:
-                self._canaries.setdefault(backend, {})[new.key] = new
-            return set(new.backends)
         if isinstance(new, Slice):
             slices = self.slices(new.service)
             bisect.insort(slices, new, key=_KEY)
@@ -76,24 +92,8 @@ class Store:
         return {new.service}
 
     def _unindex(self, old: Object) -> set[str]:
-        if isinstance(old, Ingress) and old.canary:
-            for backend in old.backends:
-                del self._canaries[backend][old.key]
-                if not self._canaries[backend]:
-                    del self._canaries[backend]
-            return set(old.backends)
         if isinstance(old, Slice):
             self._slices[old.service] = tuple(s for s in self._slices[old.service] if s is not old)
             if not self._slices[old.service]:
                 del self._slices[old.service]
         return {old.service}
-
-    def _tell_leftovers(self, old: Object | None, new: Slice) -> set[str]:
-        before = old.endpoints if isinstance(old, Slice) else ()
-        states = {(e.address, e.pod): e.state for e in before}
-        changed = [e for e in new.endpoints if states.get((e.address, e.pod)) is not e.state]
-        return {
-            each.service
-            for each in self.leftovers
-            if each.notice(new.service, changed, states.keys())
-        }

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from endpointsync.compute import peers
-from endpointsync.compute.objects import NO_FIELDS, NO_ITEMS, canary_rules, field, identity
+from endpointsync.compute.objects import NO_FIELDS, NO_ITEMS, Port, field, identity, ports_of
 from endpointsync.compute.reasons import Reason
 
 _FIRST = re.compile(rb"\s*\[\s*")
@@ -15,6 +15,17 @@ _NAME = re.compile(rb'\{"name":"([^"]*)"')
 _NEXT = re.compile(rb"\s*(?:,\s*|(?=\]))")
 _WINDOW_BYTES = 8192  # in which a backend's end is first looked for
 _decode = json.JSONDecoder().raw_decode
+
+
+class Canary(NamedTuple):
+    """The rules by which a canary takes requests."""
+
+    weight: int
+    weight_total: int
+    header: str
+    header_value: str
+    header_pattern: str
+    cookie: str
 
 
 @dataclass(slots=True, frozen=True)
@@ -26,11 +37,11 @@ class Definition:
     peers: str = ""  # the controller's list
     reason: Reason | None = None  # set if the backend is never ours to change
     sticky: bool = False
-    canary: bool = False
+    canary: Canary | None = None
+    ports: tuple[Port, ...] = ()  # the Service's
     size: int = 0  # with the fingerprint, recognises the same text in the next post
     fingerprint: int = 0
     hashed: bool = False  # its balancer has a hash ring, as a sticky one does
-    canary_rules: str = ""
     canaries: tuple[str, ...] = ()  # the backends that take a share of its requests
 
 
@@ -46,11 +57,12 @@ def _reason(name: str, spec: Any, listed: list[str]) -> Reason | None:
     return None
 
 
-def _canary_rules(raw: Any) -> str:
+def _canary(raw: Any) -> Canary:
     policy = field(raw, "trafficShapingPolicy", NO_FIELDS)
     names = ("header", "headerValue", "headerPattern", "cookie")
     matchers = [field(policy, name, "") for name in names]
-    return canary_rules(field(policy, "weight", 0), field(policy, "weightTotal", 0), *matchers)
+    total = max(field(policy, "weightTotal", 0), 100)  # as the host takes it
+    return Canary(field(policy, "weight", 0), total, *matchers)
 
 
 def _define(name: str, raw: Any, text: bytes) -> Definition:
@@ -61,7 +73,6 @@ def _define(name: str, raw: Any, text: bytes) -> Definition:
             for endpoint in field(raw, "endpoints", NO_ITEMS)
         ]
         sticky = field(raw, "sessionAffinityConfig", NO_FIELDS).get("name") == "cookie"
-        canary = field(raw, "noServer", False)
         return Definition(
             name,
             identity=identity(spec) if spec else "",
@@ -69,8 +80,8 @@ def _define(name: str, raw: Any, text: bytes) -> Definition:
             reason=_reason(name, spec, listed),
             sticky=sticky,
             hashed=sticky or "upstream-hash-by" in field(raw, "upstreamHashByConfig", NO_FIELDS),
-            canary=canary,
-            canary_rules=_canary_rules(raw) if canary else "",
+            canary=_canary(raw) if field(raw, "noServer", False) else None,
+            ports=ports_of(spec),
             canaries=tuple(map(str, field(raw, "alternativeBackends", NO_ITEMS))),
             size=len(text),
             fingerprint=hash(text),

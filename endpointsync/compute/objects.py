@@ -1,4 +1,4 @@
-"""Services, EndpointSlices and Ingresses, cut down to what we use. No input makes parsing raise.
+"""Services and EndpointSlices, cut down to what we use. No input makes parsing raise.
 
 Nothing changes what was parsed. The classes are not frozen only because that makes them three
 times slower to create, and a start creates one for every Service, slice and pod.
@@ -8,7 +8,6 @@ import dataclasses
 import enum
 import functools
 import hashlib
-import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
@@ -17,7 +16,6 @@ from endpointsync.compute import peers
 
 T = TypeVar("T")
 SERVICE_LABEL = "kubernetes.io/service-name"
-ANNOTATION_PREFIX = "nginx.ingress.kubernetes.io"
 HEADLESS = "headless-"
 UNKNOWN_POD = 0
 NO_NAME = "-"
@@ -32,9 +30,12 @@ class Kind(enum.Enum):
     SERVICE = "/api/v1", "services"
     SLICE = "/apis/discovery.k8s.io/v1", "endpointslices"
     INGRESS = "/apis/networking.k8s.io/v1", "ingresses"
+    CLASS = "/apis/networking.k8s.io/v1", "ingressclasses"
+    CONFIGMAP = "/api/v1", "configmaps"
 
     def __init__(self, group: str, plural: str) -> None:
         self.group, self.plural = group, plural
+        self.gives_lists = plural in ("services", "endpointslices")  # the others give rules
 
 
 class State(enum.Enum):
@@ -74,7 +75,6 @@ class Object:
 @dataclass(slots=True)
 class Service(Object):
     identity: str = ""  # empty for ExternalName
-    has_selector: bool = False
     ports: tuple[Port, ...] = ()
     topology_mode: bool = False
     topology_aware_hints: bool = False
@@ -103,19 +103,6 @@ class Slice(Object):
         """Each endpoint with the names of its pod and node, which may be NO_NAME."""
         words = self.names.split() or [NO_NAME] * 2 * len(self.endpoints)
         return zip(self.endpoints, words[::2], words[1::2], strict=True)
-
-
-@dataclass(slots=True)
-class Ingress(Object):
-    hosts: tuple[str, ...] = ()
-    backends: tuple[str, ...] = ()  # as the controller names them
-    canary: str = ""  # its rules, if it is a canary
-    routes: tuple[tuple[str, str], ...] = ()  # each host with each of its backends, if hosts differ
-
-    def backends_of(self, host: str) -> list[str]:
-        if self.routes:
-            return [backend for each, backend in self.routes if each == host]
-        return list(self.backends) if host in self.hosts else []
 
 
 def field(parent: Any, name: str, default: T) -> T:
@@ -147,7 +134,7 @@ def _port(raw: Any) -> Port:
     return Port(name, field(raw, "port", 0), protocol, target)
 
 
-def _ports(parent: Any) -> tuple[Port, ...]:
+def ports_of(parent: Any) -> tuple[Port, ...]:
     return _shared(tuple(map(_port, field(parent, "ports", NO_ITEMS))))
 
 
@@ -159,7 +146,7 @@ def identity(spec: Any) -> str:
     if (cluster_ip := field(spec, "clusterIP", "None")) != "None":
         return cluster_ip
     parts = [f"{key}={value}" for key, value in field(spec, "selector", NO_FIELDS).items()]
-    for port in _ports(spec):
+    for port in ports_of(spec):
         parts.append(f"{port.name}:{port.number}:{port.target}:{port.protocol}")
     text = ",".join(sorted(parts)).encode(errors="replace")
     return HEADLESS + hashlib.md5(text, usedforsecurity=False).hexdigest()
@@ -176,8 +163,7 @@ def _service(raw: Any, key: str, resource_version: str) -> Service:
         resource_version,
         service=key,
         identity=identity(spec),
-        has_selector=bool(field(spec, "selector", NO_FIELDS)),
-        ports=_ports(spec),
+        ports=ports_of(spec),
         topology_mode=_is_auto(notes, "service.kubernetes.io/topology-mode"),
         topology_aware_hints=_is_auto(notes, "service.kubernetes.io/topology-aware-hints"),
         prefer_close=field(spec, "trafficDistribution", "") == "PreferClose",
@@ -238,7 +224,7 @@ def _join_names(names: list[str]) -> str:
 
 
 def _slice(raw: Any, key: str, resource_version: str, service: str) -> Slice:
-    ports = _ports(raw)
+    ports = ports_of(raw)
     problems = [f"port {p.number} is not usable" for p in ports if not 0 < p.number < 65536]
     names: list[str] = []
     endpoints = _endpoints(raw, problems, names)
@@ -254,58 +240,6 @@ def _slice(raw: Any, key: str, resource_version: str, service: str) -> Slice:
     )
 
 
-def canary_rules(weight: int, total: int, *matchers: str) -> str:
-    """The rules as one text. The matchers are the header, its value or pattern, and the cookie.
-
-    identity.lua must agree. Like the host, it takes a total under 100 for 100.
-    """
-    return "\n".join([str(weight), str(max(total, 100)), *matchers])
-
-
-def _canary(notes: dict[str, Any], prefix: str) -> str:
-    def note(name: str) -> str:
-        return field(notes, f"{prefix}/canary{name}", "")
-
-    def number(name: str) -> int:
-        return int(note(name)) if re.fullmatch(r"[-+]?[0-9]{1,18}", note(name)) else 0
-
-    if note("") not in ("1", "t", "T", "true", "True", "TRUE"):
-        return ""
-    matchers = ("-by-header", "-by-header-value", "-by-header-pattern", "-by-cookie")
-    texts = [note(name).strip() for name in matchers]
-    return canary_rules(number("-weight"), number("-weight-total"), *texts)
-
-
-def _backend_names(namespace: str, targets: list[Any]) -> list[str]:
-    names = []
-    for target in targets:
-        if service := field(target, "service", NO_FIELDS):
-            port = field(service, "port", NO_FIELDS)
-            wanted = field(port, "number", 0) or field(port, "name", "")
-            names.append(f"{namespace}-{field(service, 'name', '')}-{wanted}")
-    return names
-
-
-def _ingress(raw: Any, key: str, resource_version: str, prefix: str) -> Ingress:
-    spec, namespace = field(raw, "spec", NO_FIELDS), key.partition("/")[0]
-    default = _backend_names(namespace, [field(spec, "defaultBackend", NO_FIELDS)])
-    by_host: dict[str, list[str]] = {}
-    for rule in field(spec, "rules", NO_ITEMS):
-        paths = field(field(rule, "http", NO_FIELDS), "paths", NO_ITEMS)
-        names = _backend_names(namespace, [field(path, "backend", NO_FIELDS) for path in paths])
-        by_host.setdefault(field(rule, "host", ""), list(default)).extend(names)
-    routes = dict.fromkeys((host, name) for host, names in by_host.items() for name in names)
-    return Ingress(
-        key,
-        resource_version,
-        service="",
-        hosts=tuple(by_host),
-        backends=tuple(dict.fromkeys([*default, *(name for _, name in routes)])),
-        canary=_canary(field(raw["metadata"], "annotations", NO_FIELDS), prefix),
-        routes=tuple(routes) if len(by_host) > 1 else (),
-    )
-
-
 def order(resource_version: object) -> int:
     """A resource version as a number that grows with each change, or 0 if it is none."""
     text = resource_version if isinstance(resource_version, str) else ""
@@ -313,7 +247,7 @@ def order(resource_version: object) -> int:
 
 
 def locate(raw: Any) -> tuple[str, str] | None:
-    """An object's key and resource version, or None if it has none."""
+    """An object's key and resource version, or None if it has none. A class has no namespace."""
     try:
         metadata = field(raw, "metadata", NO_FIELDS)
         namespace = field(metadata, "namespace", "")
@@ -321,19 +255,12 @@ def locate(raw: Any) -> tuple[str, str] | None:
         resource_version = field(metadata, "resourceVersion", "")
     except TypeError:
         return None
-    if namespace and name and order(resource_version):
+    if name and order(resource_version):
         return f"{namespace}/{name}", resource_version
     return None
 
 
-def parse(
-    kind: Kind,
-    raw: Any,
-    key: str,
-    version: str,
-    refusal: str = "",
-    annotation_prefix: str = ANNOTATION_PREFIX,
-) -> Object:
+def parse(kind: Kind, raw: Any, key: str, version: str, refusal: str = "") -> Object:
     """Takes an object and what `locate` gave. With a `refusal`, only finds its Service."""
     service = key if kind is Kind.SERVICE else ""
     try:
@@ -341,14 +268,11 @@ def parse(
             name = field(field(raw["metadata"], "labels", NO_FIELDS), SERVICE_LABEL, "")
             service = f"{key.partition('/')[0]}/{name}" if name else ""
         if not refusal:
-            if kind is Kind.SLICE:
-                return _slice(raw, key, version, service)
-            if kind is Kind.SERVICE:
-                return _service(raw, key, version)
-            return _ingress(raw, key, version, annotation_prefix)
+            return (
+                _slice(raw, key, version, service)
+                if kind is Kind.SLICE
+                else _service(raw, key, version)
+            )
     except TypeError as error:
         refusal = str(error)
-    unreadable: type[Object] = {Kind.SERVICE: Service, Kind.SLICE: Slice, Kind.INGRESS: Ingress}[
-        kind
-    ]
-    return unreadable(key, version, service, refusal, False)
+    return (Slice if kind is Kind.SLICE else Service)(key, version, service, refusal, False)

@@ -80,6 +80,10 @@ def without_common_ends(one: str, other: str) -> tuple[str, str]:
     return one.removesuffix(space + end), other.removesuffix(space + end)
 
 
+def is_pod_peer(peer: str) -> bool:
+    return is_pod_address(address_of(peer))
+
+
 def with_addresses(peers: str, addresses: str) -> list[str]:
     wanted = set(addresses.split())
     return [peer for peer in peers.split() if address_of(peer) in wanted]

@@ -18,17 +18,8 @@ class Reason(enum.StrEnum):
     STALE = "stale"
     NO_ROOM = "dict-full"
     REJECTED = "rejected"
-    SERVICE_GONE = "service-gone"
-    PORT_GONE = "port-gone"
-    NO_SLICES = "no-slices"
-    PORT_MISMATCH = "port-mismatch"
-    CANARY_HOLD = "canary-hold"
+    WAITING = "waiting-for-rules"
 
-
-# Objects look like this halfway through a rename, so the last list stays, if there is one.
-IN_TRANSITION = frozenset(
-    {Reason.SERVICE_GONE, Reason.PORT_GONE, Reason.NO_SLICES, Reason.PORT_MISMATCH}
-)
 
 # These are as they should be, so `status` only counts them.
 NO_ACTION = frozenset(
@@ -51,9 +42,5 @@ MEANING = {
     Reason.STALE: "the controller has news of it, and no read has confirmed our list",
     Reason.NO_ROOM: "its list does not fit in the shared dict",
     Reason.REJECTED: "nginx has rejected its entry",
-    Reason.SERVICE_GONE: "its Service no longer exists",
-    Reason.PORT_GONE: "its Service has no such port",
-    Reason.NO_SLICES: "its Service has a selector but no slice",
-    Reason.PORT_MISMATCH: "pods are ready, but no slice has the Service's port",
-    Reason.CANARY_HOLD: "new pods wait until the controller has posted the canary's rules",
+    Reason.WAITING: "its pods change as in stock until the controller has loaded its rules",
 }

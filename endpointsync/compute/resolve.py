@@ -1,4 +1,4 @@
-"""The list of one Service port. With the default rules it is the controller's, quirks included."""
+"""The list of one Service port. By default it is the controller's, quirks included."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ _NAME_PREFIX = 57  # how much of a Service's name the controller looks for in a 
 
 
 @dataclass(frozen=True)
-class Rules:
+class Options:
     """All that decides a list, apart from the objects."""
 
     zone: str | None = ""  # whose hints the controller follows: "" for none, None if unknown
@@ -24,8 +24,9 @@ class Rules:
     drain_sticky: bool = False
     slices_by_label: bool = False
     zone_fallback: bool = False
+    rules_first: bool = True
 
-    def as_stock(self) -> "Rules":
+    def as_stock(self) -> "Options":
         """Without the options that make a list differ from the controller's."""
         if not (self.use_terminating or self.slices_by_label or self.zone_fallback):
             return self
@@ -40,6 +41,12 @@ class Rules:
 class Lists(NamedTuple):
     peers: str
     draining: str
+    are_terminating: bool = False  # the peers stand in for ready ones
+
+
+# The objects look like this halfway through a rename or a deletion. Test for it with `is`: an empty
+# slice, as Kubernetes keeps for a selector without pods, gives equal lists.
+NO_PODS = Lists("", "")
 
 
 class Target(NamedTuple):
@@ -65,10 +72,10 @@ def find_port(service: Service, wanted: str, protocol: str | None) -> Target | N
     return None
 
 
-def counts(each: Slice, rules: Rules) -> bool:
+def counts(each: Slice, options: Options) -> bool:
     """The controller wants a slice to have the Service's label and to start with its name."""
     namespace, _, name = each.service.partition("/")
-    return rules.slices_by_label or each.key.startswith(f"{namespace}/{name[:_NAME_PREFIX]}")
+    return options.slices_by_label or each.key.startswith(f"{namespace}/{name[:_NAME_PREFIX]}")
 
 
 def slice_ports(target: Target, each: Slice) -> list[int]:
@@ -82,20 +89,20 @@ def slice_ports(target: Target, each: Slice) -> list[int]:
     return [number for number in (numbers if each.ports else [fallback]) if 0 < number < 65536]
 
 
-def slice_zone(service: Service, each: Slice, rules: Rules) -> str | None:
+def slice_zone(service: Service, each: Slice, options: Options) -> str | None:
     """The zone to which hints confine this slice: "" for none, None if we cannot tell."""
-    if rules.zone == "" or not all(endpoint.zones for endpoint in each.endpoints):
+    if options.zone == "" or not all(endpoint.zones for endpoint in each.endpoints):
         return ""
-    version = rules.version or (1, 15, 1)
+    version = options.version or (1, 15, 1)
     annotated = service.topology_mode if version > (1, 9, 0) else service.topology_aware_hints
     close = service.prefer_close and version >= (1, 13, 0)
     if not (each.endpoints and (annotated or close)):
         return ""
-    if rules.zone is None or (close and rules.version is None):
+    if options.zone is None or (close and options.version is None):
         return None
-    if close and not any(rules.zone in endpoint.zones for endpoint in each.endpoints):
+    if close and not any(options.zone in endpoint.zones for endpoint in each.endpoints):
         return ""
-    return rules.zone
+    return options.zone
 
 
 def _peers(each: Slice, ports: tuple[str, ...], zone: str, state: State) -> list[str]:
@@ -116,30 +123,28 @@ def _select(
     return list(dict.fromkeys(found))
 
 
-def resolve(target: Target, slices: list[Slice], rules: Rules, sticky: bool) -> Lists | Reason:
+def resolve(target: Target, slices: list[Slice], options: Options, sticky: bool) -> Lists | Reason:
     """`slices` are those that count."""
-    if not slices and target.service.has_selector:
-        return Reason.NO_SLICES  # Kubernetes keeps an empty slice for a selector without pods
-    usable, product, unmatched = [], 0, False
+    usable, product = [], 0
     for each in slices:
         ports = tuple(map(str, dict.fromkeys(slice_ports(target, each))))
-        zone = slice_zone(target.service, each, rules)
+        zone = slice_zone(target.service, each, options)
         if zone is None:
             return Reason.TOPOLOGY_UNKNOWN
         product += len(ports) * len(each.endpoints)
-        unmatched |= not ports and any(e.state is State.READY for e in each.endpoints)
         usable.append((each, ports, zone))
     if product > MAX_PEERS:
         return Reason.TOO_LARGE
     ready = _select(usable, State.READY, zoned=True)
-    if not ready and rules.zone_fallback:
+    if not ready and options.zone_fallback:
         ready = _select(usable, State.READY, zoned=False)
-    if not ready and unmatched:
-        return Reason.PORT_MISMATCH
+    if not any(ports for _, ports, _ in usable):
+        has_pods = any(e.state is State.READY for each in slices for e in each.endpoints)
+        return NO_PODS if has_pods or not slices else Lists("", "")
     draining = []
-    if (not ready and rules.use_terminating) or (sticky and rules.drain_sticky):
+    if (not ready and options.use_terminating) or (sticky and options.drain_sticky):
         taken = set(ready)
         draining = [p for p in _select(usable, State.DRAINING, zoned=False) if p not in taken]
-    if not ready and rules.use_terminating:
-        ready, draining = draining, []
+    if not ready and options.use_terminating:
+        return Lists(" ".join(draining), "", are_terminating=True)
     return Lists(" ".join(ready), " ".join(draining))

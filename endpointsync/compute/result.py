@@ -14,12 +14,16 @@ class Entry(NamedTuple):
     peers: str
     draining: str  # terminating pods that keep their sticky sessions
     last_resort: str = ""  # addresses for a request with no peer left, if the controller lists them
-    canary: str = ""  # the canary rules under which the peers have entered
+    unready: str = ""  # those of them that are not terminating, and so keep their sticky sessions
+    gated: str = ""  # addresses that are in use only if, and on the port that, the controller says
     ejected: str = ""  # those of the peers that accept no connection; never all of them
+    since: int = 0  # a worker that has not reached this mark may have older rules, and still waits
 
     @property
     def size(self) -> int:
-        return len(self.peers) + len(self.draining) + len(self.last_resort) + len(self.ejected)
+        return sum(
+            map(len, (self.peers, self.draining, self.last_resort, self.gated, self.ejected))
+        )
 
     @property
     def usable(self) -> list[str]:
@@ -35,11 +39,10 @@ class Fresh:
 
 
 @dataclass(frozen=True, slots=True)
-class Kept:
-    """An earlier list stays, less the pods that have left it."""
+class Waiting:
+    """The list is another, because the backend waits for its rules."""
 
     entry: Entry
-    reason: Reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,4 +52,4 @@ class Left:
     reason: Reason
 
 
-Result = Fresh | Kept | Left
+Result = Fresh | Waiting | Left

@@ -11,20 +11,29 @@ import bisect
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from endpointsync.compute.backend import Backend, Sight, split_name
+from endpointsync.compute.affected import EVERY_BACKEND
+from endpointsync.compute.backend import Backend, Circumstances, split_name
 from endpointsync.compute.binding import Binding
 from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
 from endpointsync.compute.ejection import Answer, Ejection
 from endpointsync.compute.history import Standing
 from endpointsync.compute.narrator import Narrator
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Rules
-from endpointsync.compute.result import Entry, Kept
+from endpointsync.compute.objects import Kind, order
+from endpointsync.compute.resolve import Options
+from endpointsync.compute.result import Entry
 from endpointsync.compute.steps import Sighting
+from endpointsync.compute.waits import Edit, Waits
 
 # The post that we find at our start, and the one that the controller may be working on then.
 _POSTS_BEFORE_US = 2
+
+
+class Sight(NamedTuple):
+    """How far the cache can be trusted."""
+
+    blind: bool = False  # Services and slices may have changed without our knowing
+    unseen: str = ""  # the kind of rules that may have, so that every backend waits
 
 
 class Change(NamedTuple):
@@ -38,21 +47,24 @@ class Change(NamedTuple):
 class Snapshot:
     """Every backend of one plane, found by its name or by its Service."""
 
-    def __init__(self, store: Store, rules: Rules, stream: bool) -> None:
+    def __init__(self, store: Store, options: Options, stream: bool) -> None:
         self.store = store
-        self.rules = rules
+        self.options = options
         self.stream = stream
         self.backends: dict[str, Backend] = {}
         self.revision = 0
+        self.posts = 0  # that we have read
         self.pending: dict[str, Change] = {}  # the oldest unacknowledged change of each backend
         self.departed: dict[str, float] = {}  # out of the catalog, but old workers may use them
         self.contested: dict[str, Backend] = {}  # in the catalog, with another list than ours
         self.ejected: dict[str, Ejection] = {}  # by peer
         self.thinned: dict[str, Entry] = {}  # the entries that have an ejected peer
+        self.waits = Waits()
+        self.due: set[str] = set()  # to be refreshed soon, because they may have stopped waiting
         self.narrator = Narrator()
+        self._waiting: set[str] = set()  # whose results are those of a wait
         self._may_eject = False
         self._sight = Sight()
-        self._posts = 0
         self._bound: dict[str, list[str]] = {}  # Service -> its backends
         self._names: list[str] = []  # sorted, to find those that a Service's name could give
 
@@ -67,17 +79,51 @@ class Snapshot:
     def standing(self, wanted: Standing) -> list[Backend]:
         return [each for each in self.contested.values() if each.history.standing is wanted]
 
+    def awaited(self, name: str) -> str:
+        """The object that a backend waits for the controller to load, if there is one."""
+        backend = self.backends[name]
+        if backend.awaits_service and backend.binding:
+            return f"service {backend.binding.service}"
+        return self._awaited_rule(name)
+
     def touch(self, kind: Kind, service: str, now: float, trigger_time: str = "") -> None:
-        """Takes note of a change in the cache: of a Service, of its slices, or, for an Ingress, of
-        the backend that has this name."""
-        if kind is Kind.SERVICE:
-            names = list(self._named_like(service))
-        elif kind is Kind.SLICE:
-            names = list(self._bound.get(service, ()))
-        else:
-            names = [] if self.stream else [service]
-        for name in names:
-            self.refresh(name, now, kind is Kind.SERVICE, (now, trigger_time))
+        """Takes note of a change in the cache: of a Service, or of its slices."""
+        if kind is Kind.SLICE:
+            for name in list(self._bound.get(service, ())):
+                self.refresh(name, now, False, (now, trigger_time))
+            return
+        changed = self.store.service(service)
+        edited_at = order(changed.resource_version) if changed else 0
+        for name in list(self._named_like(service)):
+            self.refresh(name, now, True, (now, trigger_time), edited_at)
+
+    def begin_wait(self, edit: Edit, resource_version: int) -> None:
+        """It changes no entry that has the controller's list, so those are not computed anew."""
+        self.waits.begin(edit)
+        names = set(self.contested if edit.names is EVERY_BACKEND else edit.names)
+        for name in names & self.backends.keys():
+            names.update(self._share_wait(self.backends[name].definition))
+        for name in names & self.contested.keys():
+            self.refresh(name, edit.at, False, None, resource_version)
+
+    def end_waits(self, until: float, mark: int) -> None:
+        """Workers from this mark on have the edits up to this time."""
+        ended = self.waits.end(until)
+        for name in self.backends if ended is EVERY_BACKEND else ended & self.backends.keys():
+            self.backends[name].since = mark if self.options.rules_first else 0
+            self.due.add(name)
+
+    def forget_marks(self) -> None:
+        """A new nginx counts from the start."""
+        for name, backend in self.backends.items():
+            if backend.since:
+                backend.since = 0
+                self.due.add(name)
+
+    def set_options(self, options: Options) -> None:
+        if options != self.options:
+            self.options = options
+            self.due.update(self.backends)
 
     def define(self, definition: Definition, now: float) -> None:
         """Takes a definition from the controller."""
@@ -85,14 +131,15 @@ class Snapshot:
         is_new = self.departed.pop(name, None) is not None or name not in self.backends
         backend = self.backends.get(name) or self._add(definition)
         had_history = bool(backend.history.steps)
-        if backend.define(definition, self.store, self._posts < _POSTS_BEFORE_US, now):
+        if backend.define(definition, self.store, self.posts < _POSTS_BEFORE_US, now):
             self.narrator.posted(backend, now)
+        self.due.update(self._share_wait(definition))
         before = None if is_new else backend.sighting
-        self._update(backend, now, rebind=True, event=None)
-        if before is None and self._posts == 0:
+        self._update(backend, now, rebind=True, event=None, edited_at=0)
+        if before is None and self.posts == 0:
             before = backend.sighting  # what we find at our start has not just happened
         self._narrate(backend, before, now)
-        if self._posts == 0 and not had_history and backend.contested:
+        if self.posts == 0 and not had_history and backend.contested:
             backend.history.question(now)  # we have only just listed the cluster
 
     def depart(self, name: str, now: float) -> None:
@@ -103,7 +150,7 @@ class Snapshot:
 
     def end_post(self, now: float) -> None:
         """Follows the last `define` and `depart` of a post."""
-        self._posts += 1
+        self.posts += 1
         for backend in self.contested.values():
             backend.history.post_ended(self._sight.blind, now)
 
@@ -123,9 +170,9 @@ class Snapshot:
         if sight == self._sight:
             return
         self._sight = sight
-        for name, backend in self.backends.items():
-            if backend.contested or backend.definition.canary or isinstance(backend.result, Kept):
-                self.refresh(name, now, rebind=False)
+        for name in list(self.contested):
+            self.refresh(name, now, rebind=False)
+        self.due |= self._waiting
 
     def allow_ejections(self, allowed: bool, now: float) -> None:
         """Either way, those that were made so far end."""
@@ -157,6 +204,7 @@ class Snapshot:
             del self.departed[name]
             backend = self.backends.pop(name)
             self.thinned.pop(name, None)
+            self._waiting.discard(name)
             self._names.pop(bisect.bisect_left(self._names, name))
             self._index(name, backend.binding, None)
             backend.forget(self.store)
@@ -170,8 +218,9 @@ class Snapshot:
             return
         backend = self.backends.get(name)
         if backend is None:  # only old workers have it
-            rules = entry.canary
-            backend = self._add(Definition(name, entry.identities[0], canary_rules=rules))
+            service = self.store.service(entry.service)
+            ports = service.ports if service else ()
+            backend = self._add(Definition(name, entry.identities[0], ports=ports))
             self.departed[name] = now
         for peer in entry.ejected.split() if self._may_eject else ():
             self.ejected.setdefault(peer, Ejection(Answer.INHERITED, now))
@@ -181,26 +230,52 @@ class Snapshot:
         self.refresh(name, now)
 
     def refresh(
-        self, name: str, now: float, rebind: bool = True, event: tuple[float, str] | None = None
+        self,
+        name: str,
+        now: float,
+        rebind: bool = True,
+        event: tuple[float, str] | None = None,
+        edited_at: int = 0,
     ) -> None:
         if backend := self.backends.get(name):
             before = backend.sighting
-            self._update(backend, now, rebind, event)
+            self._update(backend, now, rebind, event, edited_at)
             if name not in self.departed:
                 self._narrate(backend, before, now)
 
+    def _awaited_rule(self, name: str) -> str:
+        if not self.options.rules_first:
+            return ""
+        edit = self.waits.awaited(name)
+        return edit.label if edit else self._sight.unseen
+
+    def _share_wait(self, definition: Definition) -> list[str]:
+        """A canary gets requests from every route to its primary. Returns those that now wait."""
+        for canary in definition.canaries:
+            self.waits.share(definition.name, canary)
+        return [canary for canary in definition.canaries if self.waits.awaited(canary)]
+
     def _narrate(self, backend: Backend, before: Sighting | None, now: float) -> None:
-        self.narrator.refreshed(backend, before, backend.stock_digest(self.store, self.rules), now)
+        self.narrator.refreshed(
+            backend, before, backend.stock_digest(self.store, self.options), now
+        )
 
     def _update(
-        self, backend: Backend, now: float, rebind: bool, event: tuple[float, str] | None
+        self,
+        backend: Backend,
+        now: float,
+        rebind: bool,
+        event: tuple[float, str] | None,
+        edited_at: int,
     ) -> None:
         name = backend.definition.name
         binding, entry = backend.binding, backend.entry
         if rebind:
             backend.rebind(self.store, now)
             self._index(name, binding, backend.binding)
-        backend.update(self.store, self.rules, self._sight, self.revision + 1, now)
+        around = Circumstances(self._sight.blind, bool(self._awaited_rule(name)), edited_at)
+        backend.update(self.store, self.options, around, self.revision + 1, now)
+        (self._waiting.add if backend.waiting else self._waiting.discard)(name)
         if self.ejected:
             backend.exclude(self.ejected)
         if backend.entry and backend.entry.ejected:

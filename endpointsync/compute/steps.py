@@ -9,10 +9,11 @@ from endpointsync.compute.reasons import Reason
 class Sighting(NamedTuple):
     """A backend at one moment."""
 
-    listed: str | None = None  # the list that its objects give, or the kept one, if we follow them
+    listed: str | None = None  # the list that its objects give, if we follow them
     ejected: str = ""
     reason: Reason | None = None
     slices: tuple[Slice, ...] = ()
+    is_kept: bool = False  # they give none, as in a deletion, so `listed` is what the wait keeps
 
     def is_like(self, other: "Sighting") -> bool:
         return self[:3] == other[:3]

@@ -15,6 +15,7 @@ from endpointsync.config.local import PREFIX as PREFIX
 from endpointsync.config.local import Address as Address
 
 _LABEL = r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"
+NAMESPACED_NAME = r"^[a-z0-9-]{1,63}/[a-z0-9.-]{1,253}$"
 
 
 class SettingsError(Exception):
@@ -96,6 +97,9 @@ class Settings(BaseModel):
     # The audit is a safety net, and costs a full list.
     audit_seconds: Seconds = Field(600, ge=1, le=86400, description="1 to 86400 seconds")
 
+    # Off, new pods get requests before the access rules that were written with them.
+    rules_first: bool = Field(True, description=_SWITCH)
+
     # Off, because it connects to pods that nginx has no request for.
     eject: bool = Field(False, description=_SWITCH)
     use_terminating: bool = Field(False, description=_SWITCH)
@@ -120,7 +124,7 @@ class Settings(BaseModel):
         None, ge=64 * MIB, description="a size of at least 64m, such as 256m"
     )
 
-    # These four are learnt from our own pod unless they are set.
+    # These five are learnt from our own pod unless they are set.
     watch_namespace: Annotated[Namespace | Literal["*"], _lower] | None = Field(
         None, description="a namespace name, or * for all"
     )
@@ -129,10 +133,13 @@ class Settings(BaseModel):
     controller_version: Annotated[tuple[int, int, int], BeforeValidator(parse_version)] | None = (
         Field(None, description="a version such as 1.15.1")
     )
+    controller_configmap: Annotated[str, Field(pattern=NAMESPACED_NAME), _lower] | None = Field(
+        None, description="a namespace and name such as ingress-nginx/ingress-nginx-controller"
+    )
 
 
 LIVE = frozenset(
-    {"mode", "log_level", "allow_namespaces", "deny_namespaces"}
+    {"mode", "log_level", "allow_namespaces", "deny_namespaces", "rules_first"}
     | {"lease_seconds", "max_stale_seconds", "drain_seconds", "shutdown_seconds", "audit_seconds"}
     | {"eject", "use_terminating", "drain_sticky", "slices_by_label", "zone_fallback"}
 )

@@ -16,7 +16,7 @@ from endpointsync.dataplane.line import MOST_BYTES, Answer, Line
 from endpointsync.support import loopback
 from endpointsync.support.timing import paced
 
-PROTOCOL = 2  # control.lua must agree
+PROTOCOL = 3  # routes.lua must agree
 _ROUTES = "/configuration/endpointsync/"
 # A worker can be busy with a large post from the controller for well over a second.
 _SHORT, _LONG = 3, 30
@@ -51,6 +51,9 @@ class Reply:
     attached_workers: int
     no_room: list[str]
     tallies: int = 0  # that the workers have left for us to collect
+    posts: int = 0  # progress.lua has these three
+    configs: int = 0
+    running_mark: int = 0
 
 
 class Tally(NamedTuple):
@@ -179,10 +182,6 @@ class Channel:
         """The controller's last post, which is empty before its first."""
         _, body = await self._request("catalog", seconds=_LONG)
         return body
-
-    async def catalog(self) -> str:
-        """The same as text."""
-        return (await self.last_post()).decode(errors="replace")
 
     async def entries(self) -> dict[str, Entry | None]:
         """All that our dict has. None stands for an entry that is dead but takes up room."""

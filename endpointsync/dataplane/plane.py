@@ -1,19 +1,21 @@
 """One of nginx's two subsystems, HTTP or stream: its catalog, its snapshot and its pusher."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 
 from endpointsync.compute import catalog, peers
-from endpointsync.compute.backend import Sight
 from endpointsync.compute.catalog import Definition
 from endpointsync.compute.ejection import Answer
+from endpointsync.compute.evidence import Evidence, Progress
 from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
-from endpointsync.compute.resolve import Rules
+from endpointsync.compute.resolve import Options
 from endpointsync.compute.result import Entry
-from endpointsync.compute.snapshot import Snapshot
+from endpointsync.compute.snapshot import Sight, Snapshot
+from endpointsync.compute.waits import Edit
 from endpointsync.dataplane.nginx import Channel, NginxError, Reply
 from endpointsync.dataplane.outbox import UNSURE
 from endpointsync.dataplane.push import Pusher, Stance
@@ -21,6 +23,17 @@ from endpointsync.support import logs
 from endpointsync.support.timing import Alarm, paced
 
 _WORKER_POLL_SECONDS = 1.2  # workers take up to a second to notice a post from the controller
+
+
+def _rerouted(
+    known: Mapping[str, Definition], posted: Mapping[str, Definition], changed: list[Definition]
+) -> set[str]:
+    """The backends in which a post differs from the last by more than pods and Services."""
+    return (known.keys() ^ posted.keys()) | {
+        new.name
+        for new in changed
+        if (old := known.get(new.name)) and (old.canary, old.canaries) != (new.canary, new.canaries)
+    }
 
 
 class Plane:
@@ -40,6 +53,8 @@ class Plane:
         self.channel = channel
         self.pusher = Pusher(snapshot, channel, self._stance, self._on_reply, self._tell)
         self.catalog_id = ""  # nginx's name for the post that the snapshot has; empty before one
+        self.lua_failed_at = -math.inf  # when we last saw its count of errors grow
+        self.after_wait: Callable[[], None] = lambda: None  # one has ended
         self.after_reply: Callable[[], None] = lambda: None  # the lease may have changed
         # Hears of each backend for which nginx may now do something else. It is also called, with
         # no names, whenever the lease, an error, the settings or our sight may have changed.
@@ -47,6 +62,9 @@ class Plane:
         self._catalog_error = ""
         self._definitions: dict[str, Definition] = {}
         self._posted = Alarm()
+        self._due = Alarm()
+        self._evidence = Evidence(snapshot.waits)
+        self._last_reply: Reply | None = None
         self._wider_stance = stance
         self._on_post = on_post
 
@@ -92,9 +110,10 @@ class Plane:
             return definition.peers.split()
         if entry is UNSURE:
             return None
-        if entry.peers or entry.draining or definition.canary:
+        if entry.peers or definition.canary:
             return entry.usable + entry.draining.split()
-        return peers.with_addresses(definition.peers, entry.last_resort)
+        last_resort = peers.with_addresses(definition.peers, entry.last_resort)
+        return list(dict.fromkeys(entry.draining.split() + last_resort))
 
     def possible_entries(self, name: str) -> tuple[Entry | None, ...]:
         """The entries of which nginx uses one, with None for the controller's list. There are two
@@ -115,6 +134,10 @@ class Plane:
     def touch(self, kind: Kind, service: str, trigger_time: str) -> None:
         self.snapshot.touch(kind, service, time.monotonic(), trigger_time)
         self._wake_pusher()
+
+    def begin_wait(self, edit: Edit, resource_version: int) -> None:
+        self.snapshot.begin_wait(edit, resource_version)
+        self.pusher.ask_soon()  # all that the controller does after that reply is after the edit
 
     def confirm(self, service: str, read_at: float) -> None:
         self.snapshot.confirm(service, read_at, time.monotonic())
@@ -147,13 +170,18 @@ class Plane:
         self.snapshot.expire(departed_before)
         self._wake_pusher()
 
-    async def apply_rules(self, rules: Rules) -> None:
-        if rules == self.snapshot.rules:
-            return
-        self.snapshot.rules = rules
-        async for name in paced(list(self.snapshot.backends)):
-            self.snapshot.refresh(name, time.monotonic())
-            self._wake_pusher()
+    def set_options(self, options: Options) -> None:
+        self.snapshot.set_options(options)
+        self._wake_pusher()
+
+    async def refresh_due(self) -> None:
+        """Runs beside the pusher, as all backends can be due at once."""
+        while True:
+            await self._due.sleep(None)
+            async for name in paced(list(self.snapshot.due)):
+                self.snapshot.due.discard(name)
+                self.snapshot.refresh(name, time.monotonic())
+                self._wake_pusher()
 
     async def audit(self) -> str | None:
         """Returns a backend whose entry in nginx is not what we pushed, and has that fixed."""
@@ -210,6 +238,9 @@ class Plane:
             self._define(definition)
         for name in known.keys() - posted.keys():
             self.snapshot.depart(name, time.monotonic())
+        if self.snapshot.posts and self.snapshot.waits:
+            self._evidence.rerouted(_rerouted(known, posted, changed), time.monotonic())
+            self.pusher.ask_soon()
         self._definitions = posted
         self.snapshot.end_post(time.monotonic())
         self._on_post()
@@ -229,6 +260,8 @@ class Plane:
             self.listener(names)
 
     def _wake_pusher(self) -> None:
+        if self.snapshot.due:
+            self._due.set()
         if self.snapshot.pending and self.pusher.lease.ours:  # without a lease, nothing is due
             self.pusher.alarm.set()
 
@@ -240,7 +273,22 @@ class Plane:
         unread = self.nginx_state is None or self.nginx_state.catalog != self.catalog_id
         return Stance.KEEP if unread or self.snapshot.standing(Standing.SUSPECT) else Stance.HOLD
 
-    def _on_reply(self, reply: Reply) -> None:
-        self.after_reply()
+    def _on_reply(self, reply: Reply, asked_at: float) -> None:
+        last, self._last_reply = self._last_reply, reply
+        if last and last.instance != reply.instance:
+            self.snapshot.forget_marks()
+        elif last and reply.errors > last.errors:
+            self.lua_failed_at = asked_at
+        self._evidence.observe(
+            Progress(reply.instance, reply.posts, reply.configs, reply.running_mark), asked_at
+        )
         if reply.catalog != self.catalog_id:
             self._posted.set()
+        else:
+            for proof in self._evidence.take():
+                if self.snapshot.waits:
+                    self.snapshot.end_waits(proof.until, proof.mark)
+                    self.after_wait()
+        if self.snapshot.due:
+            self._due.set()
+        self.after_reply()

@@ -14,11 +14,9 @@ from endpointsync.compute.reasons import Reason
 from endpointsync.compute.snapshot import Snapshot
 from endpointsync.dataplane.lease import Lease, Phase
 from endpointsync.dataplane.nginx import Channel, NginxError, Reply
-from endpointsync.dataplane.outbox import UNSURE, Batch, Outbox
+from endpointsync.dataplane.outbox import Batch, Outbox
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import Alarm, Backoff, paced
-
-__all__ = ["UNSURE", "Pusher", "Stance"]
 
 
 class Stance(enum.Enum):
@@ -32,8 +30,9 @@ class Stance(enum.Enum):
 class Pusher:
     """The only writer to one plane of nginx.
 
-    `on_change` is given the backends that the outbox has settled. It is also called, with none,
-    whenever the lease, `error` or `running` may have changed.
+    `on_reply` is given each reply, and when we asked. `on_change` is given the backends that the
+    outbox has settled. It is also called, with none, whenever the lease, `error` or `running` may
+    have changed.
     """
 
     def __init__(
@@ -41,7 +40,7 @@ class Pusher:
         snapshot: Snapshot,
         channel: Channel,
         stance: Callable[[], Stance],
-        on_reply: Callable[[Reply], None] = lambda _: None,
+        on_reply: Callable[[Reply, float], None] = lambda *_: None,
         on_change: Callable[[Iterable[str]], None] = lambda _: None,
     ) -> None:
         self.lease = Lease(secrets.token_hex(8))
@@ -58,6 +57,7 @@ class Pusher:
         self._stance = stance
         self._on_reply = on_reply
         self._on_change = on_change
+        self._wants_reply = False
 
     @property
     def holding(self) -> bool:
@@ -66,6 +66,11 @@ class Pusher:
     def resynchronise(self) -> None:
         """Has nginx's entries read again, and every difference pushed."""
         self.lease.doubt()
+        self.alarm.set()
+
+    def ask_soon(self) -> None:
+        """Has a request made now, for the sake of its reply."""
+        self._wants_reply = True
         self.alarm.set()
 
     async def run(self) -> None:
@@ -128,13 +133,13 @@ class Pusher:
 
     @property
     def _beat_at(self) -> float:
-        return self.lease.renewed_at + self._beat_seconds
+        return 0 if self._wants_reply else self.lease.renewed_at + self._beat_seconds
 
     async def _call(self, route: str, message: object = None) -> Reply:
-        asked_at = time.monotonic()
+        asked_at, self._wants_reply = time.monotonic(), False
         self.reply = reply = await self._channel.call(route, message)
         self.lease.observe(reply.writer, reply.lease_ms / 1000, asked_at)
-        self._on_reply(reply)
+        self._on_reply(reply, asked_at)
         return reply
 
     async def _claim(self) -> float:

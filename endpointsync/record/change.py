@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from endpointsync.compute import peers
 from endpointsync.compute.objects import NO_NAME, Slice, State
-from endpointsync.compute.reasons import IN_TRANSITION, MEANING
+from endpointsync.compute.reasons import MEANING
 from endpointsync.compute.steps import Sighting, Step
 
 MOST_PODS = 100  # that one change names, of those that came and of those that went
@@ -18,7 +18,7 @@ _WHY_OUT = {
     State.UNREADY: "not ready",
     State.INVALID: "not a pod address",
 }
-# A kept list has only the slices as they last were, and those still call the pod ready.
+# Slices that outlast their Service still call the pod ready.
 _WHY_OUT_OF_KEPT = _WHY_OUT | {State.READY: "reused or not ready elsewhere"}
 
 
@@ -111,7 +111,7 @@ def describe(step: Step) -> Change:
     fresh, former = _only_in(after, before), _only_in(before, after)
     present = _look_up(shown_came + shown_went, fresh, after.slices)
     past = _look_up(shown_went, former, before.slices)
-    why_out = _WHY_OUT_OF_KEPT if after.reason in IN_TRANSITION else _WHY_OUT
+    why_out = _WHY_OUT_OF_KEPT if after.is_kept else _WHY_OUT
 
     def pod(peer: str, reason: str | None, named: dict[str, _Named]) -> Pod:
         state = present.get(peer, _UNKNOWN).state

@@ -53,7 +53,10 @@ class Audit:
     async def _check_kind(self, watcher: Watcher, seconds: float) -> None:
         cached = self._store.objects[watcher.kind]
         unlisted, differing = dict(cached), []
-        async for items, _ in self._api.pages(watcher.kind, watcher.namespace, lane="audit"):
+        kind, namespace, _ = watcher.scope
+        async for items, _ in self._api.pages(
+            kind, namespace, lane="audit", **watcher.scope.selectors
+        ):
             for key, resource_version in filter(None, map(objects.locate, items)):
                 old = unlisted.pop(key, None)
                 if old is None or old.resource_version != resource_version:

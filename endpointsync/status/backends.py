@@ -26,7 +26,7 @@ def _row(found: Found) -> Document:
         "service": search.service_of(backend),
         "state": state,
         "reason": reason,
-        "canary": backend.definition.canary,
+        "canary": backend.definition.canary is not None,
         "ours": len(backend.entry.usable) if backend.entry else None,
         "controller": peers.size(backend.definition.peers),
         "differs": report.differs(backend),

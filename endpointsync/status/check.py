@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Check(NamedTuple):
     name: str
-    result: str  # ok, failed or skipped
+    result: str  # ok, warning, failed or skipped
     detail: str
     fix: str = ""
 

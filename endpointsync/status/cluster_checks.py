@@ -15,20 +15,34 @@ from endpointsync.status.check import Check, check
 _OLDEST, _NEWEST = (1, 9), (1, 15)
 
 
-async def _permissions(api: Api, namespace: str | None) -> AsyncIterator[Check]:
+async def _permissions(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
     fix = "run under the controller's ServiceAccount; with a scoped one, see WATCH_NAMESPACE"
-    for kind in Kind:
-        path, problem = collection(kind, namespace), ""
+    for scope in found.scopes:
+        kind, problem = scope.kind, ""
+        path = collection(kind, scope.namespace)
         try:
-            page, _ = await api.get(f"list {kind.plural}", path, {"limit": "1"})
+            page, _ = await api.get(f"list {kind.plural}", path, {"limit": "1", **scope.selectors})
             watch = {"watch": "true", "resourceVersion": page["metadata"]["resourceVersion"]}
-            async with api.open(f"watch {kind.plural}", path, watch, 10):
+            async with api.open(f"watch {kind.plural}", path, watch | scope.selectors, 10):
                 pass
         except ApiError as error:
             problem = str(error)
-        if problem and kind is Kind.INGRESS:
-            problem += "; all works but the canary hold"
-        yield check("permissions", problem, f"may list and watch {kind.plural}", fix)
+        if problem and kind is Kind.CLASS:
+            yield Check("permissions", "warning", f"{problem}; every class counts", fix)
+        elif problem and not (kind.gives_lists or settings.rules_first):
+            yield Check("permissions", "skipped", problem)
+        else:
+            problem += "; every backend waits for its rules" * bool(
+                problem and not kind.gives_lists
+            )
+            yield check("permissions", problem, f"may list and watch {kind.plural}", fix)
+
+
+def _rules(found: Controller) -> Iterator[Check]:
+    if not (found.configmap or found.has_no_configmap):
+        detail = "the controller's --configmap is not known, so no backend waits for a change in it"
+        fix = "set ENDPOINTSYNC_CONTROLLER_CONFIGMAP to its namespace/name"
+        yield Check("configmap", "warning", detail, fix)
 
 
 async def _snippets(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
@@ -71,8 +85,8 @@ async def examine(settings: Settings) -> dict[str, Any]:
     try:
         found = await own_pod.discover(api, settings)
         nginx_url = found.nginx_url
-        checks += _controller(found)
-        checks += [each async for each in _permissions(api, found.namespace)]
+        checks += [*_controller(found), *_rules(found)]
+        checks += [each async for each in _permissions(api, found, settings)]
         checks += [each async for each in _snippets(api, found, settings)]
     except ApiError as error:
         fix = "mount the ServiceAccount's token, and let the pod reach the API server"

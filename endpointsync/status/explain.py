@@ -3,7 +3,7 @@
 from endpointsync.compute import peers, resolve
 from endpointsync.compute.objects import NO_NAME, Endpoint, Slice, State
 from endpointsync.compute.reasons import MEANING, Reason
-from endpointsync.compute.resolve import Rules, Target
+from endpointsync.compute.resolve import Options, Target
 from endpointsync.dataplane.plane import Plane
 from endpointsync.status import report, search
 from endpointsync.status.report import Document
@@ -11,32 +11,33 @@ from endpointsync.status.report import Document
 _GENERATIONS = 32
 
 
-def _why_left_out(endpoint: Endpoint, each: Slice, target: Target | Reason, rules: Rules) -> str:
-    if not resolve.counts(each, rules):
+def _why_left_out(
+    endpoint: Endpoint, each: Slice, target: Target | Reason | None, options: Options
+) -> str:
+    if not resolve.counts(each, options):
         return "the slice's name does not start with the Service's"
     if endpoint.state is not State.READY:
         return str(endpoint.state.value)
-    if isinstance(target, Reason):
-        return MEANING[target]
+    if not isinstance(target, Target):
+        return MEANING[target] if target else "the Service or its port does not exist"
     if not resolve.slice_ports(target, each):
         return "the slice has no usable port for this backend"
-    zone = resolve.slice_zone(target.service, each, rules)
+    zone = resolve.slice_zone(target.service, each, options)
     if zone and zone not in endpoint.zones:
         return f"hinted for {', '.join(endpoint.zones)}, not {zone}"
     return ""
 
 
 def _canary(plane: Plane, name: str) -> Document | None:
-    definition = plane.snapshot.backends[name].definition
-    if not definition.canary_rules:
+    canary = plane.snapshot.backends[name].definition.canary
+    if canary is None:
         return None
-    weight, total, header, *_, cookie = definition.canary_rules.split("\n")
     return {
         "primaries": search.primaries(plane, name),
-        "weight": int(weight),
-        "weight_total": int(total),
-        "header": header,
-        "cookie": cookie,
+        "weight": canary.weight,
+        "weight_total": canary.weight_total,
+        "header": canary.header,
+        "cookie": canary.cookie,
     }
 
 
@@ -48,13 +49,15 @@ def explain(plane: Plane, name: str) -> Document:
     last_resort = backend.entry.last_resort if backend.entry else ""
     used = set(map(peers.address_of, ours or ()))
     target = backend.target(snapshot.store)
+    gated = backend.entry.gated.split() if backend.entry else []
     slices = []
     since = snapshot.narrator.lag.since(name)
     own_slices = snapshot.store.slices(backend.binding.service) if backend.binding else []
     for each in own_slices:
         reasons = {
-            e.address: _why_left_out(e, each, target, snapshot.rules) for e in each.endpoints
+            e.address: _why_left_out(e, each, target, snapshot.options) for e in each.endpoints
         }
+        reasons |= dict.fromkeys(reasons.keys() & gated, "the controller has yet to list it")
         slices.append(
             {
                 "name": each.key.partition("/")[2],
@@ -69,6 +72,7 @@ def explain(plane: Plane, name: str) -> Document:
         "state": state,
         "reason": reason,
         "meaning": reason and MEANING[reason],
+        "waiting_for": snapshot.awaited(name) if reason is Reason.WAITING else None,
         "departed": name in snapshot.departed,
         "service": backend.binding and backend.binding.service,
         "slices": slices,

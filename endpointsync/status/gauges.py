@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from endpointsync.compute.reasons import Reason
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.status import health, report
 
+_MOST_AWAITED = 20
 # name: (meaning, labels). A name that ends in _total is a counter that nginx keeps.
 _FAMILIES = {
     "info": ("The version and the mode, or paused.", ["version", "mode"]),
@@ -18,6 +20,10 @@ _FAMILIES = {
     "setting_problems": ("Settings that are being ignored.", []),
     "watch_age_seconds": ("Time since the view was last proven current.", ["kind"]),
     "backends": ("Backends by whose list they have, and why.", ["plane", "state", "reason"]),
+    "backends_waiting": (
+        "Backends that wait for rules, for the objects that most of them wait for.",
+        ["plane", "object"],
+    ),
     "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
     "controller_behind_seconds": ("The age of the oldest change that is not posted.", ["plane"]),
     "ejected_seconds": (
@@ -63,9 +69,13 @@ class Gauges(Collector):
         for kind, watcher in sidecar.engine.watchers.items():
             yield "watch_age_seconds", [kind.plural], now - watcher.proven_at
         for plane in sidecar.engine.planes:
-            states = collections.Counter(state for _, state in report.states(plane))
-            for (state, reason), count in states.items():
+            states = dict(report.states(plane))
+            for (state, reason), count in collections.Counter(states.values()).items():
                 yield "backends", [plane.name, state, reason or ""], count
+            waiting = (name for name, (_, reason) in states.items() if reason is Reason.WAITING)
+            awaited = collections.Counter(map(plane.snapshot.awaited, waiting))
+            for label, count in awaited.most_common(_MOST_AWAITED):
+                yield "backends_waiting", [plane.name, label], count
             yield "backends_differing", [plane.name], len(report.differing(plane))
             if report.is_comparable(sidecar, plane):
                 yield "controller_behind_seconds", [plane.name], report.behind_seconds(plane)

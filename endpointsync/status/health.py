@@ -9,6 +9,7 @@ from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 
 _SETTLE_SECONDS = 1.0
+_LUA_FAULT_SECONDS = 30  # for which one counts
 
 
 def _view_problem(engine: Engine) -> str:
@@ -27,6 +28,8 @@ def _view_problem(engine: Engine) -> str:
 def _plane_problem(plane: Plane, enforcing: bool) -> str:
     if plane.error:
         return plane.error
+    if time.monotonic() - plane.lua_failed_at < _LUA_FAULT_SECONDS:
+        return "our Lua is failing, and leaves those requests to stock; see nginx's log"
     if not plane.catalog_id:
         return "reading the controller's backends"
     if not enforcing:
@@ -46,6 +49,8 @@ def problem(sidecar: Sidecar) -> str:
         return sidecar.idle_because
     if found := _view_problem(sidecar.engine):
         return found
+    if sidecar.settings.rules_first and (found := sidecar.engine.rules.error):
+        return f"{found}; every backend waits for its rules"
     for plane in sidecar.engine.planes:
         if found := _plane_problem(plane, sidecar.settings.mode == "enforce"):
             return f"{plane.name}: {found}"
@@ -63,6 +68,7 @@ async def settled_problem(sidecar: Sidecar) -> str:
             for plane, goal in goals.items()
             for change in plane.snapshot.pending.values()
         )
+        behind += sum(len(plane.snapshot.due) for plane in planes)
         if not behind:
             return ""
         if time.monotonic() > deadline:

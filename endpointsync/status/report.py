@@ -32,7 +32,9 @@ def state_of(plane: Plane, name: str, holding: bool) -> tuple[str, Reason | None
         return "controller", backend.reason
     if holding and name in plane.refused:
         return "controller", plane.refused[name]
-    return "held" if holding else "observed", backend.reason
+    return "held" if holding else "observed", Reason.WAITING if plane.snapshot.awaited(
+        name
+    ) else None
 
 
 def states(plane: Plane) -> Iterator[tuple[str, tuple[str, Reason | None]]]:
@@ -40,10 +42,6 @@ def states(plane: Plane) -> Iterator[tuple[str, tuple[str, Reason | None]]]:
     for name in plane.snapshot.backends:
         if name not in plane.snapshot.departed:
             yield name, state_of(plane, name, holding)
-
-
-def in_use(plane: Plane, name: str) -> list[str] | None:
-    return plane.in_use(name)
 
 
 def differs(backend: Backend) -> bool:
@@ -117,6 +115,7 @@ def _plane_status(sidecar: Sidecar, plane: Plane) -> Document:
     different = differing(plane)
     state = plane.nginx_state
     counts = collections.Counter(state for state, _ in listed.values())
+    waiting = [name for name, (_, why) in listed.items() if why is Reason.WAITING]
     return {
         "url": plane.channel.url,
         "error": plane.error,
@@ -138,9 +137,8 @@ def _plane_status(sidecar: Sidecar, plane: Plane) -> Document:
         "left_to_controller": {
             n: why for n, (state, why) in listed.items() if state == "controller"
         },
-        "last_list_kept": {
-            n: why for n, (state, why) in listed.items() if why and state != "controller"
-        },
+        "last_list_kept": dict.fromkeys(waiting, Reason.WAITING),
+        "waiting_for": {name: plane.snapshot.awaited(name) for name in waiting},
     }
 
 
@@ -162,6 +160,7 @@ def status(sidecar: Sidecar) -> Document:
         "mode": sidecar.settings.mode,
         "paused": sidecar.paused,
         "eject": sidecar.settings.eject,
+        "rules_first": sidecar.settings.rules_first,
         "healthy": not problem,
         "problem": problem,
         "setting_problems": sidecar.setting_problems,
@@ -184,7 +183,7 @@ def status(sidecar: Sidecar) -> Document:
             }
         document["ingresses"] = {
             "objects": len(engine.store.objects[Kind.INGRESS]),
-            "error": "" if engine.ingresses.is_current else engine.ingresses.error,
+            "error": engine.rules.watchers[Kind.INGRESS].error,
         }
         for (kind, key), what in engine.store.problems.items():
             document["bad_objects"][f"{kind.plural}/{key}"] = what

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from endpointsync.compute.objects import Kind
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.status import backends, cluster_checks, health, past, report, search
 from endpointsync.status.answers import as_json, is_local, unknown
@@ -129,6 +130,9 @@ class Routes:
             if "/" in what:
                 return as_json({"error": f"nginx has no backend for a Service {what!r}"}, 404)
             if "." in what:
-                why = engine.ingresses.error or "no Ingress that nginx has loaded names it"
+                why = (
+                    engine.rules.watchers[Kind.INGRESS].error
+                    or "no Ingress that nginx has loaded names it"
+                )
                 return as_json({"error": f"cannot find the host {what!r}: {why}"}, 404)
         return unknown(self._sidecar, what, request)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from endpointsync.compute import peers
 from endpointsync.compute.backend import Backend
-from endpointsync.compute.objects import Ingress, Kind
+from endpointsync.compute.objects import Kind
+from endpointsync.compute.rules import Ingress
 from endpointsync.dataplane.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 
@@ -91,7 +92,7 @@ def _in_plane(plane: Plane, what: str) -> list[str]:
 def find(sidecar: Sidecar, what: str) -> list[Found]:
     """Primaries come before canaries. `what` has been through `clean`."""
     found = [Found(plane, name) for plane in sidecar.planes for name in _in_plane(plane, what)]
-    return sorted(found, key=lambda each: (each.backend.definition.canary, each.name))
+    return sorted(found, key=lambda each: (bool(each.backend.definition.canary), each.name))
 
 
 def primaries(plane: Plane, name: str) -> list[str]:

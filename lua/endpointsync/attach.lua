@@ -1,16 +1,37 @@
 -- The steps of attaching that HTTP and stream share. Raises if the host is not one that we know.
-local control = require("cjson.endpointsync.control")
-local intake = require("cjson.endpointsync.intake")
+local backends = require("cjson.endpointsync.pick.backends")
+local host = require("cjson.endpointsync.host.balancer")
+local posts = require("cjson.endpointsync.host.posts")
+local progress = require("cjson.endpointsync.host.progress")
+local removed = require("cjson.endpointsync.observe.removed")
+local routes = require("cjson.endpointsync.control.routes")
+local store = require("cjson.endpointsync.shared.store")
+local suspects = require("cjson.endpointsync.observe.suspects")
+
+local function every_second()
+  backends.prune()
+  suspects.follow_sidecar()
+  removed.follow_sidecar()
+end
+
+local function hook_into_posts(balancer, configuration, exports)
+  assert(type(configuration.get_backends_data) == "function",
+    "unknown host: it exports no get_backends_data")
+  host.check(balancer, exports)
+  store.open()
+  progress.open()
+  posts.attach(balancer, every_second)
+end
 
 -- `exports` names the functions that the host's balancer must have. `wrap_configuration` hooks into
 -- the module that takes the controller's posts.
 return function(balancer, configuration, exports, wrap_configuration)
   assert(type(configuration.call) == "function", "unknown host: it exports no call")
-  control.open(configuration)
+  routes.open(configuration)
   wrap_configuration(configuration)
-  local ok, err = pcall(intake.attach, balancer, configuration, exports)
+  local ok, err = pcall(hook_into_posts, balancer, configuration, exports)
   if not ok then
-    control.passive = tostring(err) -- the routes stay, to tell the sidecar why
+    routes.passive = tostring(err) -- the routes stay, to tell the sidecar why
     error(err, 0)
   end
 end

@@ -1,12 +1,13 @@
--- Attaches to the HTTP subsystem: the control routes, and the merge before each pick.
+-- The hooks of the HTTP subsystem: the control routes, and the phases of a request.
 local attach = require("cjson.endpointsync.attach")
-local control = require("cjson.endpointsync.control")
-local merge = require("cjson.endpointsync.merge")
-local removed = require("cjson.endpointsync.removed")
-local retry = require("cjson.endpointsync.retry")
-local route = require("cjson.endpointsync.route")
-local store = require("cjson.endpointsync.store")
-local tally = require("cjson.endpointsync.tally")
+local guard = require("cjson.endpointsync.guard")
+local removed = require("cjson.endpointsync.observe.removed")
+local request = require("cjson.endpointsync.pick.request")
+local routes = require("cjson.endpointsync.control.routes")
+local store = require("cjson.endpointsync.shared.store")
+local suspects = require("cjson.endpointsync.observe.suspects")
+
+local EXPORTS = { "init_worker", "rewrite", "balance", "log", "route_to_alternative_balancer" }
 
 local _M = {}
 
@@ -25,75 +26,70 @@ local function add_routes(configuration)
   local stock_call = configuration.call
   function configuration.call()
     local path, method = ngx.var.uri, ngx.req.get_method()
-    if path:sub(1, #control.PREFIX) == control.PREFIX then
-      local headers = ngx.req.get_headers()
-      local status, body = control.serve(method, path, headers, read_body)
-      if status == control.LINE then
-        return control.serve_line(assert(ngx.req.socket(true)))
+    if path:sub(1, #routes.PREFIX) == routes.PREFIX then
+      local status, body = routes.serve(method, path, ngx.req.get_headers(), read_body)
+      if status == routes.LINE then
+        return routes.serve_line(assert(ngx.req.socket(true)))
       end
       ngx.status, ngx.header.content_length = status, #body
       return ngx.print(body)
     end
     stock_call()
     if method == "POST" and path == "/configuration/backends" then
-      pcall(store.count, "posts")
+      guard.run("post", store.count, "posts")
     end
   end
 end
 
-local function choose_retry(ctx, record)
-  local peer = retry.choose(record, route.serving_primary)
-  if peer ~= retry.PRIMARY then
-    return peer
-  end
-  route.to_primary(ctx)
+local function try(ctx)
+  removed.before_try(ctx)
+  return request.try(ctx)
 end
 
-local function merge_before_picks(balancer)
-  local stock_rewrite, stock_balance = balancer.rewrite, balancer.balance
+local function log(ctx)
+  request.answered(ctx) -- a client that has left gets no header
+  removed.log(ctx)
+  suspects.log(ctx)
+end
+
+local function hook_into_requests(balancer)
+  local stock_rewrite, stock_balance, stock_log = balancer.rewrite, balancer.balance, balancer.log
   function balancer.rewrite()
-    if merge.is_dormant() then
-      return stock_rewrite()
-    end
-    local record = route.refresh()
-    if record and record.ahead then
-      tally.rescued()
-    end
-    stock_rewrite()
-    if record and type(record.definition.alternativeBackends) == "table" then
-      record = route.chosen(ngx.ctx)
-    end
-    if record and record.closed then
+    if request.run("rewrite", request.begin) == request.REFUSED then
       ngx.status = ngx.HTTP_SERVICE_UNAVAILABLE
       return ngx.exit(ngx.status)
-    elseif record and record.ahead then
-      tally.spared(record.name, record.ahead)
     end
+    return stock_rewrite()
   end
   function balancer.balance()
-    if merge.is_dormant() then
-      removed.before_stock_pick()
-      return stock_balance()
-    end
-    local ctx = ngx.ctx
-    if route.is_emptied(ctx) then
+    local outcome = request.run("balance", try)
+    if outcome == request.REFUSED then
       return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE) -- or nginx would try its placeholder server
-    end
-    route.relieve_canary(ctx)
-    local record = route.chosen(ctx)
-    if record and record.leftovers then
-      removed.before_pick(ctx, record.leftovers)
-    end
-    if not retry.send_to(choose_retry(ctx, record)) then
+    elseif outcome ~= request.SENT then
       return stock_balance()
+    end
+  end
+  function balancer.log()
+    guard.run("log", log, ngx.ctx)
+    return stock_log()
+  end
+end
+
+-- A pod has answered when its header comes. The log phase of a WebSocket may be hours later.
+local function hook_into_headers(phases)
+  local stock_header = type(phases) == "table" and phases.header
+  if stock_header then
+    function phases.header(...)
+      guard.run("header", request.answered, ngx.ctx)
+      return stock_header(...)
     end
   end
 end
 
 function _M.attach(balancer)
-  local configuration = require("configuration")
-  attach(balancer, configuration, { "init_worker", "rewrite", "balance" }, add_routes)
-  merge_before_picks(balancer)
+  attach(balancer, require("configuration"), EXPORTS, add_routes)
+  hook_into_requests(balancer)
+  hook_into_headers(package.loaded.lua_ingress)
 end
 
 return _M

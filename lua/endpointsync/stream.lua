@@ -1,11 +1,10 @@
--- Attaches to the stream subsystem. Its control routes have a loopback listener of their own,
+-- The hooks of the stream subsystem. Its control routes have a loopback listener of their own,
 -- which speaks just enough HTTP for the sidecar.
 local attach = require("cjson.endpointsync.attach")
-local control = require("cjson.endpointsync.control")
-local merge = require("cjson.endpointsync.merge")
-local retry = require("cjson.endpointsync.retry")
-local store = require("cjson.endpointsync.store")
-local tally = require("cjson.endpointsync.tally")
+local guard = require("cjson.endpointsync.guard")
+local request = require("cjson.endpointsync.pick.request")
+local routes = require("cjson.endpointsync.control.routes")
+local store = require("cjson.endpointsync.shared.store")
 
 local MAX_HEAD_BYTES = 4096
 local TIMEOUT_MS = 5000
@@ -25,11 +24,11 @@ function _M.serve()
   for name, value in head:gmatch("\r\n([%w-]+): *([^\r]*)") do
     headers[name:lower()] = value
   end
-  local status, body = control.serve(method, path, headers, function(length)
+  local status, body = routes.serve(method, path, headers, function(length)
     return socket:receive(length)
   end)
-  if status == control.LINE then
-    return control.serve_line(socket)
+  if status == routes.LINE then
+    return routes.serve_line(socket)
   end
   socket:send({
     "HTTP/1.1 ", status, " -\r\nConnection: close\r\nContent-Length: ", #body, "\r\n\r\n", body,
@@ -40,31 +39,19 @@ local function count_posts(configuration)
   local stock_call = configuration.call
   function configuration.call()
     stock_call()
-    pcall(store.count, "posts")
+    guard.run("post", store.count, "posts")
   end
 end
 
-local function merge_before_picks(balancer)
+local function hook_into_tries(balancer)
   local stock_balance = balancer.balance
   function balancer.balance()
-    if merge.is_dormant() then
-      return stock_balance()
-    end
-    -- A tick of the host that has waited for DNS ends by dropping what it did not see.
-    local record = merge.verify(ngx.var.proxy_upstream_name)
-    if not merge.is_held(record) then
-      return stock_balance()
-    end
-    if not record.balancer then
+    local outcome = request.run("balance", request.try)
+    if outcome == request.REFUSED then
       return ngx.exit(ngx.ERROR) -- or nginx would try its placeholder server
+    elseif outcome ~= request.SENT then
+      return stock_balance()
     end
-    if retry.send_to(retry.choose(record)) then
-      return
-    end
-    if record.ahead then
-      tally.rescued()
-    end
-    return stock_balance()
   end
 end
 
@@ -73,7 +60,7 @@ function _M.attach(balancer)
     return -- TCP and UDP are opt-in
   end
   attach(balancer, require("tcp_udp_configuration"), { "init_worker", "balance" }, count_posts)
-  merge_before_picks(balancer)
+  hook_into_tries(balancer)
 end
 
 return _M

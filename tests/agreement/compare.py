@@ -6,8 +6,7 @@ from pathlib import Path
 from endpointsync.compute import peers
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
-# In these states the controller's own list is empty, and we have no earlier one to keep.
-EMPTY = {"no-service", "port-gone", "no-slices", "port-mismatch", "unproven"}
+EMPTY = {"no-service", "unproven"}  # in these states the controller's own list is empty
 NEVER_OURS = {"default-backend", "external-name", "service-upstream", "ambiguous"}
 
 

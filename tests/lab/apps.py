@@ -46,8 +46,8 @@ def service_backend(service, port):
     return {"service": {"name": service, "port": {"number" if type(port) is int else "name": port}}}
 
 
-def ingress_body(namespace, name, host, service, port, annotations=None):
-    route = {"path": "/", "pathType": "Prefix", "backend": service_backend(service, port)}
+def ingress_body(namespace, name, host, service, port, annotations=None, prefix="/"):
+    route = {"path": prefix, "pathType": "Prefix", "backend": service_backend(service, port)}
     notes = {PREFIX + key: str(value) for key, value in (annotations or {}).items()}
     return {
         "kind": "Ingress",

@@ -49,7 +49,7 @@ class Chaos:
         self.random, self.stopped = random.Random(seed), threading.Event()
         self.apps = [lab.app(f"moving{n}", [address(0)], each) for n, each in enumerate(_BALANCERS)]
         self.bystanders = [lab.app(f"still{n}", [A, B], _BALANCERS[n]) for n in range(2)]
-        self.bystanders.append(lab.app("crashing", [A, B, C], {"upstream-hash-by": "$request_id"}))
+        self.bystanders.append(lab.app("crashing", [A, B, C]))
         self.remote = lab.app("remote", [A, D])  # it has a load of its own, which may hang
         self.ejection_tally = collections.Counter()
         self.large = lab.app("large", [A])

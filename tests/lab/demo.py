@@ -19,7 +19,7 @@ _STOP_SECONDS = 1  # how long a pod goes on answering after it turns unready
 def slow_controller(lab, ingress, lag, stopped):
     """Reads the cluster, spends `lag` seconds as if in a reload, and posts what it had read."""
     while True:
-        backends = View(lab.cluster).http()[0]
+        backends = View(lab.cluster).http({})[0]
         if stopped.wait(lag):
             return
         ingress.post(backends, wait=False)

@@ -9,8 +9,10 @@ import socket
 import time
 
 from tests.lab import web
+from tests.lab.cluster import path
 from tests.lab.process import children, frozen, send, title, until
 
+NAMESPACE = "controllers"
 # The probe runs a test's Lua inside a worker.
 _LAB_SNIPPET = """
 add_header X-Worker $pid always;
@@ -26,7 +28,7 @@ server {
 }
 """
 _COUNT_BUILDS = """
-local host = require("cjson.endpointsync.host")
+local host = require("cjson.endpointsync.host.balancer")
 if not host.builds then
   local sync_backend = host.sync_backend
   host.builds = {}
@@ -36,6 +38,25 @@ if not host.builds then
   end
 end
 return host.builds
+"""
+# Workers poll for posts once a second. This has them do it now.
+_POLL = """
+local function upvalue(owner, wanted)
+  for index = 1, debug.getinfo(owner, "u").nups do
+    local name, value = debug.getupvalue(owner, index)
+    if name == wanted then return value end
+  end
+  error("no upvalue " .. wanted)
+end
+local poll = upvalue(require("cjson.endpointsync.host.posts").attach, "poll")
+while upvalue(poll, "slicing") do ngx.sleep(0.001) end
+local sync_backends = require("cjson.endpointsync.host.balancer").sync_backends
+for index = 1, debug.getinfo(sync_backends, "u").nups do
+  if debug.getupvalue(sync_backends, index) == "backends_last_synced_at" then
+    debug.setupvalue(sync_backends, index, 0)
+  end
+end
+poll()
 """
 
 
@@ -51,8 +72,24 @@ class Ingress:
         self.post_limit_mib = 128  # the size of the host's dict for posts
         self.env = {}  # for nginx and its workers
         self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
+        self.name = f"controller-{slot}"  # of its pod and its ConfigMap
+        self.config = {}  # what an operator has added to that
         self.process = None
         self._posted_in = 0
+
+    def configure(self, **config):
+        """Edits the controller's ConfigMap. The keys have underscores for hyphens."""
+        self.config |= {key.replace("_", "-"): value for key, value in config.items()}
+        self._put_configmap(self.name, self._own_config() | self.config)
+
+    def _own_config(self):
+        return {}
+
+    def _put_configmap(self, name, data):
+        metadata = {"namespace": self.cluster.namespace(NAMESPACE), "name": name}
+        body = {"kind": "ConfigMap", "metadata": metadata, "data": data}
+        if self.cluster.send(path("ConfigMap", NAMESPACE, name), body, "PUT").status == 404:
+            self.cluster.create(body)
 
     def snippet(self, plane, mount):
         if plane == "main":
@@ -81,16 +118,16 @@ class Ingress:
     def workers_frozen(self, workers=None):
         return frozen(list(workers or self.workers()))
 
-    def get(self, host, path="/", **headers):
-        return web.request(self.port, path, headers={"Host": host, **headers}, seconds=90)
+    def get(self, host, target="/", **headers):
+        return web.request(self.port, target, headers={"Host": host, **headers}, seconds=90)
 
     def poke(self, host):
         """Makes a request, but does not wait long for it."""
         with contextlib.suppress(ConnectionError):
             web.request(self.port, "/", headers={"Host": host}, seconds=0.2)
 
-    def post_to(self, host, path):
-        return web.request(self.port, path, "data", {"Host": host}, seconds=90)
+    def post_to(self, host, target):
+        return web.request(self.port, target, "data", {"Host": host}, seconds=90)
 
     def on_each_worker(self, port, *request, times=1):
         """Makes a request `times` times on each worker, and returns the responses by worker."""
@@ -112,14 +149,19 @@ class Ingress:
                 return responses
         raise AssertionError(f"only workers {list(responses)} have answered")
 
-    def responses(self, host, times=8, **headers):
+    def responses(self, host, times=8, target="/", **headers):
         headers = {"Host": host, **{k.replace("_", "-"): v for k, v in headers.items()}}
-        by_worker = self.on_each_worker(self.port, "/", None, headers, times=times)
+        by_worker = self.on_each_worker(self.port, target, None, headers, times=times)
         return [response for each in by_worker.values() for response in each]
 
     def served(self, host, times=8, **headers):
         """The pods, and the statuses of failures, in the next requests on every worker."""
         return {response.outcome for response in self.responses(host, times, **headers)}
+
+    def cookie_of(self, host, pod):
+        """That of a new session on this pod."""
+        first = next(each for each in self.responses(host, 40) if each.outcome == pod)
+        return first.headers["Set-Cookie"].partition(";")[0]
 
     def lua(self, code):
         """What a piece of Lua returns in each worker."""
@@ -212,6 +254,9 @@ class Ingress:
         self.lua("ngx.timer.at(1.05, function() package.loaded.polled = true end)")
         until(lambda: all(self.lua("return package.loaded.polled")), step=0.05)
         self.lua("package.loaded.polled = nil")
+
+    def poll_now(self):
+        self.lua(_POLL)
 
     def complaints(self):
         """Lines in nginx's log that are about Lua or about us."""

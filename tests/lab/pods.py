@@ -24,18 +24,32 @@ http {
         add_header X-Pod $server_addr;
         add_header X-Port $server_port;
         location / { content_by_lua_block {
-            local pods, hold = ngx.shared.pods, ngx.var.arg_hold
-            if hold and pods:add("held " .. hold, true) then
+            local pods, hold, pod = ngx.shared.pods, ngx.var.arg_hold, ngx.var.server_addr
+            if pods:get("counted " .. pod) then pods:incr("count " .. pod, 1, 0) end
+            if ngx.var.arg_crash then pods:set("dead " .. pod, true) end
+            local function await(name)
                 for _ = 1, 12000 do
-                    if pods:get("drop " .. hold) then break end
+                    if pods:get("drop " .. name) then break end
                     ngx.sleep(0.005)
                 end
+            end
+            if hold and pods:add("held " .. hold, true) then
+                await(hold)
                 return ngx.exit(444)
-            elseif pods:get("dead " .. ngx.var.server_addr) then
+            elseif pods:get("dead " .. pod)
+                or pods:get("dead " .. pod .. ":" .. ngx.var.server_port)
+                or pods:get("closing " .. pod) and ngx.var.connection_requests ~= "1" then
                 return ngx.exit(444)
             end
+            if ngx.var.arg_stream then
+                ngx.print("o")
+                ngx.flush(true)
+                await(ngx.var.arg_stream)
+                return ngx.print("k")
+            end
+            if ngx.var.arg_late then await(ngx.var.arg_late) end
             if ngx.var.arg_sleep then ngx.sleep(tonumber(ngx.var.arg_sleep)) end
-            ngx.status = tonumber(ngx.var.arg_status) or 200
+            ngx.status = pods:get("failing " .. pod) and 503 or tonumber(ngx.var.arg_status) or 200
             ngx.header.content_length = 2
             ngx.print("ok")
         } }
@@ -48,7 +62,7 @@ http {
             if ngx.var.uri == "/set" then pods:set(key, true) end
             if ngx.var.uri == "/delete" then pods:delete(key) end
             if ngx.var.uri == "/clear" then pods:flush_all() end
-            ngx.print(key and pods:get(key) and "set" or "")
+            ngx.print(tostring(key and pods:get(key) or ""))
         } }
     }
 }
@@ -122,11 +136,31 @@ class Pods:
         self._udp_pods.update(addresses)
 
     def stop(self, address):
-        """From now on this pod drops every request."""
+        """From now on this pod, or this "address:port" of it, drops every request."""
         web.request(CONTROL, "/set", f"dead {address}")
 
     def start(self, address):
         web.request(CONTROL, "/delete", f"dead {address}")
+
+    def fail(self, *addresses, failing=True):
+        """From now on these pods answer 503, as when they are cold or their database is down."""
+        for address in addresses:
+            web.request(CONTROL, "/set" if failing else "/delete", f"failing {address}")
+
+    def close_idle(self, address):
+        """From now on this pod closes each connection just as it is used again."""
+        web.request(CONTROL, "/set", f"closing {address}")
+
+    def count(self, *addresses):
+        """Returns a function that tells how many requests have reached each of these pods since."""
+        for address in addresses:
+            web.request(CONTROL, "/set", f"counted {address}")
+            web.request(CONTROL, "/delete", f"count {address}")
+        return lambda: [int(web.request(CONTROL, "/", f"count {a}").body or 0) for a in addresses]
+
+    def release(self, name):
+        """Ends the response to `/?late=NAME`, or to `/?stream=NAME`, whose header comes at once."""
+        web.request(CONTROL, "/set", f"drop {name}")
 
     def crash(self, *addresses):
         """From now on these pods refuse connections, and reset those that they have."""
@@ -152,7 +186,7 @@ class Pods:
         until(lambda: web.request(CONTROL, "/", f"held {name}").body)
 
         def drop():
-            web.request(CONTROL, "/set", f"drop {name}")
+            self.release(name)
             return response.result(30)
 
         return drop

@@ -10,10 +10,9 @@ import time
 from tests.lab import UPSTREAM, nginx, web
 from tests.lab.apps import App, address
 from tests.lab.cluster import path, write_kubeconfig
-from tests.lab.ingress import Ingress
+from tests.lab.ingress import NAMESPACE, Ingress
 from tests.lab.process import Process, children, descendants, frozen, send, title, until
 
-NAMESPACE = "controllers"
 _MOUNT = "/etc/nginx/lua/cjson"
 
 
@@ -25,7 +24,6 @@ class RealIngress(Ingress):
         self.flags = ["--sync-rate-limit=100"]
         self.free = False
         self.patience = 60
-        self.name = f"controller-{slot}"
         self._round = 0
         self._marker = App(cluster, f"marker-{slot}", cluster.namespace(NAMESPACE))
         shutil.copytree(UPSTREAM / "etc/nginx", directory / "etc/nginx", dirs_exist_ok=True)
@@ -46,24 +44,17 @@ class RealIngress(Ingress):
             {"kind": kind, "metadata": {"namespace": NAMESPACE, "name": name}, **fields}
         )
 
-    def _configure(self):
-        maps = {
-            self.name: {
-                "main-snippet": self.snippet("main", _MOUNT),
-                "worker-processes": str(self.worker_count),
-                "disable-access-log": "true",
-                "keep-alive-requests": "1000000",
-                "error-log-level": "warn",
-                "lua-shared-dicts": f"configuration_data: {self.post_limit_mib}",
-                "http-snippet": self.snippet("http", _MOUNT),
-                "stream-snippet": self.snippet("stream", _MOUNT),
-            },
-            **{f"{self.name}-{protocol}": table for protocol, table in self.streams.items()},
+    def _own_config(self):
+        return {
+            "main-snippet": self.snippet("main", _MOUNT),
+            "worker-processes": str(self.worker_count),
+            "disable-access-log": "true",
+            "keep-alive-requests": "1000000",
+            "error-log-level": "warn",
+            "lua-shared-dicts": f"configuration_data: {self.post_limit_mib}",
+            "http-snippet": self.snippet("http", _MOUNT),
+            "stream-snippet": self.snippet("stream", _MOUNT),
         }
-        for name, data in maps.items():
-            body = {"metadata": {"namespace": NAMESPACE, "name": name}, "data": data}
-            if self.cluster.send(path("ConfigMap", NAMESPACE, name), body, "PUT").status == 404:
-                self.cluster.create({"kind": "ConfigMap", **body})
 
     def _sandbox(self):
         here = self.directory
@@ -158,8 +149,17 @@ class RealIngress(Ingress):
         yield
         self._signal(signal.SIGSTOP)
 
+    def reload_rules(self):
+        """Lets the controller run until it has reloaded, and gives it no pod to post."""
+        old = self.workers()
+        self._signal(signal.SIGCONT)
+        until(lambda: len(now := self.workers()) == self.worker_count and not now & old)
+        self._signal(signal.SIGSTOP)
+
     def sync(self):
-        self._configure()
+        self.configure()
+        for protocol, table in self.streams.items():
+            self._put_configmap(f"{self.name}-{protocol}", table)
         if self.process:
             self._signal(signal.SIGCONT)
         else:

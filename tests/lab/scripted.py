@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import zlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -27,13 +28,15 @@ http {
     lua_shared_dict balancer_ewma 4m;
     lua_shared_dict balancer_ewma_last_touched_at 4m;
     lua_shared_dict balancer_ewma_locks 1m;
-    init_by_lua_block { require("configuration") require("balancer") }
+    init_by_lua_block { require("lua_ingress") require("configuration") require("balancer") }
     init_worker_by_lua_block {
         math.randomseed(ngx.worker.pid())
         require("balancer").init_worker()
     }
     %(snippet)s
-    map $host $backend { default $host; %(routes)s }
+    map $host $root_route { default $host; %(routes)s }
+    map $host$uri $route { default $root_route; %(paths)s }
+    map $route $backend { ~^([^!]*) $1; }
     map $host $error_backend { default "-"; %(error_routes)s }
     map $backend $namespace { ~^([^-]+)- $1; }
     map $backend $service_name { ~^[^-]+-(.+)-[^-]+$ $1; }
@@ -54,10 +57,19 @@ http {
             set $proxy_alternative_upstream_name "";
             set $balancer_ewma_score -1;
             set $location_path /;
+            if ($route ~ !401) { return 401; }
+            if ($route ~ !403) { return 403; }
+            if ($route ~ !grpc) { rewrite ^ /grpc last; }
+            header_filter_by_lua_block { require("lua_ingress").header() }
             rewrite_by_lua_block { require("balancer").rewrite() }
             log_by_lua_block { require("balancer").log() }
             %(error_page)s
             proxy_pass http://pods;
+        }
+        location = /grpc {
+            internal;
+            rewrite_by_lua_block { require("balancer").rewrite() }
+            grpc_pass grpc://pods;
         }
         location @error {
             set $proxy_upstream_name $error_backend;
@@ -174,36 +186,52 @@ class View:
             },
         }
 
-    def http(self):
-        """The backends, and for each host its backend and its backend for errors."""
+    def http(self, config):
+        """The backends, the route of each host and path, and each host's backend for errors.
+
+        A route is a backend's name, then "!grpc", or "!" and the status that keeps our client out.
+        """
         backends, routes, error_routes = {}, {}, {}
         for each in self.ingresses:
             namespace, rule = each["metadata"]["namespace"], each["spec"]["rules"][0]
             notes = each["metadata"].get("annotations", {})
             notes = {key.removeprefix(PREFIX): value for key, value in notes.items()}
-            service, host = rule["http"]["paths"][0]["backend"]["service"], rule["host"]
+            route, host = rule["http"]["paths"][0], rule["host"]
+            service, where = route["backend"]["service"], (host, route["path"])
             (port,) = service["port"].values()
             name, key = f"{namespace}-{service['name']}-{port}", (namespace, service["name"])
             backend = backends.setdefault(name, self.backend(name, key, port, notes))
             backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"][host] = ["/"]
+            refusal = "!401" * ("auth-url" in notes or "global-auth-url" in config)
+            refusal += "!403" * ("127." not in notes.get("whitelist-source-range", "127."))
+            refusal += "!grpc" * (notes.get("backend-protocol") == "GRPC")
             if not backend["noServer"]:
-                routes[host] = name
+                routes[where] = name + refusal
             if fallback := notes.get("default-backend"):
                 custom = f"custom-default-backend-{namespace}-{fallback}"
                 pods = self.endpoints((namespace, fallback), 80)
                 backends[custom] = backend | {"name": custom, "endpoints": pods}
                 if "endpoints" not in backend:
-                    routes[host] = custom
+                    routes[where] = custom + refusal
                 if "custom-http-errors" in notes:
                     error_routes[host] = custom
         for name, backend in list(backends.items()):
             if backend["noServer"]:
                 (host,) = backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"]
-                if host in routes:
-                    backends[routes[host]]["alternativeBackends"] = [name]
+                if primary := routes.get((host, "/"), "").partition("!")[0]:
+                    backends[primary]["alternativeBackends"] = [name]
                 else:
                     del backends[name]
         return [backends[name] for name in sorted(backends)], routes, error_routes
+
+    def annotations(self):
+        """Those that the real controller has to reload for."""
+        return [
+            (each["metadata"]["name"], key, value)
+            for each in sorted(self.ingresses, key=lambda each: each["metadata"]["name"])
+            for key, value in sorted(each["metadata"].get("annotations", {}).items())
+            if key.startswith(PREFIX) and not key.startswith(f"{PREFIX}canary")
+        ]
 
     def streams(self, wanted):
         for protocol, services in wanted.items():
@@ -232,25 +260,33 @@ class ScriptedIngress(Ingress):
 
     def sync(self, view=None):
         view = view or View(self.cluster)
-        backends, routes, error_routes = view.http()
+        backends, routes, error_routes = view.http(self.config)
         streams = list(view.streams(self.streams))
-        conf, running = self._render(routes, error_routes, streams), bool(self.process)
+        conf = self._render(routes, error_routes, streams)
+        checksum = zlib.crc32(repr((conf, self.config, view.annotations())).encode())
+        conf, running = f"\n# Configuration checksum: {checksum}{conf}", bool(self.process)
         reload, self._conf = conf != self._conf or not running, conf
-        nginx.write_conf(self.directory, conf, bool(UPSTREAM))
         if running:
             self.await_next_second()
-        else:
+        if reload:
+            nginx.write_conf(self.directory, conf, bool(UPSTREAM))
+            (self.directory / "etc/nginx/nginx.conf").write_text(conf)  # where the image has it
+        if not running:
             self.process = nginx.start(self.directory, bool(UPSTREAM), self.env)
             self.process.wait_until(lambda: web.request(self.status_port, "/configuration"))
             until(lambda: len(self.workers()) == self.worker_count)
         if UPSTREAM:
             self.post_streams(streams)
-        self.post(backends, wait=False)
+        if not running or backends != self.backends() or not reload:
+            self.post(backends, wait=False)
         self._posted_in = int(time.time())
         if reload:
             self.reload()  # new workers read the list as they start
         else:
             self.await_poll()
+
+    def reload_rules(self):
+        self.sync()
 
     @contextlib.contextmanager
     def broken_config(self):
@@ -258,6 +294,7 @@ class ScriptedIngress(Ingress):
 
     def _render(self, routes, error_routes, streams):
         shared = {"path": f"{self.mount.parent}/?.lua;{self.host_lua}/?.lua;;"}
+        ordered = sorted(routes.items(), reverse=True)  # a longer path before its beginning
         conf = _CONF % {
             **shared,
             "main": self.snippet("main", self.mount),
@@ -265,7 +302,10 @@ class ScriptedIngress(Ingress):
             "post_limit": self.post_limit_mib,
             "temp": nginx.temp_paths(bool(UPSTREAM)),
             "snippet": self.snippet("http", self.mount),
-            "routes": "\n".join(f"{host} {name};" for host, name in sorted(routes.items())),
+            "routes": "".join(f"{h} {name};\n" for (h, path), name in ordered if path == "/"),
+            "paths": "".join(
+                f"~^{h}{path} {name};\n" for (h, path), name in ordered if path != "/"
+            ),
             "error_routes": "\n".join(f"{host} {name};" for host, name in error_routes.items()),
             "error_page": "error_page 502 503 = @error;" if error_routes else "",
             "port": self.port,

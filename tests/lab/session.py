@@ -8,8 +8,9 @@ from tests.lab import INSIDE, REAL_CONTROLLER
 from tests.lab.apps import App
 from tests.lab.assembly import Assembly
 from tests.lab.cluster import Cluster
+from tests.lab.ingress import NAMESPACE
 from tests.lab.pods import Pods
-from tests.lab.real import NAMESPACE, RealIngress
+from tests.lab.real import RealIngress
 from tests.lab.scripted import ScriptedIngress
 from tests.lab.sidecar import CLUSTER_RULES, OWN_RULES, Sidecar, account
 

@@ -1,5 +1,6 @@
 """The product, run as its users run it."""
 
+import contextlib
 import functools
 import json
 import os
@@ -24,8 +25,10 @@ CLUSTER_RULES = [
     {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": _READ},
     {"apiGroups": ["networking.k8s.io"], "resources": ["ingresses"], "verbs": _READ},
     {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
+    {"apiGroups": ["networking.k8s.io"], "resources": ["ingressclasses"], "verbs": _READ},
+    {"apiGroups": [""], "resources": ["configmaps"], "verbs": _READ},
 ]
-OWN_RULES = [{"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": ["get"]}]
+OWN_RULES = [{"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": _READ}]
 
 
 @functools.cache
@@ -186,6 +189,29 @@ class Sidecar:
     def reason(self, backend, reason):
         until(lambda: self.explain(backend).get("reason") == reason)
         until(lambda: not any(plane["pending"] for plane in self.status()["planes"].values()))
+
+    def waits_for(self, backend, label):
+        until(lambda: self.explain(backend).get("waiting_for") == label)
+        until(lambda: not any(plane["pending"] for plane in self.status()["planes"].values()))
+
+    def sees(self, backend, *pods):
+        """Waits until its slices have these pods, and nginx has what follows from that."""
+
+        def addresses():
+            slices = self.explain(backend)["slices"]
+            return {pod for each in slices for pod in (*each["used"], *each["left_out"])}
+
+        until(lambda: addresses() >= set(pods))
+        until(lambda: not any(plane["pending"] for plane in self.status()["planes"].values()))
+
+    def let_rules_load(self):
+        """Lets the controller sync until no backend waits. One sync may have begun too early."""
+        for _ in range(3):
+            self.ingress.sync()
+            with contextlib.suppress(TimeoutError):
+                until(lambda: not self.plane()["waiting_for"], 3)
+                return self.caught_up()
+        raise AssertionError(f"they still wait: {self.plane()['waiting_for']}")
 
     def metric(self, name, **labels):
         return sum(

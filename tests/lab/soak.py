@@ -33,7 +33,7 @@ def _create(lab, number):
 def _publish(lab, ingress, newest):
     """Gives nginx the Services that exist. Returns a function from an app to its host."""
     if not REAL_CONTROLLER:
-        ingress.post(View(lab.cluster).http()[0])
+        ingress.post(View(lab.cluster).http({})[0])
         return lambda app: app.backend
     ingress.sync()
     # Old workers take up the post too, so it can arrive before the reload that adds the hosts.

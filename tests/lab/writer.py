@@ -15,9 +15,13 @@ class Writer:
         assert self.control("claim", self.message | {"writer": self.name}).status == 200
         return self
 
+    @staticmethod
+    def entry_for(app, listed):
+        service, identities = f"{app.namespace}/{app.name}", [app.service["spec"]["clusterIP"]]
+        return {"service": service, "identities": identities, "peers": listed, "draining": ""}
+
     def entry(self, listed):
-        identities = [self.app.service["spec"]["clusterIP"]]
-        return {"service": "shop/web", "identities": identities, "peers": listed, "draining": ""}
+        return self.entry_for(self.app, listed)
 
     def draft(self, *pods):
         base = self.state()["generation"]

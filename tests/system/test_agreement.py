@@ -49,9 +49,9 @@ def test_no_list_differs_from_the_controllers(lab, ingress, sidecar, seed, topol
     # Lua must have come to the same identities, or it would ignore our entries.
     held = [each["name"] for each in http if each["name"] not in left]
     code = f"""
-        local merge, ignored = require("cjson.endpointsync.merge"), {{}}
+        local backends, ignored = require("cjson.endpointsync.pick.backends"), {{}}
         for name in ("{" ".join(held)}"):gmatch("%S+") do
-          ignored[#ignored + 1] = not merge.is_held(merge.refresh(name)) and name or nil
+          ignored[#ignored + 1] = not backends.get(name).view and name or nil
         end
         return table.concat(ignored, " ")
     """

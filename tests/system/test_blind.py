@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.apps import UNREADY, A, B, C, address, endpoint
+from tests.lab.apps import A, B, C, address
 from tests.lab.cluster import ETCD_PORT, PORT
 from tests.lab.process import until
 from tests.lab.relay import Relay
@@ -60,7 +60,7 @@ def test_a_change_that_is_undone_unseen_and_unposted_fails_nothing(
 ):
     app = lab.app("web", [A])
     start(max_stale_seconds=NEVER)
-    app.set([endpoint(A, UNREADY)])
+    app.set([])
     sidecar.acknowledged(app.backend)
     with relay.outage():
         app.set([A])

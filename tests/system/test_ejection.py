@@ -154,7 +154,7 @@ def test_the_last_pod_is_never_out(lab, ingress, sidecar, start):
     await_ejection(ingress, sidecar, app, B)
     lab.pods.crash(B)
     until(lambda: ingress.poke(app.host) or logged(sidecar, "not ejected"))
-    assert tried(ingress, app) == {B}
+    assert {tuple(each.tried[:2]) for each in ingress.responses(app.host)} == {(B, A)}
     app.set([A])
     sidecar.acknowledged(app.backend, A)
     assert tried(ingress, app) == {A}

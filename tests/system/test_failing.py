@@ -100,7 +100,7 @@ def test_a_sidecar_that_cannot_take_over_lets_the_lease_end(lab, ingress, sideca
     start(lease_seconds=5)
     app.set([B])
     sidecar.acknowledged(app.backend, B)
-    ingress.lua('require("cjson.endpointsync.store").names = error')
+    ingress.lua('require("cjson.endpointsync.shared.store").names = error')
     sidecar.stop()
     sidecar.start(healthy=False)
     until(lambda: "nginx answered 500" in sidecar.health())
@@ -141,18 +141,22 @@ HALF_INSTALLED = {
     "empty mount": (lambda mount: remove(mount, "**/*"), "no token", ""),
     "install cut short": (lambda mount: remove(mount, "safe.lua"), "not loaded", ""),
     "broken module": (
-        lambda mount: edit(mount / "endpointsync/merge.lua", "return _M", "return ("),
+        lambda mount: edit(mount / "endpointsync/pick/backends.lua", "return _M", "return ("),
         "not loaded",
         "stays passive",
     ),
     "another interface": (
-        lambda mount: edit(mount / "endpointsync/host.lua", '"sync_backend", "f', '"renamed", "f'),
+        lambda mount: edit(
+            mount / "endpointsync/host/balancer.lua", '"sync_backend", "f', '"renamed", "f'
+        ),
         "unknown host",
         "stays passive",
     ),
     "protocol mismatch": (
-        lambda mount: edit(mount / "endpointsync/control.lua", "PROTOCOL = 2", "PROTOCOL = 3"),
-        "speaks protocol 3, the sidecar 2",
+        lambda mount: edit(
+            mount / "endpointsync/control/routes.lua", "PROTOCOL = 3", "PROTOCOL = 4"
+        ),
+        "speaks protocol 4, the sidecar 3",
         "",
     ),
 }
@@ -208,11 +212,11 @@ def test_a_lua_error_returns_that_backend_and_does_not_flood(lab, ingress, sidec
     sidecar.acknowledged(broken.backend, B)
     assert ingress.served(broken.host) == {B}
     ingress.lua("""
-        local peers = require("cjson.endpointsync.peers")
-        local endpoints = peers.endpoints
-        function peers.endpoints(list)
-          assert(not list:find("^198%.18%.1%."), "injected")
-          return endpoints(list)
+        local host = require("cjson.endpointsync.host.balancer")
+        local build = host.build
+        function host.build(definition, list, previous)
+          assert(not list[1]:find("^198%.18%.1%."), "injected")
+          return build(definition, list, previous)
         end
     """)
     other.set([B])
@@ -221,7 +225,7 @@ def test_a_lua_error_returns_that_backend_and_does_not_flood(lab, ingress, sidec
         sidecar.acknowledged(broken.backend, pod)
         assert (ingress.served(broken.host), ingress.served(other.host)) == ({A}, {B})
     assert 1 <= len(ingress.complaints()) < 20 and "injected" in ingress.complaints()[0]
-    until(lambda: sidecar.metric("lua_errors_total") == 20)
+    until(lambda: sidecar.metric("lua_errors_total") >= 10 * 2 * 8)  # each of those requests
     broken.set([C])
     sidecar.acknowledged(broken.backend, C)
     assert ingress.served(broken.host) == {C}
@@ -272,7 +276,7 @@ def test_too_many_endpoints_return_only_that_backend(lab, ingress, sidecar, star
 
 
 def test_an_entry_that_nginx_rejects_holds_up_no_other(lab, ingress, sidecar, start):
-    edit(ingress.mount / "endpointsync/messages.lua", "MAX_PEERS = 20000", "MAX_PEERS = 1")
+    edit(ingress.mount / "endpointsync/control/messages.lua", "MAX_PEERS = 20000", "MAX_PEERS = 1")
     app, other = lab.app("web", [A]), lab.app("other", [A])
     start()
     app.set([B])

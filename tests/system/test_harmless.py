@@ -113,9 +113,10 @@ def test_without_a_lease_a_request_and_a_post_take_the_hosts_path(
     until(lambda: not sidecar.control("state").json["lease_ms"])
     ingress.await_poll()
     ingress.lua("""
-        local calls = { refresh = 0, build = 0, decode = 0 }
+        local calls = { get = 0, build = 0, decode = 0 }
         package.loaded.calls = calls
-        for module, name in pairs({ merge = "refresh", host = "build", splitter = "decode" }) do
+        local modules = { get = "pick.backends", build = "host.balancer", decode = "host.splitter" }
+        for name, module in pairs(modules) do
           local owner = require("cjson.endpointsync." .. module)
           local real = owner[name]
           owner[name] = function(...) calls[name] = calls[name] + 1 return real(...) end
@@ -125,15 +126,13 @@ def test_without_a_lease_a_request_and_a_post_take_the_hosts_path(
     ingress.sync()
     app.set([C])
     assert ingress.served(app.host) == {B}
-    assert (
-        ingress.lua("return package.loaded.calls") == [{"refresh": 0, "build": 0, "decode": 0}] * 2
-    )
+    assert ingress.lua("return package.loaded.calls") == [{"get": 0, "build": 0, "decode": 0}] * 2
 
     sidecar.command("resume")
     project(tmp_path, {})
     sidecar.acknowledged(app.backend, C)
     assert ingress.served(app.host) == {C}
-    assert all(each["refresh"] for each in ingress.lua("return package.loaded.calls"))
+    assert all(each["get"] for each in ingress.lua("return package.loaded.calls"))
 
 
 @pytest.mark.parametrize("large", ["slices", "annotations"])

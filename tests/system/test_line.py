@@ -9,7 +9,7 @@ from tests.lab.apps import A, B, C, address
 from tests.lab.process import until
 
 COUNT = """
-local control = require("cjson.endpointsync.control")
+local control = require("cjson.endpointsync.control.routes")
 if not control.lines then
   local serve_line = control.serve_line
   control.lines = 0

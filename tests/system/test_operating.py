@@ -128,7 +128,7 @@ def test_doctor_passes_a_good_installation_and_finds_a_lost_snippet(lab, sidecar
 def test_doctor_finds_workers_that_have_not_attached(ingress, sidecar, start):
     start()
     assert "attached in 2 of 2" in sidecar.command("doctor").stdout
-    store = ingress.mount / "endpointsync/store.lua"
+    store = ingress.mount / "endpointsync/shared/store.lua"
     start_of = "function _M.register_worker()"
     store.write_text(
         store.read_text().replace(start_of, f"{start_of} assert(ngx.worker.id() == 0)")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.lab.apps import DRAINING, UNREADY, A, B, C, endpoint
+from tests.lab.apps import DRAINING, UNREADY, A, B, C, D, endpoint
+from tests.lab.process import until
 
 TOPOLOGY = {"service.kubernetes.io/topology-mode": "Auto"}
 
@@ -13,10 +14,14 @@ def restart(sidecar, **settings):
 
 
 def test_terminating_pods_serve_when_none_is_ready(lab, ingress, sidecar, start):
-    app = lab.app("web", [endpoint(A, DRAINING), endpoint(B, UNREADY)])
+    named = {"ports": [{"name": "http", "port": 80, "targetPort": "main"}]}
+    app = lab.app("web", [endpoint(A, DRAINING), endpoint(B, UNREADY)], spec=named)
     start()
     assert ingress.served(app.host) == {503}
     restart(sidecar, use_terminating="true")
+    assert ingress.served(app.host) == {A}
+    app.set([D], [], name="web-job")  # a pod without the named port
+    sidecar.sees(app.backend, D)
     assert ingress.served(app.host) == {A}
     app.set([endpoint(A, DRAINING), C])
     sidecar.acknowledged(app.backend, C)
@@ -66,7 +71,10 @@ def test_zone_hints_give_way_when_they_leave_no_ready_pod(lab, ingress, sidecar,
     start(topology_routing="true", zone="a")
     assert ingress.served(app.host) == {A}
     app.set([endpoint(A, UNREADY, "a"), endpoint(B, zone="b")])
-    sidecar.acknowledged(app.backend)
+    until(lambda: sidecar.explain(app.backend)["our_list"] == [])
+    backends = ingress.backends()
+    next(each for each in backends if each["name"] == app.backend).pop("endpoints")
+    ingress.post(backends)  # as a controller that follows the hints would
     assert ingress.served(app.host) == {503}
     restart(sidecar, zone_fallback="true")
     assert ingress.served(app.host) == {B}

@@ -9,7 +9,6 @@ from tests.lab.apps import DRAINING, STOPPING, UNREADY, V6_A, A, B, C, D, addres
 from tests.lab.load import Load
 from tests.lab.pods import dns_name, has_ipv6
 from tests.lab.process import until
-from tests.lab.sidecar import CLUSTER_RULES, OWN_RULES, account
 
 SELECTOR = {"selector": {"app": "any"}}
 CANARY = {"canary": "true", "canary-weight": 100}
@@ -33,14 +32,16 @@ def test_blue_serves_until_the_controller_has_switched(lab, ingress, sidecar, st
     start(lease_seconds=60)
     with Load(ingress.port, [blue.host]) as load:
         blue.route_to(green)
+        sidecar.waits_for(blue.backend, "ingress shop/blue")
         blue.set([endpoint(A, DRAINING), endpoint(B, STOPPING)])
-        falls_back_on(sidecar, blue, A, B)
+        falls_back_on(sidecar, blue, B)
+        assert ingress.served(blue.host) == {A}
         if deleted:
             blue.delete("Service", "EndpointSlice")
-            sidecar.reason(blue.backend, "service-gone")
+            falls_back_on(sidecar, blue, A, B)
             sidecar.stop()
-            sidecar.start()  # only nginx's entry still knows that those pods were terminating
-        assert ingress.served(blue.host) == {A, B}
+            sidecar.start()  # only nginx's entry still knows of those pods
+            assert ingress.served(blue.host) == {A, B}
     assert load.outcomes() == {A, B}
     ingress.sync()
     assert ingress.served(blue.host) == {C}
@@ -60,7 +61,7 @@ def test_scaling_to_zero_gives_the_old_pod_and_then_the_fallback(lab, ingress, s
 def test_the_last_resort_ends_when_the_controller_drops_the_pod(lab, ingress, sidecar, start):
     app = lab.app("web", [A, B])
     start(lease_seconds=60)
-    app.set([endpoint(A, DRAINING), endpoint(B, UNREADY)])
+    app.set([endpoint(A, DRAINING)])
     falls_back_on(sidecar, app, A)
     assert ingress.served(app.host) == {A}
     answer = sidecar.get(f"/wait?backend={app.backend}&address={A}&state=out").json
@@ -86,24 +87,20 @@ def test_a_retry_reaches_the_old_pod_if_the_new_ones_do_not_listen(
             assert ingress.served(app.host) == {A}
     lab.pods.reset()
     for app in apps:
-        assert A not in ingress.served(app.host)
+        until(lambda app=app: A not in ingress.served(app.host))  # after their next trial
 
 
-def test_after_a_new_selector_the_last_try_goes_to_the_pod_that_had_not_exited(
-    lab, ingress, sidecar, start
-):
-    apps = [lab.app(f"web{n}", [A, B, C], notes) for n, notes in enumerate(BALANCERS)]
+def test_a_pod_that_has_left_the_slices_is_no_last_resort(lab, ingress, sidecar, start):
+    apps = [lab.app(f"web{n}", [A, B], notes) for n, notes in enumerate(BALANCERS)]
     start()
-    new = list(map(address, range(3)))
-    for pod in (A, B, *new):
-        lab.pods.stop(pod)
+    lab.pods.stop(C)
     for app in apps:
-        for terminating in ([A, B, C], [C]):
-            app.set([endpoint(pod, DRAINING) for pod in terminating])
-            falls_back_on(sidecar, app, *terminating)
-        app.set(new)
-        sidecar.acknowledged(app.backend, *new)
-        assert ingress.served(app.host) == {C}
+        app.set([endpoint(A, DRAINING), endpoint(B, DRAINING)])
+        falls_back_on(sidecar, app, A, B)
+        for pods, outcome in (([C, endpoint(B, DRAINING)], B), ([C], 502)):
+            app.set(pods)
+            falls_back_on(sidecar, app, *[B] * (outcome == B))
+            assert ingress.served(app.host) == {outcome}
 
 
 @pytest.mark.skipif(not has_ipv6(), reason="this kernel has no IPv6")
@@ -120,18 +117,27 @@ def test_a_retry_reaches_an_old_pod_with_an_ipv6_address(lab, ingress, sidecar, 
 def test_a_sticky_session_stays_with_its_crashed_pod_as_in_stock(lab, ingress, sidecar, start):
     app = lab.app("web", [A, B, C], {"affinity": "cookie", "affinity-mode": "persistent"})
     start()
-    first = next(each for each in ingress.responses(app.host, 40) if each.outcome == A)
+    cookie = ingress.cookie_of(app.host, A)
     app.set([A, B, endpoint(C, DRAINING)])
     sidecar.acknowledged(app.backend, A, B)
     lab.pods.stop(A)
-    assert ingress.served(app.host, Cookie=first.headers["Set-Cookie"].partition(";")[0]) == {502}
+    assert ingress.served(app.host, Cookie=cookie) == {502}
 
 
-def test_the_only_pod_gets_no_request_once_it_is_unready(lab, ingress, sidecar, start):
-    app = lab.app("web", [A])
+@pytest.mark.parametrize("notes", BALANCERS, ids=["round robin", "ewma", "hash", "sticky"])
+def test_unready_pods_serve_as_in_stock_when_nothing_else_is_left(
+    lab, ingress, sidecar, start, notes
+):
+    app = lab.app("web", [A, B], notes)
     start()
-    app.set([endpoint(A, UNREADY)])
-    sidecar.acknowledged(app.backend)
+    stock = ingress.served(app.host, 40)
+    app.set([endpoint(A, UNREADY), B])
+    sidecar.acknowledged(app.backend, B)
+    assert ingress.served(app.host) == {B}
+    app.set([endpoint(A, UNREADY), endpoint(B, UNREADY)])
+    falls_back_on(sidecar, app, A, B)
+    assert ingress.served(app.host, 40) == stock
+    ingress.sync()
     assert ingress.served(app.host) == {503}
 
 
@@ -142,7 +148,7 @@ def test_an_address_that_another_service_shows_is_dropped(lab, ingress, sidecar,
     if state == "terminating":
         app.set([endpoint(A, DRAINING), endpoint(B, DRAINING)])
     app.delete("Service", "EndpointSlice")
-    sidecar.reason(app.backend, "service-gone")
+    until(lambda: not sidecar.explain(app.backend)["slices"])
     sidecar.acknowledged(app.backend, A, B)
     if state == "terminating":
         falls_back_on(sidecar, app, A, B)
@@ -156,7 +162,7 @@ def test_a_kept_pod_serves_again_once_it_is_ready_again(lab, ingress, sidecar, s
     app = lab.app("web", [A, B], spec=named)
     start()
     app.patch("Service", {"spec": {"ports": [named["ports"][0] | {"name": "web"}]}})
-    sidecar.reason(app.backend, "port-mismatch")
+    sidecar.waits_for(app.backend, "service shop/web")
     for pods, served in (([endpoint(A, UNREADY), B], {B}), ([A, B], {A, B})):
         app.set(pods)
         sidecar.acknowledged(app.backend, *served)
@@ -172,42 +178,110 @@ def test_no_new_pod_enters_a_canary_whose_rules_are_unposted(lab, ingress, sidec
     sidecar.acknowledged(canary.backend, B, C)
     with Load(ingress.port, [main.host]) as load:
         if change == "deleted":
-            ingresses = sidecar.status()["ingresses"]["objects"]
             canary.delete("Ingress")
-            until(lambda: sidecar.status()["ingresses"]["objects"] < ingresses)
         else:
             canary.annotate({"canary-weight": 0})
-        canary.set([C, D])
-        sidecar.reason(canary.backend, "canary-hold")
+        sidecar.waits_for(canary.backend, "ingress shop/canary")
+        canary.set([endpoint(B, STOPPING), C, D])
+        sidecar.acknowledged(canary.backend, C)
         assert ingress.served(main.host) == {C}
         sidecar.stop()
         sidecar.start()
         assert ingress.served(main.host) == {C}
-        canary.set([D])
+        canary.set([endpoint(C, STOPPING), D])
         sidecar.acknowledged(canary.backend)
         assert ingress.served(main.host) == {A}
     assert load.outcomes() - {B, C} == {A}
-    ingress.sync()
+    sidecar.let_rules_load()
     assert ingress.served(main.host) == {A}
     if change == "weight 0":
         sidecar.acknowledged(canary.backend, D)
 
 
-def test_a_worker_with_other_canary_rules_uses_no_early_pod(lab, ingress, sidecar, start):
-    """The weight went up and down again, and the post from in between arrives last."""
+def test_the_side_that_loses_weight_shrinks_only_once_nginx_has_that_weight(
+    lab, ingress, sidecar, start
+):
+    pods = list(map(address, range(10)))
+    main = lab.app("main", pods)
+    canary = lab.app("canary", [C], CANARY | {"canary-weight": 0}, host=main.host)
+    start()
+    canary.annotate({"canary-weight": 90})
+    sidecar.waits_for(main.backend, "ingress shop/canary")
+    main.set([pods[0], *(endpoint(pod, DRAINING) for pod in pods[1:])])
+    until(lambda: sidecar.explain(main.backend)["behind_seconds"])
+    assert ingress.served(main.host, 20) == set(pods)
+    ingress.sync()  # the post has the weight, so one is enough
+    sidecar.waits_for(main.backend, None)
+    assert ingress.served(main.host, 100) == {pods[0], C}
+
+
+def test_a_canary_whose_header_value_is_posted_as_empty_waits_only_for_that_post(
+    lab, ingress, sidecar, start
+):
     main = lab.app("main", [A])
-    canary = lab.app("canary", [B], CANARY | {"canary-weight": 0}, host=main.host)
+    start()
+    notes = CANARY | {"canary-by-header": "Try", "canary-by-header-value": "me@shop.test"}
+    canary = lab.app("canary", [B], notes, host=main.host)
+    sidecar.waits_for(main.backend, "ingress shop/canary")
+    ingress.sync()
+    sidecar.waits_for(main.backend, None)
+    canary.set([C])
+    sidecar.acknowledged(canary.backend, C)
+    assert ingress.served(main.host) == {C}
+
+
+@pytest.mark.parametrize("protocol", [True, False], ids=["and the protocol", "for the next pods"])
+def test_a_new_target_port_comes_in_with_the_post(lab, ingress, sidecar, start, protocol):
+    def ports():
+        return {(each.outcome, each.headers["X-Port"]) for each in ingress.responses(app.host)}
+
+    app = lab.app("web", [A])
     start(lease_seconds=60)
-    canary.set([B, C])
-    sidecar.acknowledged(canary.backend, B, C)
-    backends = ingress.backends()
-    (policy,) = [b["trafficShapingPolicy"] for b in backends if b["name"] == canary.backend]
-    policy["weight"] = 100
+    if protocol:
+        app.annotate({"backend-protocol": "HTTP"})
+    app.patch("Service", {"spec": {"ports": [{"name": "http", "port": 80, "targetPort": 9090}]}})
+    app.set([A, B], [{"name": "http", "port": 9090}])
+    sidecar.sees(app.backend, B)
+    assert ports() == {(A, "8080")}
     with sidecar.process.frozen():  # so it is Lua that must notice
-        ingress.post(backends)
-        assert ingress.served(main.host) == {B}
-    sidecar.reason(canary.backend, "canary-hold")
-    assert ingress.served(main.host) == {B}
+        ingress.sync()
+        assert ports() == {(A, "9090"), (B, "9090")}
+
+
+def test_a_port_that_is_added_costs_no_session(lab, ingress, sidecar, start):
+    pods = list(map(address, range(30)))
+    app = lab.app("web", pods[:10], {"affinity": "cookie", "affinity-mode": "persistent"})
+    for part in (1, 2):
+        app.set(pods[10 * part :][:10], name=f"web-{part + 1}")
+    start()
+    sessions = {
+        each.headers["Set-Cookie"].partition(";")[0]: each.outcome
+        for each in ingress.responses(app.host, 20)
+    }
+    ports = [*app.service["spec"]["ports"], {"name": "metrics", "port": 9090}]
+    app.patch("Service", {"spec": {"ports": ports}})
+    sidecar.waits_for(app.backend, "service shop/web")
+    for part in range(3):
+        app.set(pods[part::3], [*app.slice_ports, ports[1]], name=f"web-{part + 1}")
+        dealt = {"name": f"web-{part + 1}", "problem": "", "used": pods[part::3], "left_out": {}}
+        until(lambda dealt=dealt: dealt in sidecar.explain(app.backend)["slices"])
+        sidecar.caught_up()
+        assert {each: ingress.get(app.host, Cookie=each).outcome for each in sessions} == sessions
+
+
+def test_a_pod_on_blues_node_and_another_port_does_not_end_its_draining(
+    lab, ingress, sidecar, start
+):
+    blue = lab.app("blue", [A], spec=SELECTOR)
+    green = lab.app("green", [C], exposed=False, host=blue.host)
+    exporter = lab.app("exporter", [], namespace="bank")
+    start()
+    blue.route_to(green)
+    blue.set([endpoint(A, DRAINING)])
+    until(lambda: sidecar.explain(blue.backend)["behind_seconds"])
+    exporter.set([A], [{"name": "http", "port": 9090}])
+    sidecar.acknowledged(exporter.backend, f"{A}:9090")
+    assert ingress.served(blue.host) == {A}
 
 
 @pytest.mark.parametrize("pods", [1, 4])
@@ -222,7 +296,7 @@ def test_a_canarys_first_pods_fall_back_on_the_primary(lab, ingress, sidecar, st
     sidecar.acknowledged(canary.backend, *new)
     assert ingress.served(main.host) == {A}
     lab.pods.reset()
-    assert ingress.served(main.host) == set(new)
+    until(lambda: ingress.served(main.host) == set(new))  # after their next trial
 
 
 @pytest.mark.parametrize("notes", BALANCERS, ids=["round robin", "ewma", "hash", "sticky"])
@@ -267,23 +341,8 @@ def test_an_emptied_primary_leaves_its_canary_serving(lab, ingress, sidecar, sta
     main = lab.app("main", [A])
     lab.app("canary", [C], CANARY | {"canary-by-header": "Try"}, host=main.host)
     start()
-    main.set([endpoint(A, UNREADY)])
+    main.set([])
     sidecar.acknowledged(main.backend)
     assert (ingress.served(main.host), ingress.served(main.host, Try="never")) == ({C}, {503})
     assert sidecar.command("pause").returncode == 0
     assert ingress.served(main.host, Try="never") == {A}
-
-
-def test_without_ingresses_doctor_says_so_and_all_else_works(lab, ingress, sidecar, start):
-    rules = [each for each in CLUSTER_RULES if each["resources"] != ["ingresses"]]
-    token = account(lab.cluster, "no-ingresses", rules, OWN_RULES)
-    sidecar.use(lab.cluster.url, lab.cluster.ca, token=token)
-    main = lab.app("main", [A])
-    canary = lab.app("canary", [B], CANARY, host=main.host)
-    start(audit_seconds=1)
-    canary.set([C])
-    sidecar.acknowledged(canary.backend, C)
-    assert (ingress.served(main.host), sidecar.health()) == ({C}, "ok")
-    until(lambda: sidecar.metric("audits_total"))
-    doctor = sidecar.command("doctor").stdout
-    assert "no permission to list ingresses" in doctor and "but the canary hold" in doctor

@@ -29,7 +29,7 @@ return table.concat(uses, ",")
 """
 # Each key's first five pods on the balancer's ring, and on one that is made from nothing.
 WALK = """
-local ring = require("cjson.endpointsync.host").balancer("%s").instance
+local ring = require("cjson.endpointsync.pick.backends").get("%s").balancers.ready.instance
 local function walk(each)
   local found = { each.npoints }
   for key = 1, 2000 do
@@ -61,7 +61,7 @@ def test_a_writer_that_dies_after_a_write_hides_no_entry(ingress, writer):
     assert ingress.served(writer.app.host) == {B}
     entry = json.dumps(writer.entry(f"{C}:8080"))
     ingress.lua(f"""
-        require("cjson.endpointsync.page").begin()
+        require("cjson.endpointsync.shared.page").begin()
         ngx.shared.endpointsync_http:set("backend:{writer.app.backend}", '{entry}', 0, 1)
     """)
     assert writer.push(writer.draft()) == 200

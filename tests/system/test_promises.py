@@ -96,10 +96,10 @@ def test_a_backend_added_with_an_outdated_list_is_corrected(lab, ingress, sideca
 def test_no_change_from_the_controller_is_lost(lab, ingress, sidecar, start):
     main = lab.app("main", [A])
     start()
-    lab.app("canary", [C], {"canary": "true", "canary-weight": 100}, host=main.host)
-    added = lab.app("added", [A])
     main.set([B])
     sidecar.acknowledged(main.backend, B)
+    lab.app("canary", [C], {"canary": "true", "canary-weight": 100}, host=main.host)
+    added = lab.app("added", [A])
     ingress.sync()
     assert ingress.served(main.host) == {C}
     assert ingress.served(added.host) == {A}

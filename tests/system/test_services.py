@@ -64,9 +64,11 @@ def test_a_renamed_port_never_empties_the_backend(lab, ingress, sidecar, start, 
     ]
     with Load(ingress.port, [app.host]) as load:
         steps.pop(first == "slice")()
-        sidecar.reason(app.backend, "port-mismatch")
+        sidecar.waits_for(app.backend, "service shop/web")
         assert ingress.served(app.host) == {B}
         steps.pop()()
+        assert ingress.served(app.host) == {B}
+        ingress.sync()
         sidecar.reason(app.backend, None)
         assert ingress.served(app.host) == {B}
     assert load.outcomes() == {B}
@@ -83,13 +85,13 @@ def test_the_old_backend_serves_until_the_reload(lab, ingress, sidecar, start, c
         if change == "port":
             old.patch("Service", {"spec": ports(("http", 81, 8080))})
             App(lab.cluster, "web", port=81).expose()
-            sidecar.reason(old.backend, "port-gone")
+            sidecar.waits_for(old.backend, "service shop/web")
         else:
             lab.app("renamed", [B], host=old.host)
             for kind in ("Service", "EndpointSlice")[:: 1 if change == "name" else -1]:
                 old.delete(kind)
-                until(lambda: sidecar.explain(old.backend)["reason"])
-            sidecar.reason(old.backend, "service-gone")
+                sidecar.waits_for(old.backend, "service shop/web")
+            until(lambda: not sidecar.explain(old.backend)["slices"])
         sidecar.stop()
         sidecar.start()  # nothing in the cluster says any more what the list was
         assert ingress.served(old.host) == {B}
@@ -102,7 +104,7 @@ def test_a_kept_list_ends_when_the_controller_changes_the_backend(lab, ingress, 
     app = lab.app("web", [A])
     start()
     app.patch("Service", {"spec": ports(("other", 81, 8081))})
-    sidecar.reason(app.backend, "port-gone")
+    sidecar.waits_for(app.backend, "service shop/web")
     assert ingress.served(app.host) == {A}
     ingress.sync()
     sidecar.caught_up()
@@ -135,7 +137,7 @@ def test_colliding_names_serve_only_the_confirmed_service(lab, ingress, sidecar,
     with Load(ingress.port, [mine.host]) as load:
         other.set([D])
         mine.delete("Service")
-        sidecar.reason(mine.backend, "service-gone")
+        sidecar.waits_for(mine.backend, "service a/b-c")
         assert ingress.served(mine.host) == {B}
     assert load.outcomes() == {B}
 
@@ -145,6 +147,7 @@ def test_colliding_names_serve_only_the_confirmed_service(lab, ingress, sidecar,
         assert sidecar.control("state").json["lease_ms"]
         ingress.sync()
         assert ingress.served(mine.host) == {D}
+    sidecar.let_rules_load()
     other.set([C])
     sidecar.acknowledged(other.backend, C)
     assert ingress.served(mine.host) == {C}
@@ -166,11 +169,17 @@ def test_headless_twins_stay_with_the_controller(lab, ingress, sidecar, start):
 def test_a_recreated_service_is_followed_without_a_step_back(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
     start()
-    app.delete("Service")
-    app.create([B], exposed=False)
-    sidecar.acknowledged(app.backend, B)
-    with sidecar.process.frozen():
+    app.set([D])
+    sidecar.acknowledged(app.backend, D)
+    with Load(ingress.port, [app.host]) as load:
+        app.delete("Service")
+        sidecar.waits_for(app.backend, "service shop/web")
+        app.create([B], exposed=False)
+        sidecar.sees(app.backend, B)
+        assert ingress.served(app.host) == {D}  # it may have other ports, so it waits for the post
         ingress.sync()
+        sidecar.acknowledged(app.backend, B)
+    assert load.outcomes() == {D, B}
     app.set([C])
     sidecar.acknowledged(app.backend, C)
     assert ingress.served(app.host) == {C}

@@ -19,7 +19,7 @@ import pytest
 from endpointsync.compute import objects
 from endpointsync.compute.cache import Store
 from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Rules
+from endpointsync.compute.resolve import Options
 from endpointsync.compute.snapshot import Snapshot
 from endpointsync.dataplane.nginx import Channel, NginxError
 from endpointsync.dataplane.plane import Plane
@@ -29,25 +29,6 @@ from tests.lab.apps import address, address_number, slice_body
 pytestmark = pytest.mark.timeout(600)
 STEPS = 400
 SEEDS = range(int(os.environ.get("LAB_SEEDS", "3")))
-# Workers poll for posts once a second. This has them do it now.
-POLL = """
-local function upvalue(owner, wanted)
-  for index = 1, debug.getinfo(owner, "u").nups do
-    local name, value = debug.getupvalue(owner, index)
-    if name == wanted then return value end
-  end
-  error("no upvalue " .. wanted)
-end
-local poll = upvalue(require("cjson.endpointsync.intake").attach, "poll")
-while upvalue(poll, "slicing") do ngx.sleep(0.001) end
-local sync_backends = require("cjson.endpointsync.host").sync_backends
-for index = 1, debug.getinfo(sync_backends, "u").nups do
-  if debug.getupvalue(sync_backends, index) == "backends_last_synced_at" then
-    debug.setupvalue(sync_backends, index, 0)
-  end
-end
-poll()
-"""
 
 
 class Broken(AssertionError):
@@ -122,7 +103,7 @@ class Walk:
             (backend,) = [each for each in self.backends if each["name"] == app.backend]
             backend["endpoints"] = [{"address": address(self.posted[app]), "port": "8080"}]
         self.ingress.post(self.backends, wait=False)
-        self.ingress.lua(POLL)
+        self.ingress.poll_now()
 
     async def writer_step(self, fault=None, plane=None):
         plane, self.fault = plane or self.random.choice(self.writers), fault
@@ -148,7 +129,7 @@ class Walk:
     async def second_writer(self):
         if len(self.writers) == 2:
             self.writers.pop(0)
-        snapshot = Snapshot(Store(), Rules(), stream=False)
+        snapshot = Snapshot(Store(), Options(), stream=False)
         plane = Plane("http", snapshot, FaultyChannel(self), lambda: Stance.HOLD)
         plane.pusher.lease_seconds = 300
         for app in self.apps:
@@ -232,7 +213,7 @@ def test_the_promises_hold_after_every_step(walk, seed):
     ids=["epoch", "base generation", "floor"],
 )
 def test_the_walk_fails_without_a_check(walk, ingress, check):
-    store = ingress.mount / "endpointsync/store.lua"
+    store = ingress.mount / "endpointsync/shared/store.lua"
     assert store.read_text().count(check) == 1
     store.write_text(store.read_text().replace(check, "false" if "~=" in check else "true"))
     with pytest.raises(Broken):

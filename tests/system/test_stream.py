@@ -100,7 +100,7 @@ def test_a_bystander_is_untouched_and_names_do_not_mix(lab, app, ingress, sideca
     mine.set([B])
     sidecar.acknowledged("tcp-a-b-c-80", B)
     mine.delete("Service")
-    sidecar.reason("tcp-a-b-c-80", "service-gone")
+    sidecar.waits_for("tcp-a-b-c-80", "service a/b-c")
     assert {ingress.tcp(9003) for _ in range(16)} == {B}
     assert reached(ingress) == {A}
     assert sidecar.plane("stream")["entries_pushed"] == before + 1

@@ -36,19 +36,19 @@ def test_the_second_of_two_changes_in_one_second_is_served(lab, ingress, sidecar
     assert ingress.wall_clock() == second
 
 
-@pytest.mark.parametrize("backend", ["kept", "removed", "removed before the reload"])
-def test_a_draining_worker_retries_at_the_new_pod(lab, ingress, sidecar, start, backend):
-    app = lab.app("web", [A])
+@pytest.mark.parametrize("reload", ["alone", "for another's rules", "after a post without it"])
+def test_a_draining_worker_retries_at_the_new_pod(lab, ingress, sidecar, start, reload):
+    app, other = lab.app("web", [A]), lab.app("other", [A])
     start()
     drop = lab.pods.hold(lambda path: ingress.get(app.host, path))
-    if backend == "removed before the reload":
+    if reload == "after a post without it":
         ingress.post([each for each in ingress.backends() if each["name"] != app.backend])
-    if backend == "kept":
-        ingress.reload()
-    else:
-        app.delete("Ingress")
-        ingress.sync()
         until(lambda: sidecar.explain(app.backend)["departed"])
+    if reload == "for another's rules":
+        other.annotate({"whitelist-source-range": "192.0.2.0/24"})
+        sidecar.let_rules_load()
+    else:
+        ingress.reload()
     draining = until(lambda: ingress.workers("is shutting down"))
     app.set([B])
     sidecar.acknowledged(app.backend, B)

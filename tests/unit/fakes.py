@@ -19,7 +19,7 @@ class Nginx:
 
     def __init__(self):
         self.writer, self.ends_at, self.routes, self.unreadable = "", 0, [], False
-        self.posts, self.stored = [""], {}
+        self.posts, self.stored, self.errors = [""], {}, 0
 
     def post(self, backends):
         self.posts.append(json.dumps(backends))
@@ -33,7 +33,10 @@ class Nginx:
         if message is not None:
             self.ends_at = time.monotonic() + message.get("lease_ms", 0) / 1000
         left = max(0, int((self.ends_at - time.monotonic()) * 1000))
-        return Reply(True, "0", self.writer, 1, 0, left, str(len(self.posts)), *[0] * 6, [])
+        posts = len(self.posts)
+        reply = Reply(True, "0", self.writer, 1, 0, left, str(posts), *[0] * 6, [])
+        reply.errors, reply.posts, reply.running_mark = self.errors, posts, posts
+        return reply
 
     def close(self):
         pass
@@ -96,9 +99,9 @@ class Server(Api):
 
 
 class Connection:
-    def __init__(self, server, kind, namespace, websocket):
-        self.server, self.kind, self.queue = server, kind, asyncio.Queue()
-        self.websocket, self.action = websocket, f"watch {kind.plural}"
+    def __init__(self, server, scope, websocket):
+        self.server, self.kind, self.queue = server, scope.kind, asyncio.Queue()
+        self.websocket, self.action = websocket, f"watch {scope.kind.plural}"
 
     async def open(self, position):
         await self.server.request("watch", self.kind.plural)

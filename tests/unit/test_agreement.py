@@ -6,7 +6,7 @@ import json
 from endpointsync.compute import catalog, objects
 from endpointsync.compute.cache import Store
 from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Rules
+from endpointsync.compute.resolve import Options
 from endpointsync.compute.snapshot import Snapshot
 from tests.agreement.compare import SAMPLE, compare
 
@@ -21,7 +21,7 @@ def test_no_list_differs_from_the_recorded_ones():
             store.put(kind, key, objects.parse(kind, raw, key, version))
 
     def tally(plane):
-        snapshot = Snapshot(store, Rules("zone-a", (1, 15, 1)), stream=plane == "stream")
+        snapshot = Snapshot(store, Options("zone-a", (1, 15, 1)), stream=plane == "stream")
         for definition in catalog.read(json.dumps(rows[plane]), {}):
             snapshot.define(definition, 0)
 

@@ -79,7 +79,13 @@ def test_damaged_bytes_read_the_same_in_any_chunks(at, removed, inserted, size):
 @FUZZ
 @given(
     st.data(),
-    st.sampled_from([(Kind.SLICE, SLICE), (Kind.SERVICE, SERVICE), (Kind.INGRESS, INGRESS)]),
+    st.sampled_from(
+        [
+            *((Kind.SLICE, SLICE), (Kind.SERVICE, SERVICE), (Kind.INGRESS, INGRESS)),
+            (Kind.CONFIGMAP, {"metadata": SERVICE["metadata"], "data": {"key": "value"}}),
+            (Kind.CLASS, {"metadata": SERVICE["metadata"], "spec": {"controller": "ours"}}),
+        ]
+    ),
 )
 def test_a_damaged_event_leaves_other_objects_alone(data, sample):
     kind, raw = sample
@@ -90,7 +96,7 @@ def test_a_damaged_event_leaves_other_objects_alone(data, sample):
     event = damage(data, {"type": data.draw(kinds), "object": raw})
     with contextlib.suppress(BrokenStream, ApiError):
         for each in EventReader().feed(json.dumps(event).encode() + b"\n"):
-            Mirror(kind, store, lambda *_: None, objects.ANNOTATION_PREFIX).apply(each)
+            Mirror(kind, store, lambda *_: None, None).apply(each)
     assert store.objects[kind]["other/one"] is bystander
     assert all(each.readable or each.problem for each in store.objects[kind].values())
 
@@ -150,7 +156,7 @@ def test_a_backend_of_any_length_and_script_is_read_whole(pods):
     canary = BACKEND | {"endpoints": endpoints, "noServer": True, "trafficShapingPolicy": policy}
     text = json.dumps([canary, BACKEND | {"name": "ü"}], ensure_ascii=False, separators=(",", ":"))
     first, second = catalog.read(bytearray(text.encode()), {})
-    assert len(first.peers.split()) == pods and "größe 大" in first.canary_rules
+    assert len(first.peers.split()) == pods and "größe 大" in first.canary
     assert (second.name, second.peers) == ("ü", f"{A}:80")
     again = list(catalog.read(text, {"one": first, "ü": second}))
     assert again[0] is first and again[1] is second

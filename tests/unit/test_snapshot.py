@@ -3,7 +3,7 @@
 import pytest
 
 from endpointsync.compute import backend
-from tests.lab.apps import UNREADY, A, B, C, endpoint
+from tests.lab.apps import A, B, C
 from tests.unit.world import SPEC, World
 
 
@@ -13,13 +13,13 @@ from tests.unit.world import SPEC, World
         ("tcp-a-dns-53", f"{B}:1053"),
         ("udp-a-dns-53", f"{B}:2053"),
         ("udp-a-dns-udp", f"{B}:2053"),
-        ("udp-a-dns-tcp", "port-gone"),
-        ("tcp-a-dns-1053", "port-gone"),  # unlike HTTP, a target port does not count
+        ("udp-a-dns-tcp", ""),
+        ("tcp-a-dns-1053", ""),  # unlike HTTP, a target port does not count
     ],
 )
 def test_a_stream_backend_goes_by_port_and_protocol(name, outcome):
     world = World(stream=True)
-    world.post(name, SPEC, A)
+    world.post(name, SPEC)
     world.pods("a/dns", [B])
     world.service("a/dns", SPEC)
     assert world.outcome(name) == outcome
@@ -37,6 +37,7 @@ def test_an_event_costs_only_the_backends_that_it_touches(monkeypatch):
     revision = world.snapshot.revision
     world.pods("a/s1", [A])
     world.service("a/s2", None)
+    world.edit("a-s3-53")
     assert updated == ["a-s1-53", "a-s2-53"]
     assert world.snapshot.revision == revision + 1
 
@@ -56,29 +57,9 @@ def test_a_reused_cluster_ip_does_not_move_a_backend_to_another_tenant():
     assert world.outcome("a-b-c-53") == f"{C}:1053"
 
 
-def test_a_kept_list_sheds_pods_that_turn_unready():
-    world = World()
-    world.service("a/web", SPEC)
-    world.pods("a/web", [A, B])
-    world.post("a-web-53", SPEC, A, B)
-    world.service("a/web", SPEC | {"ports": []})
-    world.pods("a/web", [endpoint(A, UNREADY), B, C])
-    assert world.outcome("a-web-53") == f"{B}:1053"
-
-
-def test_a_list_is_not_kept_if_the_controller_has_moved_on_first():
-    world = World()
-    world.service("a/web", SPEC)
-    world.pods("a/web", [A])
-    world.post("a-web-53", SPEC, A)
-    world.post("a-web-53", SPEC)
-    world.service("a/web", SPEC | {"ports": []})
-    assert world.outcome("a-web-53") == "port-gone"
-
-
 def test_an_expired_backend_leaves_nothing_behind():
     world = World()
-    empty = [name for name, value in vars(world.snapshot).items() if value in ({}, [])]
+    empty = [name for name, value in vars(world.snapshot).items() if value in ({}, [], set())]
     empty.remove("pending")
     world.service("a/web", SPEC)
     world.post("a-web-53", SPEC)

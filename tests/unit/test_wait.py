@@ -220,7 +220,8 @@ async def test_an_address_may_arrive_with_its_backend(rig):
         ({}, [endpoint(A, DRAINING), B], [A, B], ["last-resort"]),
         ({}, [endpoint(A, STOPPING)], [A, B], ["last-resort"]),
         ({}, [endpoint(A, DRAINING), B], [B], []),
-        ({}, [endpoint(A, UNREADY), B], [A, B], []),
+        ({}, [endpoint(A, UNREADY), B], [A, B], ["last-resort", "sticky"]),
+        ({}, [endpoint(A, UNREADY), B], [B], []),
         ({"drain_sticky": True}, [endpoint(A, DRAINING), B], [B], ["sticky"]),
         ({"drain_sticky": True}, [endpoint(A, DRAINING), B], [A, B], ["last-resort", "sticky"]),
         ({"use_terminating": True}, [endpoint(A, DRAINING)], [], ["last-resort"]),
@@ -479,4 +480,4 @@ async def test_replicas_that_come_and_go_during_a_wait_are_followed(rig, fleet):
         call = await rig.begin(replicas="all")
         rig.pods("ours", [US, SECOND, D], "ingress", HEALTH)
         answer = await call
-    assert (answer["replicas"], answer["remaining_traffic"]) == (3, ["sticky"])
+    assert (answer["replicas"], answer["remaining_traffic"]) == (3, ["last-resort", "sticky"])

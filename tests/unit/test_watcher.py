@@ -3,65 +3,16 @@
 import asyncio
 import gc
 import itertools
-import time
 
 import pytest
 
-from endpointsync.cluster import connection
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.events import Event
-from endpointsync.cluster.own_pod import Controller
 from endpointsync.compute.objects import Kind
-from endpointsync.config.settings import Settings
-from endpointsync.runtime import engine, memory
+from endpointsync.runtime import memory
 from tests.lab.apps import A, B, C, slice_body
-from tests.unit import fakes
 from tests.unit.clock import running
-from tests.unit.world import SLICE_PORTS, SPEC
-
-WEB = "a-web-53"
-
-
-class Rig:
-    def __init__(self, monkeypatch, directory):
-        self.server, self.nginx = fakes.Server(), fakes.Nginx()
-        self.settings = Settings(lua_dir=directory)
-        monkeypatch.setattr(connection, "Connection", fakes.Connection)
-        monkeypatch.setattr(engine, "Channel", lambda *_: self.nginx)
-        metadata = {"namespace": "a", "name": "web"}
-        self.server.write(Kind.SERVICE, {"metadata": metadata, "spec": SPEC})
-        self.move(A)
-        self.post(A)
-        self.engine = engine.Engine(
-            self.server, Controller(None, "", "", None, None, ""), self.settings
-        )
-
-    def configure(self, **settings):
-        self.settings = self.settings.model_copy(update=settings)
-        self.engine.configure(self.settings)
-
-    def move(self, pod, deliver=True):
-        self.server.write(Kind.SLICE, slice_body("a", "web", "web-1", [pod], SLICE_PORTS), deliver)
-
-    def post(self, pod):
-        endpoints = [{"address": pod, "port": "1053"}]
-        self.nginx.post([{"name": WEB, "service": {"spec": SPEC}, "endpoints": endpoints}])
-
-    def fail(self, error, *verbs):
-        """Without an error, the requests hang."""
-
-        async def fault(verb):
-            if verb in verbs:
-                await asyncio.sleep(0 if error else 3600)
-                raise error
-
-        self.server.fault = fault
-
-    @property
-    def held(self):
-        """The pod in nginx's entry, or None if nginx uses the controller's list."""
-        entry = self.nginx.stored.get(WEB) if time.monotonic() < self.nginx.ends_at else None
-        return entry and entry["peers"].partition(":")[0]
+from tests.unit.rig import WEB, Rig
 
 
 @pytest.fixture
@@ -243,10 +194,10 @@ async def test_the_watch_of_ingresses_is_replaced_after_we_have_been_blind(rig):
         await asyncio.sleep(2)
         rig.fail(None, "probe", "list")
         await asyncio.sleep(20)
-        assert len(rig.server.times("watch", Kind.INGRESS)) == 1 < len(rig.server.times("watch"))
+        assert len(rig.server.times("watch", Kind.INGRESS)) > 1 and rig.engine.rules.unseen
         rig.fail(None)
         await asyncio.sleep(60)
-        assert len(rig.server.times("watch", Kind.INGRESS)) == 2 and len(rig.server.watches) == 3
+        assert len(rig.server.watches) == 3 and not rig.engine.rules.unseen
 
 
 async def test_a_doubted_watch_proves_nothing_and_its_backlog_is_listed(rig):
@@ -298,21 +249,6 @@ async def test_a_lasting_difference_is_not_read_for_ever(rig):
         rig.move(B)
         await asyncio.sleep(440)
     assert 250 < max(rig.server.times("read")) - min(rig.server.times("read")) < 305
-
-
-async def test_forbidden_ingresses_are_asked_for_rarely(rig):
-    request = rig.server.request
-
-    async def forbid(verb, plural):
-        await request(verb, plural)
-        if plural == "ingresses":
-            raise ApiError("no permission", 403)
-
-    rig.server.request = forbid
-    async with running(rig.engine.run()):
-        await asyncio.sleep(1000)
-        assert rig.held == A and not rig.engine.stale
-    assert len(rig.server.times("list", Kind.INGRESS)) == 4
 
 
 async def test_the_audit_spreads_its_pages(rig):

@@ -5,8 +5,9 @@ import json
 from endpointsync.compute import catalog, objects
 from endpointsync.compute.cache import Store
 from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Rules
+from endpointsync.compute.resolve import Options
 from endpointsync.compute.snapshot import Snapshot
+from endpointsync.compute.waits import Edit
 from tests.lab.apps import slice_body
 
 PORTS = [
@@ -19,23 +20,42 @@ SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
 
 class World:
     def __init__(self, stream=False):
-        self.snapshot = Snapshot(Store(), Rules(), stream)
+        self.snapshot = Snapshot(Store(), Options(), stream)
         self.resource_version = 0
 
     def put(self, kind, key, raw):
         self.resource_version += 1
         parsed = raw and objects.parse(kind, raw, key, str(self.resource_version))
-        for service in self.snapshot.store.put(kind, key, parsed):
+        store = self.snapshot.store
+        old = store.objects[kind].get(key)
+        for service in store.put(kind, key, parsed):
             self.snapshot.touch(kind, service, 0)
+        for service in store.turned_up(old, parsed):
+            self.snapshot.touch(kind, service, 0)
+
+    def edit(self, *names):
+        """An Ingress changes, so that these backends wait."""
+        self.resource_version += 1
+        edit = Edit(0, "ingress a/web", frozenset(names), is_single=True)
+        self.snapshot.begin_wait(edit, self.resource_version)
+
+    def load(self):
+        """The controller has caught up with every Ingress."""
+        self.snapshot.end_waits(1, mark=7)
+        self.refresh_due()
+
+    def refresh_due(self):
+        while self.snapshot.due:
+            self.snapshot.refresh(self.snapshot.due.pop(), 0)
 
     def service(self, key, spec):
         self.put(Kind.SERVICE, key, spec and {"metadata": {}, "spec": spec})
 
-    def pods(self, key, pods, part=1):
-        self.put(Kind.SLICE, f"{key}-{part}", slice_body(*key.split("/"), "", pods, SLICE_PORTS))
+    def pods(self, key, pods, part=1, ports=SLICE_PORTS):
+        self.put(Kind.SLICE, f"{key}-{part}", slice_body(*key.split("/"), "", pods, ports))
 
-    def post(self, name, spec, *pods, **more):
-        listed = [{"address": pod, "port": "1053"} for pod in pods]
+    def post(self, name, spec, *pods, port=1053, **more):
+        listed = [{"address": pod, "port": str(port)} for pod in pods]
         text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed, **more}])
         self.snapshot.define(next(catalog.read(text, {})), 0)
 

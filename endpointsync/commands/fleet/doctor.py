@@ -26,7 +26,7 @@ def _facts(answer: Any, names: list[str]) -> Facts:
     facts = {}
     for name in names:
         results = [result for result, _, _ in _findings(answer, name)]
-        facts[f"check {name}"] = min(results, key=["failed", "skipped", "ok"].index)
+        facts[f"check {name}"] = min(results, key=["failed", "warning", "skipped", "ok"].index)
     return facts
 
 

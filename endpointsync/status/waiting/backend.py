@@ -98,12 +98,16 @@ async def _uses_under(
     pods that ENDPOINTSYNC_USE_TERMINATING puts among the peers for want of a ready one."""
     in_list = await reader.among(entry.peers)
     usable = await reader.among(" ".join(entry.usable)) if entry.ejected else in_list
-    sticky = await reader.among(entry.draining)
+    gated = await reader.among(entry.gated, has_ports=False)
+    unready = await reader.among(entry.unready, has_ports=False)
+    sticky = await reader.among(entry.draining) | (unready & listed)
     fallbacks = await reader.among(entry.last_resort, has_ports=False)
     last_resort = fallbacks & (listed | (stand_ins & usable))
     uses = {}
-    for address in in_list | sticky | last_resort:
-        if address in in_list and address not in usable:
+    for address in in_list | gated | sticky | last_resort:
+        if address in gated and address not in in_list:
+            uses[address] = Use(Position.CHANGING)
+        elif address in in_list and address not in usable:
             uses[address] = Use(Position.EJECTED)
         elif address in in_list and address not in fallbacks & stand_ins:
             uses[address] = Use(Position.IN)
@@ -134,7 +138,7 @@ async def examine(plane: Plane, name: str, wanted: Set[bytes]) -> Finding:
     ]
     in_effect_at = plane.post_in_effect_at(name)
     post_is_new = time.monotonic() < in_effect_at
-    use_terminating = plane.snapshot.rules.use_terminating
+    use_terminating = plane.snapshot.options.use_terminating
 
     reader = _Reader(wanted)
     states = await reader.states(_slices(backend, plane.snapshot.store))

@@ -37,7 +37,7 @@ local function sync_backend(backend)
   if table.concat(peers, " ") ~= table.concat(balancer.peers, " ") then
     balancer.peers, balancer.turn = peers, nil
   end
-  balancer.backend = backend
+  balancer.backend, balancer.alternative_backends = backend, backend.alternativeBackends
   if balancer.prepare then
     balancer:prepare()
   end
@@ -79,7 +79,11 @@ local function sync_externals()
   end
 end
 
-local function wants(canary)
+function _M.route_to_alternative_balancer(primary)
+  local canary = balancers[(primary.alternative_backends or {})[1]]
+  if not canary then
+    return false
+  end
   local policy = canary.backend.trafficShapingPolicy
   local header = ngx.req.get_headers()[policy.header]
   if header == (policy.headerValue ~= "" and policy.headerValue or "always") then
@@ -91,10 +95,10 @@ end
 local function choose()
   if not ngx.ctx.balancer then
     local primary = balancers[ngx.var.proxy_upstream_name]
-    local canary = primary and balancers[(primary.backend.alternativeBackends or {})[1]]
-    ngx.ctx.balancer = canary and wants(canary) and canary or primary
-    if canary and ngx.ctx.balancer == canary then
-      ngx.var.proxy_alternative_upstream_name = canary.backend.name
+    ngx.ctx.balancer = primary
+    if primary and _M.route_to_alternative_balancer(primary) then
+      ngx.var.proxy_alternative_upstream_name = primary.alternative_backends[1]
+      ngx.ctx.balancer = balancers[primary.alternative_backends[1]]
     end
   end
   return ngx.ctx.balancer

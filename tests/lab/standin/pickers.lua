@@ -2,29 +2,26 @@
 local new_ring = require("hash_ring")
 local util = require("util")
 
-local function best(list, salt)
-  local winner, top
-  for _, item in ipairs(list) do
-    local score = ngx.md5(salt .. item)
-    if not top or score > top then
-      winner, top = item, score
-    end
-  end
-  return winner
+local function get_cookie()
+  return ngx.var.cookie_INGRESSCOOKIE
 end
 
 local function sticky_balance(self)
-  local cookie, failed = ngx.var.cookie_INGRESSCOOKIE, {}
+  local cookie, failed = self:get_cookie(), {}
   for peer in (ngx.var.upstream_addr or ""):gmatch("[^ ,]+") do
     failed[peer] = true
   end
-  local peer = cookie and self:find(cookie)
+  local peer = cookie and self.instance:find(cookie)
   local affinity = self.backend.sessionAffinityConfig.cookieSessionAffinity or {}
   if not peer or (failed[peer] and affinity.change_on_failure) then
     peer, cookie = self:pick_new_upstream(failed)
     ngx.header["Set-Cookie"] = cookie and "INGRESSCOOKIE=" .. cookie
   end
   return peer
+end
+
+local function find_by_digest(map, cookie)
+  return map.peers[cookie]
 end
 
 local function make_ring(self, nodes)
@@ -93,23 +90,25 @@ local pickers = {
   },
   balanced = {
     balance = sticky_balance,
-    find = function(self, cookie) return best(self.peers, cookie) end,
+    get_cookie = get_cookie,
+    prepare = function(self) self.instance = new_ring(self.peers) end,
     pick_new_upstream = function(self, failed)
       for _ = 1, 20 do
         local cookie = tostring(math.random(1e9))
-        if not failed[self:find(cookie)] then
-          return self:find(cookie), cookie
+        local peer = self.instance:find(cookie)
+        if not failed[peer] then
+          return peer, cookie
         end
       end
     end,
   },
   persistent = {
     balance = sticky_balance,
-    find = function(self, cookie)
+    get_cookie = get_cookie,
+    prepare = function(self)
+      self.instance = { peers = {}, find = find_by_digest }
       for _, peer in ipairs(self.peers) do
-        if ngx.md5(peer) == cookie then
-          return peer
-        end
+        self.instance.peers[ngx.md5(peer)] = peer
       end
     end,
     pick_new_upstream = function(self, failed)

@@ -8,7 +8,7 @@ metadata: {name: ingress-nginx}
 rules:
   - {apiGroups: [""], resources: [pods, nodes], verbs: [get]}
   - apiGroups: ["", discovery.k8s.io, networking.k8s.io]
-    resources: [services, endpointslices, ingresses]
+    resources: [services, endpointslices, ingresses, ingressclasses, configmaps]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,0 +1,76 @@
+"""What one start leaves on the volume for the next: the rules that it has seen, and its waits.
+
+Without the file, a start is the pod's first. It runs beside a controller that is just starting too,
+so it takes the rules that it finds as loaded. An empty or damaged file says that nothing is known.
+"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+
+from endpointsync.compute.rules import ConfigMap, Ingress, Rule
+from endpointsync.config.local import Local
+from endpointsync.support.timing import paced
+
+FIRST_START_SECONDS = 60
+
+
+class Saved(NamedTuple):
+    rules: dict[str, Rule]  # by label
+    waits: dict[str, dict[str, str]]  # by plane, what Waits.open gave
+
+
+class Unknown(Exception):
+    """Which rules an earlier start has seen."""
+
+
+def _path(settings: Local) -> Path:
+    """In a folder of its own, because each change in the volume's top has the settings read."""
+    return settings.lua_dir / "state" / "rules"
+
+
+def _rule(fields: dict[str, object]) -> Rule:
+    if "routes" not in fields:
+        return ConfigMap(**fields)  # type: ignore[arg-type]
+    ingress = Ingress(**fields)  # type: ignore[arg-type]
+    ingress.routes = tuple((host, path, kind, name) for host, path, kind, name in ingress.routes)
+    ingress.aliases = tuple(ingress.aliases)
+    return ingress
+
+
+def read(settings: Local) -> Saved | None:
+    """None at the pod's first start."""
+    try:
+        with _path(settings).open("rb") as file:
+            waits = {plane: dict(each) for plane, each in orjson.loads(file.readline()).items()}
+            return Saved({label: _rule(each) for label, each in map(orjson.loads, file)}, waits)
+    except FileNotFoundError as error:
+        if os.access(settings.lua_dir, os.W_OK):
+            return None
+        raise Unknown("the volume is read-only, so no start can leave its rules") from error
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise Unknown("no earlier start has left its rules") from error
+
+
+async def write(
+    settings: Local, rules: Mapping[str, Rule], waits: dict[str, dict[str, str]]
+) -> None:
+    """Whole or not at all. Raises OSError."""
+    path, items = _path(settings), list(rules.items())
+    path.parent.mkdir(exist_ok=True)
+    with path.with_suffix(".new").open("wb") as draft:
+        draft.write(orjson.dumps(waits, option=orjson.OPT_APPEND_NEWLINE))
+        async for item in paced(items):
+            draft.write(orjson.dumps(item, option=orjson.OPT_APPEND_NEWLINE))
+    path.with_suffix(".new").replace(path)
+
+
+def end_first_start(settings: Local) -> None:
+    """If the rules have not been listed by now, the controller may fall behind before they are."""
+    with contextlib.suppress(OSError):  # `read` then finds the volume read-only
+        _path(settings).parent.mkdir(exist_ok=True)
+        _path(settings).touch()

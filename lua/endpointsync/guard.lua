@@ -1,0 +1,31 @@
+-- Every hook of ours runs under this guard, and does what the host would have done if it fails.
+-- Each fault is counted, which makes the sidecar unhealthy. A worker logs one in ten seconds.
+local cjson = require("cjson.safe")
+
+local QUIET_SECONDS = 10
+
+-- Not through store.lua, which may be what has failed.
+local dict = ngx.shared["endpointsync_" .. ngx.config.subsystem]
+local logged_at = 0
+
+local _M = {}
+
+function _M.report(hook, err)
+  dict:incr("errors", 1)
+  if math.abs(ngx.now() - logged_at) >= QUIET_SECONDS then
+    logged_at = ngx.now()
+    ngx.log(ngx.ERR, "endpointsync failed: ", cjson.encode({ at = hook, error = tostring(err) }))
+  end
+end
+
+-- Returns true and the first result of `action`, or false.
+function _M.run(hook, action, argument)
+  local ok, result = pcall(action, argument)
+  if ok then
+    return true, result
+  end
+  pcall(_M.report, hook, result)
+  return false
+end
+
+return _M

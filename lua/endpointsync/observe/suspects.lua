@@ -1,0 +1,110 @@
+-- Tells the sidecar which peers may be dead. It decides nothing, and changes no request.
+--
+-- A try makes its peer due for a report, and any answer from that peer cancels it. So a busy pod is
+-- never reported, however slow it is. The stream host has no log phase, so there every peer that is
+-- tried is reported, and the sidecar asks the kernel whether the connection has been made.
+--
+-- Tries are noted only while the sidecar listens, with or without a lease.
+local guard = require("cjson.endpointsync.guard")
+local mailbox = require("cjson.endpointsync.observe.mailbox")
+local upstream = require("ngx.balancer")
+
+local IS_STREAM = ngx.config.subsystem == "stream"
+local TICK_SECONDS = 0.1
+local PATIENCE_TICKS = IS_STREAM and 1 or 3
+local FAILED = 0 -- in place of a tick: report it at the next one
+local MOST_LINES = 128 -- in a report
+local CLIENT_LEFT, BAD_GATEWAY, GATEWAY_TIMEOUT = 499, 502, 504
+
+local stock_set_peer = upstream.set_current_peer
+local timer
+local tick = 0
+local due, backend_of = {}, {} -- by peer
+
+local _M = {}
+
+local function backend_name()
+  local canary = ngx.var.proxy_alternative_upstream_name
+  return canary ~= "" and canary or ngx.var.proxy_upstream_name
+end
+
+-- Reading variables would be most of what a request pays, so a name is kept while its peer is busy.
+local function mark(peer, at)
+  due[peer] = at
+  backend_of[peer] = at ~= FAILED and backend_of[peer] or backend_name()
+end
+
+local function last_try_got_no_answer()
+  local _, status = upstream.get_last_failure()
+  return IS_STREAM or status == BAD_GATEWAY or status == GATEWAY_TIMEOUT
+end
+
+local function note_try(peer)
+  local ctx = ngx.ctx
+  local before = ctx.endpointsync_peer
+  if before and last_try_got_no_answer() then
+    mark(before, FAILED)
+  elseif before then
+    due[before] = nil
+  end
+  ctx.endpointsync_peer = peer
+  if not due[peer] then
+    mark(peer, tick + PATIENCE_TICKS)
+  end
+end
+
+local function set_peer(peer, port, host)
+  guard.run("try", note_try, peer)
+  return stock_set_peer(peer, port, host)
+end
+
+function _M.log(ctx)
+  local peer = ctx.endpointsync_peer
+  if peer then
+    local status = ngx.status
+    if status < CLIENT_LEFT or (ngx.var.upstream_header_time or ""):find("%d$") then
+      due[peer] = nil
+    elseif status ~= CLIENT_LEFT then
+      mark(peer, FAILED)
+    end
+  end
+end
+
+local function report()
+  tick = tick + 1
+  local lines, reported = {}, {}
+  for peer, backend in pairs(backend_of) do
+    local at = due[peer]
+    if not at then
+      backend_of[peer] = nil
+    elseif at <= tick and #lines < MOST_LINES then
+      lines[#lines + 1] = (at == FAILED and "failed " or "waiting ") .. backend .. " " .. peer
+      reported[#reported + 1] = peer
+    end
+  end
+  if #lines > 0 and mailbox.send(table.concat(lines, "\n")) then
+    for _, peer in ipairs(reported) do
+      due[peer] = nil
+      backend_of[peer] = nil
+    end
+  end
+end
+
+local function on_tick()
+  guard.run("suspects", report)
+end
+
+-- Sets or removes the hook. Call it every second.
+function _M.follow_sidecar()
+  local listening = mailbox.connect()
+  if listening then
+    timer = timer or ngx.timer.every(TICK_SECONDS, on_tick)
+  else
+    due, backend_of = {}, {}
+  end
+  if listening ~= (upstream.set_current_peer == set_peer) then
+    upstream.set_current_peer = listening and set_peer or stock_set_peer
+  end
+end
+
+return _M

@@ -1,0 +1,73 @@
+-- Peers, which are texts such as "192.0.2.1:80" and "[2001:db8::1]:80", and the lists of them.
+-- The sidecar writes a list as one text with spaces, and the controller as an array of endpoints.
+local BRACKET, SPACE = ("[ "):byte(1, 2)
+
+local _M = {}
+
+-- Without the brackets that the host puts around an IPv6 address, in its own tables.
+local function bare(address)
+  return address:byte() == BRACKET and address:sub(2, -2) or address
+end
+
+function _M.join(address, port)
+  return (address:find(":", 1, true) and "[" .. address .. "]" or address) .. ":" .. port
+end
+
+-- The address and the port.
+function _M.split(peer)
+  local colon = peer:find(":", peer:find("]", 1, true) or 1, true)
+  return bare(peer:sub(1, colon - 1)), peer:sub(colon + 1)
+end
+
+local function next_item(text, from)
+  while text:byte(from) == SPACE do
+    from = from + 1
+  end
+  if from <= #text then
+    local space = text:find(" ", from, true) or #text + 1
+    return space + 1, text:sub(from, space - 1)
+  end
+end
+
+-- Iterates over the words of a text. LuaJIT compiles this, but not gmatch.
+function _M.each(text)
+  return next_item, text, 1
+end
+
+-- The words of a text, which may be nil.
+function _M.list(text)
+  local list = {}
+  for _, item in _M.each(text or "") do
+    list[#list + 1] = item
+  end
+  return list
+end
+
+function _M.set(list)
+  local set = {}
+  for _, item in ipairs(list) do
+    set[item] = true
+  end
+  return set
+end
+
+-- The peers that the controller lists in a definition, or in any table with endpoints.
+function _M.of(definition)
+  local list = {}
+  for i, endpoint in ipairs(definition.endpoints or {}) do
+    list[i] = _M.join(bare(endpoint.address), endpoint.port)
+  end
+  return list
+end
+
+-- A list in the controller's form.
+function _M.endpoints(list)
+  local endpoints = {}
+  for i, peer in ipairs(list) do
+    local address, port = _M.split(peer)
+    endpoints[i] = { address = address, port = port }
+  end
+  return endpoints
+end
+
+return _M

@@ -1,0 +1,126 @@
+local fixtures = require("tests.lua.fixtures")
+
+local N = "n:80"
+local now
+
+-- As much of a shared dict as the trial uses.
+local function new_dict()
+  local dict, values, ends = {}, {}, {}
+  function dict.get(_, key)
+    return (ends[key] or math.huge) > now and values[key] or nil
+  end
+  function dict.set(_, key, value, seconds)
+    values[key], ends[key] = value, now + seconds
+    return true
+  end
+  function dict.add(_, key, value, seconds)
+    return dict:get(key) == nil and dict:set(key, value, seconds)
+  end
+  function dict.incr(_, key, amount, first, seconds)
+    dict:set(key, (dict:get(key) or first) + amount, seconds)
+    return dict:get(key)
+  end
+  function dict.delete(_, key)
+    values[key] = nil
+  end
+  return dict
+end
+
+-- A worker, with its own copy of the module and of a backend that has the early pod N.
+local function new_worker()
+  package.loaded["cjson.endpointsync.pick.trial"] = nil
+  local trial, backend = require("cjson.endpointsync.pick.trial"), { name = "web", misses = 0 }
+  local worker = {}
+  function worker.follow(given)
+    local before = backend.view
+    backend.view = fixtures.view(given)
+    trial.follow(backend, before, backend.view)
+  end
+  function worker.admits(key)
+    return not backend.unproven[N] or trial.admit({}, backend, N, key)
+  end
+  function worker.hears(has_answered)
+    trial.conclude(backend, N, has_answered)
+  end
+  function worker.hears_of_another(has_answered)
+    trial.compare(backend, has_answered)
+  end
+  worker.follow({ peers = "a n", listed = "a" })
+  return worker
+end
+
+describe("a pod on trial", function()
+  local one, other
+
+  before_each(function()
+    now = 1000
+    _G.ngx = { shared = { endpointsync_trials = new_dict() }, crc32_long = string.byte }
+    package.loaded["cjson.endpointsync.shared.clock"] = { ms = function() return now * 1000 end }
+    one, other = new_worker(), new_worker()
+  end)
+
+  it("has one request in all workers, until it has answered", function()
+    assert.same({ true, false, false }, { one.admits(), one.admits(), other.admits() })
+    one.hears(true)
+    assert.same({ true, true, true }, { one.admits(), other.admits(), other.admits() })
+  end)
+
+  it("takes all requests with the key of that one, but not after a failure", function()
+    assert.same({ true, true, false }, { one.admits("k"), other.admits("k"), other.admits("j") })
+    one.hears(false)
+    assert.is_false(other.admits("k"))
+  end)
+
+  it("keeps a session that it has from another replica, unless it has failed here", function()
+    assert.same({ true, false, true }, { one.admits(), other.admits(), other.admits(true) })
+    one.hears(false)
+    assert.is_false(other.admits(true))
+  end)
+
+  it("pauses for longer after each failure", function()
+    local times = {}
+    for second = 0, 100 do
+      now = 1000 + second
+      if one.admits() then
+        times[#times + 1] = second
+        one.hears(false)
+      end
+    end
+    assert.same({ 0, 2, 6, 14, 30, 60, 90 }, times)
+  end)
+
+  it("gets another request if the worker with the first has died", function()
+    assert.is_true(one.admits())
+    now = now + 31
+    assert.is_true(other.admits())
+  end)
+
+  it("gets its share while the other pods fail too", function()
+    one.admits()
+    one.hears(false)
+    for _ = 1, 3 do
+      assert.is_false(one.admits())
+      one.hears_of_another(false)
+    end
+    assert.is_true(one.admits())
+    one.hears_of_another(true)
+    assert.is_false(one.admits())
+  end)
+
+  it("is done once it is listed, even if a later post lacks it", function()
+    one.admits()
+    one.hears(false)
+    for _, listed in ipairs({ "a n", "a" }) do
+      one.follow({ peers = "a n", listed = listed })
+      assert.is_true(one.admits())
+    end
+  end)
+
+  it("starts afresh after it has left the list", function()
+    one.admits()
+    one.hears(true)
+    one.follow({ peers = "a", listed = "a" })
+    one.follow({ peers = "a n", listed = "a" })
+    assert.same({ true, false }, { one.admits(), one.admits() })
+  end)
+end)
