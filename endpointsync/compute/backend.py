@@ -44,17 +44,9 @@ class Backend:
     """Owns all that is known of one backend. After any other call, `update` gives the result."""
 
     __slots__ = (
-        *("definition", "stream", "result", "history", "defined_at", "since"),
-        *(
-            "waiting",
-            "awaits_service",
-            "_bound",
-            "_doubted",
-            "_fresh",
-            "_slices",
-            "_had",
-            "_dropped",
-        ),
+        *("definition", "stream", "result", "history", "defined_at", "since", "waiting"),
+        *("awaits_service", "_bound", "_doubted", "_fresh", "_slices", "_followed", "_had"),
+        *("_admitted", "_dropped"),
     )
 
     def __init__(self, definition: Definition, stream: bool) -> None:
@@ -70,7 +62,9 @@ class Backend:
         self._doubted = ""  # an identity that has fitted two Services, or may have
         self._fresh: Lists | None = None  # what the objects gave last
         self._slices: tuple[Slice, ...] = ()  # the Service's, as we last saw them
+        self._followed = 0  # their newest resource version that has come in without a wait
         self._had: Lists | None = None  # what nginx has had from us; else it has the controller's
+        self._admitted = ""  # those of them that posts have brought during this wait
         self._dropped: dict[str, Dropped] | None = None  # by peer
 
     @property
@@ -140,8 +134,9 @@ class Backend:
         if self.history.posted(definition.peers, now) is None:
             return False
         self.defined_at = now
-        if self._had and self._dropped:  # a wait keeps no pod that both sides have dropped
-            gone = self._dropped.keys() - definition.peers.split()
+        if self._had and (self._dropped or self._admitted):
+            # A wait keeps no pod that both sides have dropped, or that only the controller had.
+            gone = {*(self._dropped or ()), *self._admitted.split()} - {*definition.peers.split()}
             kept = " ".join(peer for peer in self._had.peers.split() if peer not in gone)
             self._had = self._had._replace(peers=kept)
         return True
@@ -163,7 +158,7 @@ class Backend:
         else:
             return
         self.since = max(self.since, entry.since)
-        self._had = Lists(entry.peers, entry.draining)
+        self._had, self._admitted = Lists(entry.peers, entry.draining), entry.admitted
         self._fresh = self._fresh or self._had
         # It may have seen another pod at an address that it does not use.
         used = {*map(peers.address_of, entry.peers.split()), *entry.last_resort.split()}
@@ -186,15 +181,18 @@ class Backend:
         if isinstance(answer, Reason):
             self._leave(answer, store)
             return
+        was_fresh = self._fresh
         fresh = self._take(answer, revision, now)
         is_posted = _is_posted(store.service(binding.service), self.definition)
         self.awaits_service = not is_posted or (answer is NO_PODS and bool(self.definition.peers))
-        was_waiting, self.waiting = self.waiting, self.awaits_service or around.rule_is_awaited
-        # Each kind has its own watch, so pods from after a rule can reach us before it.
-        if self.waiting and not was_waiting and around.edited_at:
-            newest = max((order(each.resource_version) for each in slices), default=0)
-            self._had = None if newest > around.edited_at else self._had
-        self.result = self._decide(binding, fresh, slices, store, around.blind)
+        self.waiting = self.awaits_service or around.rule_is_awaited
+        if not self.waiting:
+            self._followed = max((order(each.resource_version) for each in slices), default=0)
+        elif 0 < around.edited_at < self._followed:
+            # Each kind has its own watch, so pods from after a rule can reach us before it.
+            self._had, self._followed = None, 0
+        self._follow_dropped(binding.service, fresh, was_fresh or fresh, slices, store)
+        self.result = self._decide(binding, fresh, around.blind)
         self._slices = slices
 
     def exclude(self, dead: Container[str]) -> None:
@@ -256,12 +254,9 @@ class Backend:
         self._fresh = lists
         return lists
 
-    def _decide(
-        self, binding: Binding, fresh: Lists, slices: tuple[Slice, ...], store: Store, blind: bool
-    ) -> Result:
+    def _decide(self, binding: Binding, fresh: Lists, blind: bool) -> Result:
         listed = self.definition.peers
         had = self._had or Lists(listed, "")
-        self._follow_dropped(binding.service, fresh, had, slices, store)
         if self.history.standing is Standing.OVERRULED:
             self._had = None
             return Left(Reason.STALE)
@@ -272,22 +267,29 @@ class Backend:
             sticky=self.definition.sticky,
         )
         if self.waiting and found.peers != fresh.peers and peers.are_same(found.peers, fresh.peers):
-            self._fresh = fresh = fresh._replace(
-                peers=found.peers
-            )  # the order in which nginx has them
+            self._fresh = fresh = fresh._replace(peers=found.peers)  # in the order that nginx has
+        self._admitted = self._gained(found.peers) if self.waiting else ""
         is_fresh = found[:2] == fresh[:2]
         self._had = fresh if is_fresh else Lists(found.peers, found.draining)
-        entry = Entry(binding.service, tuple(sorted(binding.identities)), *found, since=self.since)
+        identities = tuple(sorted(binding.identities))
+        entry = Entry(binding.service, identities, *found, self._admitted, since=self.since)
         return Fresh(entry) if is_fresh else Waiting(entry)
 
+    def _gained(self, in_use: str) -> str:
+        """The peers that nginx has not had from us since before this wait."""
+        own = set(self._had.peers.split() if self._had else ()).difference(self._admitted.split())
+        return " ".join(peer for peer in in_use.split() if peer not in own)
+
     def _follow_dropped(
-        self, service: str, fresh: Lists, had: Lists, slices: tuple[Slice, ...], store: Store
+        self, service: str, fresh: Lists, was_fresh: Lists, slices: tuple[Slice, ...], store: Store
     ) -> None:
-        known = self._dropped or {}
-        if not (known or had.draining) and had.peers == fresh.peers == self.definition.peers:
+        known, had = self._dropped or {}, self._had or Lists(self.definition.peers, "")
+        is_level = had.peers == was_fresh.peers == fresh.peers == self.definition.peers
+        if is_level and not (known or had.draining):
             return
         in_use, listed = set(had.peers.split()), set(self.definition.peers.split())
-        missing = in_use.union(listed, known, had.draining.split()).difference(fresh.peers.split())
+        missing = in_use.union(listed, known, had.draining.split(), was_fresh.peers.split())
+        missing.difference_update(fresh.peers.split())
         present = dropped.by_address(slices) if missing else {}
         earlier = dropped.by_address(self._slices) if missing - known.keys() else {}
         found = {}

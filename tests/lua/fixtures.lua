@@ -34,7 +34,7 @@ function _M.view(given)
   local entry = {
     peers = with_ports(given.peers or ""), draining = with_ports(given.draining or ""),
     ejected = with_ports(given.ejected), last_resort = given.last_resort, unready = given.unready,
-    gated = given.gated,
+    gated = given.gated, admitted = with_ports(given.admitted),
   }
   return new_view(entry, definition, given.outdated)
 end

@@ -39,6 +39,11 @@ describe("a view", function()
     assert.same({ "a n", "", "" }, groups({ peers = "a", gated = "m n", listed = "n" }))
   end)
 
+  it("has an admitted pod only once the post does, and until then all of its own", function()
+    assert.same({ "k", "a", "" }, groups({ peers = "k n", admitted = "n", listed = "a" }))
+    assert.same({ "k n", "", "" }, groups({ peers = "k n", admitted = "n", listed = "a n" }))
+  end)
+
   it("moves a gated pod to the port in the post", function()
     local given = { peers = "a b", gated = "a b", listed = "a" }
     assert.same({ "a b", "", "" }, groups(given))

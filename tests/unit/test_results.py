@@ -115,6 +115,24 @@ def test_a_slice_event_that_overtakes_its_rule_is_taken_back(rule):
     assert in_use(world) == {A, B}
 
 
+def test_a_rule_that_arrives_during_a_wait_takes_back_what_came_in_after_it():
+    world = serving(A)
+    world.resource_version = 20
+    world.pods("a/web", [A, B])
+    world.snapshot.set_sight(Sight(unseen="the watch of ingresses"), 0)
+    world.resource_version = 10
+    world.edit(WEB)
+    assert in_use(world) == {A}
+
+
+def test_a_pod_that_a_post_brings_into_a_wait_is_only_for_workers_that_have_that_post():
+    world = serving(A)
+    world.edit(WEB)
+    world.pods("a/web", [A, B])
+    world.post(WEB, SPEC, A, B)
+    assert (in_use(world), world.snapshot.entry(WEB).admitted) == ({A, B}, f"{B}:1053")
+
+
 def test_a_new_port_comes_in_with_the_controllers_post():
     world = serving(A)
     world.service("a/web", MOVED)
