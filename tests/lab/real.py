@@ -14,6 +14,8 @@ from tests.lab.ingress import NAMESPACE, Ingress
 from tests.lab.process import Process, children, descendants, frozen, send, title, until
 
 _MOUNT = "/etc/nginx/lua/cjson"
+# Also where a location has an add_header of its own, or passes on another worker's answer.
+_WORKER_HEADER = 'more_set_headers "X-Worker: $pid";'
 
 
 class RealIngress(Ingress):
@@ -52,7 +54,7 @@ class RealIngress(Ingress):
             "keep-alive-requests": "1000000",
             "error-log-level": "warn",
             "lua-shared-dicts": f"configuration_data: {self.post_limit_mib}",
-            "http-snippet": self.snippet("http", _MOUNT),
+            "http-snippet": self.snippet("http", _MOUNT) + _WORKER_HEADER,
             "stream-snippet": self.snippet("stream", _MOUNT),
         }
 
@@ -87,7 +89,7 @@ class RealIngress(Ingress):
             "Pod", self.name, spec={"nodeName": "node", "containers": [{"name": "c", "image": "c"}]}
         )
         if self.cluster.send(path("Service", NAMESPACE, self._marker.name)).status == 404:
-            self._marker.create()
+            self._marker.create(annotations={"enable-global-auth": "false"})
         (here / "tmp/nginx/nginx.pid").unlink(missing_ok=True)  # or an early reload signals that
         shutil.copy(self.cluster.ca, here / "etc/ca.crt")
         shutil.copyfile("/etc/resolv.conf", here / "etc/resolv.conf")

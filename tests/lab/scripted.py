@@ -28,7 +28,9 @@ http {
     lua_shared_dict balancer_ewma 4m;
     lua_shared_dict balancer_ewma_last_touched_at 4m;
     lua_shared_dict balancer_ewma_locks 1m;
-    init_by_lua_block { require("lua_ingress") require("configuration") require("balancer") }
+    init_by_lua_block {
+        require("lua_ingress").set_config({}) require("configuration") require("balancer")
+    }
     init_worker_by_lua_block {
         math.randomseed(ngx.worker.pid())
         require("balancer").init_worker()

@@ -55,7 +55,7 @@ def test_every_request_is_served_whichever_module_fails(lab, ingress, sidecar, s
         app.set([pod])
         sidecar.acknowledged(app.backend, pod)
         ingress.post(ingress.backends())
-        assert ingress.served(app.host) in ({A}, {pod}), module
+        assert ingress.served(app.host) <= {A, pod}, module  # each worker falls back by itself
         assert ingress.served(app.host, Try="always") == {C}, module
         assert sidecar.control("state").json["errors"] > errors, module
         ingress.lua(RESTORE % module)

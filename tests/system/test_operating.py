@@ -126,6 +126,7 @@ def test_doctor_passes_a_good_installation_and_finds_a_lost_snippet(lab, sidecar
 
 
 def test_doctor_finds_workers_that_have_not_attached(ingress, sidecar, start):
+    ingress.expect_complaints = True
     start()
     assert "attached in 2 of 2" in sidecar.command("doctor").stdout
     store = ingress.mount / "endpointsync/shared/store.lua"

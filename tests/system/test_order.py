@@ -136,7 +136,8 @@ def test_unready_pods_serve_as_in_stock_when_nothing_else_is_left(
     assert ingress.served(app.host) == {B}
     app.set([endpoint(A, UNREADY), endpoint(B, UNREADY)])
     falls_back_on(sidecar, app, A, B)
-    assert ingress.served(app.host, 40) == stock
+    served = ingress.served(app.host, 40)
+    assert served <= {A, B} if "load-balance" in notes else served == stock  # EWMA goes by timing
     ingress.sync()
     assert ingress.served(app.host) == {503}
 

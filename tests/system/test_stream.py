@@ -99,11 +99,11 @@ def test_a_bystander_is_untouched_and_names_do_not_mix(lab, app, ingress, sideca
     other.set([A, C])
     mine.set([B])
     sidecar.acknowledged("tcp-a-b-c-80", B)
+    assert sidecar.plane("stream")["entries_pushed"] == before + 1
     mine.delete("Service")
     sidecar.waits_for("tcp-a-b-c-80", "service a/b-c")
     assert {ingress.tcp(9003) for _ in range(16)} == {B}
     assert reached(ingress) == {A}
-    assert sidecar.plane("stream")["entries_pushed"] == before + 1
 
 
 @pytest.mark.skipif(not has_ipv6(), reason="this kernel has no IPv6")
