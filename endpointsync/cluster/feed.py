@@ -7,7 +7,7 @@ import time
 from typing import Protocol
 
 from endpointsync.cluster.api import ApiError
-from endpointsync.cluster.connection import Connection, Connector
+from endpointsync.cluster.connection import POSITION_REFUSED, Connection, Connector
 from endpointsync.cluster.events import Event
 from endpointsync.compute.objects import order
 from endpointsync.support.timing import Alarm, Backoff
@@ -106,8 +106,8 @@ class Feed:
         try:
             connection = await self._connector.open(position)
         except ApiError as error:
-            if self.phase is Phase.REPLACING:  # the doubt is known already
-                self.reconnect_at = time.monotonic() + error.retry_after
+            if self.phase is Phase.REPLACING and error.status not in POSITION_REFUSED:
+                self.reconnect_at = time.monotonic() + error.retry_after  # the doubt is known
             else:
                 self._failed(error)
             return None

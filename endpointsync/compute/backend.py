@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence, Set
 from typing import NamedTuple
 
 from endpointsync.compute import dropped, peers, resolve
@@ -134,11 +134,9 @@ class Backend:
         if self.history.posted(definition.peers, now) is None:
             return False
         self.defined_at = now
-        if self._had and (self._dropped or self._admitted):
-            # A wait keeps no pod that both sides have dropped, or that only the controller had.
-            gone = {*(self._dropped or ()), *self._admitted.split()} - {*definition.peers.split()}
-            kept = " ".join(peer for peer in self._had.peers.split() if peer not in gone)
-            self._had = self._had._replace(peers=kept)
+        # A wait keeps no pod that both sides have dropped, or that only the controller had.
+        if doubted := {*(self._dropped or ()), *self._admitted.split()}:
+            self._let_go(doubted.difference(definition.peers.split()))
         return True
 
     def rebind(self, store: Store, now: float) -> None:
@@ -158,8 +156,10 @@ class Backend:
         else:
             return
         self.since = max(self.since, entry.since)
-        self._had, self._admitted = Lists(entry.peers, entry.draining), entry.admitted
+        self._had = Lists(entry.peers, entry.draining)
         self._fresh = self._fresh or self._had
+        self._admitted = entry.admitted
+        self._doubt_absent(store.slices(entry.service))
         # It may have seen another pod at an address that it does not use.
         used = {*map(peers.address_of, entry.peers.split()), *entry.last_resort.split()}
         pods = {p: dropped.new(entry.service, p, {}, False) for p in self.definition.peers.split()}
@@ -181,7 +181,6 @@ class Backend:
         if isinstance(answer, Reason):
             self._leave(answer, store)
             return
-        was_fresh = self._fresh
         fresh = self._take(answer, revision, now)
         is_posted = _is_posted(store.service(binding.service), self.definition)
         self.awaits_service = not is_posted or (answer is NO_PODS and bool(self.definition.peers))
@@ -191,8 +190,13 @@ class Backend:
         elif 0 < around.edited_at < self._followed:
             # Each kind has its own watch, so pods from after a rule can reach us before it.
             self._had, self._followed = None, 0
-        self._follow_dropped(binding.service, fresh, was_fresh or fresh, slices, store)
-        self.result = self._decide(binding, fresh, around.blind)
+        elif self._had and slices != self._slices:
+            known = (self._dropped or {}).values()
+            self._let_go(dropped.replaced(self._had.peers, self._slices, known, slices))
+            if around.blind:
+                self._doubt_absent(slices)
+        self._follow_dropped(binding.service, fresh, slices, store)
+        self.result = self._decide(binding, fresh, slices, around.blind)
         self._slices = slices
 
     def exclude(self, dead: Container[str]) -> None:
@@ -222,6 +226,19 @@ class Backend:
             self.history = History()
             self.history.posted(self.definition.peers, now)
         self._bound = bound
+
+    def _doubt_absent(self, slices: Sequence[Slice]) -> None:
+        """An address that left the slices unseen may be another pod's, so only a post keeps it."""
+        present = dropped.by_address(slices)
+        had = self._had.peers.split() if self._had else ()
+        absent = {peer for peer in had if peers.address_of(peer) not in present}
+        self._admitted = " ".join(absent.union(self._admitted.split()))
+        self._let_go(absent.difference(self.definition.peers.split()))
+
+    def _let_go(self, gone: Set[str]) -> None:
+        if self._had and gone:
+            kept = " ".join(peer for peer in self._had.peers.split() if peer not in gone)
+            self._had = self._had._replace(peers=kept)
 
     def _leave(self, reason: Reason, store: Store) -> None:
         self.forget(store)
@@ -254,14 +271,16 @@ class Backend:
         self._fresh = lists
         return lists
 
-    def _decide(self, binding: Binding, fresh: Lists, blind: bool) -> Result:
+    def _decide(
+        self, binding: Binding, fresh: Lists, slices: tuple[Slice, ...], blind: bool
+    ) -> Result:
         listed = self.definition.peers
         had = self._had or Lists(listed, "")
         if self.history.standing is Standing.OVERRULED:
             self._had = None
             return Left(Reason.STALE)
         found = usable(
-            *(fresh, had.peers, listed, self._dropped or {}),
+            *(fresh, had.peers, listed, self._dropped or {}, dropped.draining(slices)),
             waiting=self.waiting,
             blind=blind,
             sticky=self.definition.sticky,
@@ -281,15 +300,13 @@ class Backend:
         return " ".join(peer for peer in in_use.split() if peer not in own)
 
     def _follow_dropped(
-        self, service: str, fresh: Lists, was_fresh: Lists, slices: tuple[Slice, ...], store: Store
+        self, service: str, fresh: Lists, slices: tuple[Slice, ...], store: Store
     ) -> None:
         known, had = self._dropped or {}, self._had or Lists(self.definition.peers, "")
-        is_level = had.peers == was_fresh.peers == fresh.peers == self.definition.peers
-        if is_level and not (known or had.draining):
+        if not (known or had.draining) and had.peers == fresh.peers == self.definition.peers:
             return
         in_use, listed = set(had.peers.split()), set(self.definition.peers.split())
-        missing = in_use.union(listed, known, had.draining.split(), was_fresh.peers.split())
-        missing.difference_update(fresh.peers.split())
+        missing = in_use.union(listed, known, had.draining.split()).difference(fresh.peers.split())
         present = dropped.by_address(slices) if missing else {}
         earlier = dropped.by_address(self._slices) if missing - known.keys() else {}
         found = {}

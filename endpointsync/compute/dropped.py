@@ -74,6 +74,28 @@ def by_address(slices: Sequence[Slice]) -> dict[str, Endpoint]:
     return found
 
 
+def _draining(each: Slice) -> list[str]:
+    return [endpoint.address for endpoint in each.endpoints if endpoint.state is State.DRAINING]
+
+
+def draining(slices: Sequence[Slice]) -> set[str]:
+    """The addresses of the terminating pods that still serve."""
+    return {address for each in slices for address in each.derived(_draining)}
+
+
+def replaced(
+    listed: str, was: Sequence[Slice], known: Iterable[Dropped], now: Sequence[Slice]
+) -> set[str]:
+    """The peers at whose address the slices have another pod than when we last saw one there."""
+    before: dict[str, Dropped | Endpoint] = {
+        **{pod.address: pod for pod in known},
+        **by_address(was),
+    }
+    after = by_address(now)
+    changed = {each for each in before.keys() & after.keys() if before[each].pod != after[each].pod}
+    return {peer for peer in listed.split() if peers.address_of(peer) in changed}
+
+
 def new(service: str, peer: str, was: Mapping[str, Endpoint], was_in_use: bool) -> Dropped:
     """`was` is what the slices had before."""
     address, port = peers.address_of(peer), peer.rpartition(":")[2]

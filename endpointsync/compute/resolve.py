@@ -41,7 +41,6 @@ class Options:
 class Lists(NamedTuple):
     peers: str
     draining: str
-    are_terminating: bool = False  # the peers stand in for ready ones
 
 
 # The objects look like this halfway through a rename or a deletion. Test for it with `is`: an empty
@@ -146,5 +145,5 @@ def resolve(target: Target, slices: list[Slice], options: Options, sticky: bool)
         taken = set(ready)
         draining = [p for p in _select(usable, State.DRAINING, zoned=False) if p not in taken]
     if not ready and options.use_terminating:
-        return Lists(" ".join(draining), "", are_terminating=True)
+        return Lists(" ".join(draining), "")
     return Lists(" ".join(ready), " ".join(draining))

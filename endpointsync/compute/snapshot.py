@@ -98,12 +98,12 @@ class Snapshot:
             self.refresh(name, now, True, (now, trigger_time), edited_at)
 
     def begin_wait(self, edit: Edit, resource_version: int) -> None:
-        """It changes no entry that has the controller's list, so those are not computed anew."""
+        """A wait for all leaves the entries that have the controller's list: there are too many."""
         self.waits.begin(edit)
         names = set(self.contested if edit.names is EVERY_BACKEND else edit.names)
         for name in names & self.backends.keys():
             names.update(self._share_wait(self.backends[name].definition))
-        for name in names & self.contested.keys():
+        for name in names & self.backends.keys():
             self.refresh(name, edit.at, False, None, resource_version)
 
     def end_waits(self, until: float, mark: int) -> None:

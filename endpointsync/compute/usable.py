@@ -6,7 +6,7 @@ Outside a wait those are the fresh ones. While a backend waits for its rules:
  * it loses a pod that stops serving, or whose address and port turn up as another pod's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from endpointsync.compute import peers
@@ -46,13 +46,14 @@ def usable(
     had: str,
     listed: str,
     dropped: Mapping[str, Dropped],
+    terminating: Set[str],
     *,
     waiting: bool,
     blind: bool,
     sticky: bool,
 ) -> Usable:
     """`had` is our last list, and `listed` the controller's. `dropped` has every peer of those that
-    is not a fresh one."""
+    is not a fresh one. A post that we have yet to read may list any `terminating` address."""
     found = _while_waiting(fresh, had, listed, dropped) if waiting else Usable(*fresh[:2])
     in_use = set(found.peers.split()) if waiting else ()
     # A blind sidecar may have missed that a pod is back, as when a new selector is undone.
@@ -63,10 +64,9 @@ def usable(
         and pod.state is not Fate.TAKEN
         and (pod.in_slices or (pod.is_listed and (waiting or blind)))
     ]
-    last_resort = addresses(spare)
-    if fresh.are_terminating:
-        last_resort = " ".join(
-            sorted({*last_resort.split(), *map(peers.address_of, fresh.peers.split())})
-        )
+    others = terminating - {pod.address for pod in dropped.values()}
+    last_resort = " ".join(
+        sorted(filter(peers.is_pod_address, {*(p.address for p in spare), *others}))
+    )
     unready = addresses(pod for pod in spare if sticky and pod.state is State.UNREADY)
     return found._replace(last_resort=last_resort, unready=unready)

@@ -13,7 +13,7 @@ from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
 from endpointsync.compute.resolve import Options
-from endpointsync.compute.result import Entry
+from endpointsync.compute.result import Entry, Fresh
 from endpointsync.compute.snapshot import Sight, Snapshot
 from endpointsync.compute.waits import Edit
 from endpointsync.dataplane.nginx import Channel, NginxError, Reply
@@ -247,10 +247,12 @@ class Plane:
 
     def _define(self, definition: Definition) -> None:
         name, now = definition.name, time.monotonic()
-        had_entry = self.snapshot.entry(name) is not None
+        known = self.snapshot.backends.get(name)
+        was_fresh = known and isinstance(known.result, Fresh)
         self.snapshot.define(definition, now)
-        if had_entry and self.snapshot.entry(name) is None:
+        if was_fresh and self.snapshot.entry(name) is None:
             # Without the entry, a worker that has yet to take this post would go back to the last.
+            # A wait's entry goes at once, as nothing looks out for its addresses any more.
             self.pusher.outbox.put_off(name, now + _WORKER_POLL_SECONDS)
         self._tell((name,))
         self._wake_pusher()

@@ -133,6 +133,20 @@ def test_a_pod_that_a_post_brings_into_a_wait_is_only_for_workers_that_have_that
     assert (in_use(world), world.snapshot.entry(WEB).admitted) == ({A, B}, f"{B}:1053")
 
 
+def test_a_wait_loses_a_pod_whose_address_is_suddenly_a_new_pods():
+    world = serving(pod(A, "a"))
+    world.pods("a/web", [pod(A, "a"), pod(B, "old")])
+    world.edit(WEB)
+    world.pods("a/web", [pod(A, "a"), pod(B, "new")])
+    assert in_use(world) == {A}
+
+
+def test_a_terminating_pod_is_a_last_resort_before_a_post_lists_it():
+    world = serving(A)
+    world.pods("a/web", [A, endpoint(B, DRAINING)])
+    assert (in_use(world), last_resort(world)) == ({A}, {B})
+
+
 def test_a_new_port_comes_in_with_the_controllers_post():
     world = serving(A)
     world.service("a/web", MOVED)

@@ -38,7 +38,7 @@ def test_an_event_costs_only_the_backends_that_it_touches(monkeypatch):
     world.pods("a/s1", [A])
     world.service("a/s2", None)
     world.edit("a-s3-53")
-    assert updated == ["a-s1-53", "a-s2-53"]
+    assert updated == ["a-s1-53", "a-s2-53", "a-s3-53"]
     assert world.snapshot.revision == revision + 1
 
 
