@@ -159,7 +159,7 @@ class Backend:
         self._had = Lists(entry.peers, entry.draining)
         self._fresh = self._fresh or self._had
         self._admitted = entry.admitted
-        self._doubt_absent(store.slices(entry.service))
+        self._doubt_absent(entry.service, store.slices(entry.service), store)
         # It may have seen another pod at an address that it does not use.
         used = {*map(peers.address_of, entry.peers.split()), *entry.last_resort.split()}
         pods = {p: dropped.new(entry.service, p, {}, False) for p in self.definition.peers.split()}
@@ -194,7 +194,7 @@ class Backend:
             known = (self._dropped or {}).values()
             self._let_go(dropped.replaced(self._had.peers, self._slices, known, slices))
             if around.blind:
-                self._doubt_absent(slices)
+                self._doubt_absent(binding.service, slices, store)
         self._follow_dropped(binding.service, fresh, slices, store)
         self.result = self._decide(binding, fresh, slices, around.blind)
         self._slices = slices
@@ -227,13 +227,15 @@ class Backend:
             self.history.posted(self.definition.peers, now)
         self._bound = bound
 
-    def _doubt_absent(self, slices: Sequence[Slice]) -> None:
-        """An address that left the slices unseen may be another pod's, so only a post keeps it."""
+    def _doubt_absent(self, service: str, slices: Sequence[Slice], store: Store) -> None:
+        """Of the pods that left the slices unseen, one whose address is in use needs a post."""
         present = dropped.by_address(slices)
         had = self._had.peers.split() if self._had else ()
-        absent = {peer for peer in had if peers.address_of(peer) not in present}
-        self._admitted = " ".join(absent.union(self._admitted.split()))
-        self._let_go(absent.difference(self.definition.peers.split()))
+        absent = {peers.address_of(peer) for peer in had} - present.keys()
+        taken = dropped.shown_elsewhere(absent, service, bool(slices), store.all_slices())
+        doubted = {peer for peer in had if peers.address_of(peer) in taken}
+        self._admitted = " ".join(doubted.union(self._admitted.split()))
+        self._let_go(doubted.difference(self.definition.peers.split()))
 
     def _let_go(self, gone: Set[str]) -> None:
         if self._had and gone:

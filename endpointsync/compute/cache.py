@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 import operator
 from collections.abc import Iterator, Set
 
@@ -74,6 +75,9 @@ class Store:
     def slices(self, service: str) -> list[Slice]:
         """The slices with this Service's label, by name, so that all replicas agree on order."""
         return list(self._slices.get(service, ()))
+
+    def all_slices(self) -> Iterator[Slice]:
+        return itertools.chain.from_iterable(self._slices.values())
 
     def candidates(self, name: str) -> Iterator[Service]:
         """Every Service that "<namespace>-<service>-<port>" could stand for."""

@@ -6,7 +6,7 @@ out for its address in those of other Services.
 """
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from endpointsync.compute import peers
@@ -94,6 +94,21 @@ def replaced(
     after = by_address(now)
     changed = {each for each in before.keys() & after.keys() if before[each].pod != after[each].pod}
     return {peer for peer in listed.split() if peers.address_of(peer) in changed}
+
+
+def shown_elsewhere(
+    absent: Set[str], service: str, has_slices: bool, cluster: Iterable[Slice]
+) -> set[str]:
+    """The addresses that may be other pods'. A renamed Service shows the same ones, and so may a
+    hand-written slice of the same namespace."""
+    namespace = service.partition("/")[0] + "/"
+    return {
+        endpoint.address
+        for each in (cluster if absent else ())
+        for endpoint in each.endpoints
+        if endpoint.address in absent
+        and (not each.service.startswith(namespace) or (has_slices and endpoint.pod != UNKNOWN_POD))
+    }
 
 
 def new(service: str, peer: str, was: Mapping[str, Endpoint], was_in_use: bool) -> Dropped:

@@ -26,14 +26,15 @@ from tests.lab.session import Lab
 
 LEASE = 8
 _BALANCERS = ({}, {"load-balance": "ewma"}, {"upstream-hash-by": "$host"}, {"affinity": "cookie"})
+_FIRST = range(1000, 60000, 15000)  # of the addresses of each: no two pods share one
 _CONVERGE_SECONDS = 60
 
 
 class Timeline:
     """For one Service, a list number that only grows, and since when it has been known."""
 
-    def __init__(self):
-        self.times, self.numbers = [-math.inf], [0]
+    def __init__(self, first):
+        self.times, self.numbers = [-math.inf], [first]
 
     def add(self, number, at):
         self.numbers.append(max(number, self.numbers[-1]))
@@ -47,15 +48,17 @@ class Chaos:
     def __init__(self, lab, ingress, sidecar, seed):
         self.lab, self.ingress, self.sidecar = lab, ingress, sidecar
         self.random, self.stopped = random.Random(seed), threading.Event()
-        self.apps = [lab.app(f"moving{n}", [address(0)], each) for n, each in enumerate(_BALANCERS)]
+        self.apps = [
+            lab.app(f"moving{n}", [address(_FIRST[n])], each) for n, each in enumerate(_BALANCERS)
+        ]
         self.bystanders = [lab.app(f"still{n}", [A, B], _BALANCERS[n]) for n in range(2)]
         self.bystanders.append(lab.app("crashing", [A, B, C]))
         self.remote = lab.app("remote", [A, D])  # it has a load of its own, which may hang
         self.ejection_tally = collections.Counter()
         self.large = lab.app("large", [A])
-        self.written = dict.fromkeys(self.apps, 0)
-        self.acknowledged = {app: Timeline() for app in self.apps}
-        self.posted = {app: Timeline() for app in self.apps}
+        self.written = dict(zip(self.apps, _FIRST, strict=True))
+        self.acknowledged = {app: Timeline(first) for app, first in self.written.items()}
+        self.posted = {app: Timeline(first) for app, first in self.written.items()}
         self.controller = threading.Lock()  # held while the controller is to post nothing
         self.suspended, self.unreachable, self.convergence = [], [], collections.defaultdict(list)
         self.history, self.slow_restarts = [(-math.inf, "the start")], 0
@@ -309,7 +312,7 @@ def main():
     for name, times in sorted(chaos.convergence.items()):
         print(f"{name.replace('_', ' '):<32}{len(times):>6}{max(times):>20.2f} s")
     print(f"{chaos.slow_restarts} quick restarts of the sidecar outlasted its lease of {LEASE} s")
-    print(f"\n{sum(chaos.written.values())} changes. Requests:")
+    print(f"\n{sum(chaos.written.values()) - sum(_FIRST)} changes. Requests:")
     for verdict in (
         "sent to a removed address",
         "sent to an ejected pod",

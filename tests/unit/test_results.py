@@ -295,6 +295,23 @@ def test_a_restart_forgets_no_address_that_another_pod_has_had():
     assert (in_use(later), last_resort(later)) == ({A}, set())
 
 
+@pytest.mark.parametrize("cause", ["down", "blind"])
+@pytest.mark.parametrize("is_reused", [True, False])
+def test_an_address_that_has_changed_hands_unseen_stays_only_while_it_is_listed(cause, is_reused):
+    world = later = serving(A, B)
+    world.pods("a/web", [A, B, C])
+    if cause == "down":
+        later = serving(A, B)
+    else:
+        later.snapshot.set_sight(Sight(blind=True), 0)
+    later.edit(WEB)
+    later.pods("b/other", [B, C] if is_reused else [D])
+    later.pods("a/web", [A])
+    if cause == "down":
+        later.snapshot.inherit(WEB, world.snapshot.entry(WEB), 0)
+    assert in_use(later) == ({A, B} if is_reused else {A, B, C})
+
+
 def test_every_backend_waits_while_rules_may_change_unseen():
     world = serving(A)
     revision = world.snapshot.revision
