@@ -4,15 +4,18 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.probe import measure
 from benchmarks.rig import Figures, Rig, background, progress, spread
 from benchmarks.rolling import traffic
+from tests.lab import web
 from tests.lab.apps import DRAINING, READY, App, address, endpoint
 
 _SLICE = 100  # pods, as Kubernetes fills them by default
 _ROLL_SECONDS, _REFUSING_SECONDS = 40, 15
+_CALLERS, _CALL_SECONDS = 8, 5  # to reach each worker, and for thousands of tries
 
 
 def _pod(number: int, conditions: dict[str, bool] = READY) -> dict[str, Any]:
@@ -75,6 +78,11 @@ def sticky_tenant(rig: Rig) -> Figures:
     """A bystander's requests, while ten sticky Services of 1,000 pods roll under traffic."""
     tenant, figures = _Tenant(rig, "sticky", 10, 1000, {"affinity": "cookie"}), {}
     rig.ingress.sync()
+
+    def call_at_once(_: int) -> None:
+        with ThreadPoolExecutor(_CALLERS) as callers:
+            list(callers.map(call, range(_CALLERS)))
+
     for side in ("stock", "released", "endpointsync"):
         progress(f"  {side}")
         rig.become(side)
@@ -96,13 +104,19 @@ def refusing_grpc(rig: Rig) -> Figures:
     app = rig.lab.app("grpc", [pod], {"backend-protocol": "GRPC"})
     rig.ingress.sync()
     rig.lab.pods.crash(pod)
+
+    def call(_: int) -> None:
+        with contextlib.suppress(ConnectionError):
+            web.request(rig.ingress.port, "/", headers={"Host": app.host}, seconds=_CALL_SECONDS)
+
+    def call_at_once(_: int) -> None:
+        with ThreadPoolExecutor(_CALLERS) as callers:
+            list(callers.map(call, range(_CALLERS)))
+
     for side in ("stock", "released", "endpointsync"):
         progress(f"  {side}")
         rig.become(side)
-        with (
-            background(lambda _: rig.ingress.poke(app.host), 0.2),
-            traffic(rig, [rig.apps[0].host], 0.02) as samples,
-        ):
+        with background(call_at_once, 0.2), traffic(rig, [rig.apps[0].host], 0.02) as samples:
             time.sleep(rig.scaled(_REFUSING_SECONDS))
         figures[side] = spread([each.ended - each.began for each in samples])
     rig.lab.pods.reset()
