@@ -1,0 +1,1 @@
+"""Past faults, each as a patch to today's code that a test must catch."""

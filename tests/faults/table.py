@@ -1,0 +1,66 @@
+"""Each fault replaces one piece of text in one file. `test` has the arguments for pytest."""
+
+from typing import NamedTuple
+
+_BACKEND = "endpointsync/compute/backend.py"
+_CHOOSE = "lua/endpointsync/pick/choose.lua"
+_SIMULATION = "tests/commands/test_simulation.py::test_no_seed_breaks_a_promise"
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    test: str
+
+
+FAULTS = {
+    "never-early": Fault(
+        _BACKEND,
+        "self.waiting = self.awaits_service or around.rule_is_awaited",
+        "self.waiting = True",
+        _SIMULATION,
+    ),
+    "pods-before-rules": Fault(
+        _BACKEND,
+        "self.waiting = self.awaits_service or around.rule_is_awaited",
+        "self.waiting = self.awaits_service",
+        "tests/system/test_leaks.py::test_new_pods_are_not_reached_before_their_rules",
+    ),
+    "old-worker-gains-a-pod": Fault(
+        _BACKEND,
+        'self._gained(found.peers) if self.waiting else ""',
+        '""',
+        _SIMULATION,
+    ),
+    "claim-before-the-post-is-read": Fault(
+        "endpointsync/dataplane/plane.py",
+        "Stance.KEEP if unread or ",
+        "Stance.KEEP if ",
+        _SIMULATION,
+    ),
+    "expired-watch-is-never-replaced": Fault(
+        "endpointsync/cluster/feed.py",
+        " and error.status not in POSITION_REFUSED",
+        "",
+        _SIMULATION,
+    ),
+    "crash-moves-to-the-next-pod": Fault(
+        _CHOOSE,
+        "  return failure.reached\n",
+        "  return false\n",
+        "tests/system/test_retries.py::test_a_request_that_crashes_its_hashed_pod_reaches_no_other",
+    ),
+    "no-trial": Fault(
+        _CHOOSE,
+        "not backend.unproven[peer] or request.ask.admit(request, backend, peer, key)",
+        "true",
+        "tests/system/test_trial.py::test_a_cold_pod_costs_one_request_and_then_gets_its_share",
+    ),
+    "no-last-resort": Fault(
+        _CHOOSE,
+        "local OWN_PODS = { READY, LAST_RESORT }",
+        "local OWN_PODS = { READY }",
+        "tests/system/test_order.py::test_unready_pods_serve_as_in_stock_when_nothing_else_is_left",
+    ),
+}
