@@ -78,11 +78,6 @@ def sticky_tenant(rig: Rig) -> Figures:
     """A bystander's requests, while ten sticky Services of 1,000 pods roll under traffic."""
     tenant, figures = _Tenant(rig, "sticky", 10, 1000, {"affinity": "cookie"}), {}
     rig.ingress.sync()
-
-    def call_at_once(_: int) -> None:
-        with ThreadPoolExecutor(_CALLERS) as callers:
-            list(callers.map(call, range(_CALLERS)))
-
     for side in ("stock", "released", "endpointsync"):
         progress(f"  {side}")
         rig.become(side)
