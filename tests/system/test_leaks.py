@@ -226,3 +226,21 @@ def test_a_retry_never_uses_an_entry_of_an_earlier_lease(lab, ingress, sidecar):
     assert writer.claim().push(writer.draft()) == 200
     lab.pods.crash(C)
     assert {pod for each in ingress.responses(app.host, 20) for pod in each.tried} == {C, D}
+
+
+def test_a_hashed_retry_is_not_bound_by_the_view_of_an_earlier_lease(lab, ingress, sidecar):
+    app = lab.app("web", [A], {"upstream-hash-by": "$host"})
+    ingress.sync()
+    writer = Writer(sidecar, app)
+
+    def hold_only(pod):
+        writer.claim()
+        entries = {app.backend: Writer.entry_for(app, f"{pod}:8080")}
+        assert writer.push(writer.draft() | {"entries": entries}) == 200
+
+    hold_only(B)
+    drop = lab.pods.hold(lambda path: ingress.get(app.host, path))
+    assert sidecar.control("release", {}).status == 200
+    ingress.await_poll()  # by then, the workers have freed their views
+    hold_only(C)
+    assert drop().tried == [B, C]
