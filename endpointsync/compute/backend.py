@@ -209,6 +209,9 @@ class Backend:
             entry = self.result.entry._replace(ejected=" ".join(ejected))
             self.result = dataclasses.replace(self.result, entry=entry)
 
+    def start_over(self) -> None:
+        self._had = None
+
     def forget(self, store: Store) -> None:
         """Drops all that was remembered of the Service's pods."""
         self._set_dropped({}, store)

@@ -211,6 +211,12 @@ class Snapshot:
             if backend.entry:
                 self._changed(name)
 
+    def start_over(self, name: str, now: float) -> None:
+        """nginx has been on the controller's list, so a wait has no pod of ours to keep."""
+        if name in self._waiting:
+            self.backends[name].start_over()
+            self.refresh(name, now, rebind=False)
+
     def inherit(self, name: str, entry: Entry, now: float) -> None:
         """Takes an entry that an earlier writer has left in nginx."""
         _, stem = split_name(name, self.stream)

@@ -176,6 +176,8 @@ class Pusher:
         except NginxError:
             await self._call("state")  # the lease may have ended meanwhile
             raise
+        async for name in paced(self._snapshot.contested.keys() - {n for n in found if found[n]}):
+            self._snapshot.start_over(name, time.monotonic())
         async for name, entry in paced(found.items()):
             if entry and entry != self._snapshot.entry(name):
                 self._snapshot.inherit(name, entry, time.monotonic())

@@ -91,7 +91,10 @@ def test_no_claim_is_made_halfway_through_a_backlog(lab, ingress, sidecar, start
             app.set([address(number)])
         app.set([B])
     until(lambda: nginx_state(sidecar)["lease_ms"], 60, 0.005)
-    assert sidecar.explain(app.backend)["our_list"] == [f"{B}:8080"]
+    shown = sidecar.explain(app.backend)
+    assert [each["used"] for each in shown["slices"]] == [[B]]
+    assert ingress.served(app.host) <= {A, B}  # it waits until its Ingresses are proven too
+    sidecar.acknowledged(app.backend, B)
 
 
 def test_changes_go_on_while_a_wanted_listing_is_refused(lab, ingress, sidecar, start, tamper):

@@ -312,6 +312,15 @@ def test_an_address_that_has_changed_hands_unseen_stays_only_while_it_is_listed(
     assert in_use(later) == ({A, B} if is_reused else {A, B, C})
 
 
+def test_a_wait_keeps_no_early_pod_that_nginx_does_not_have():
+    world = serving(A)
+    world.pods("a/web", [B])
+    world.edit(WEB)
+    assert in_use(world) == {B}
+    world.snapshot.start_over(WEB, 0)
+    assert (in_use(world), last_resort(world)) == (set(), {A})
+
+
 def test_every_backend_waits_while_rules_may_change_unseen():
     world = serving(A)
     revision = world.snapshot.revision
