@@ -92,7 +92,7 @@ def test_no_claim_is_made_halfway_through_a_backlog(lab, ingress, sidecar, start
         app.set([B])
     until(lambda: nginx_state(sidecar)["lease_ms"], 60, 0.005)
     shown = sidecar.explain(app.backend)
-    assert [each["used"] for each in shown["slices"]] == [[B]]
+    assert [[*each["used"], *each["left_out"]] for each in shown["slices"]] == [[B]]
     assert ingress.served(app.host) <= {A, B}  # it waits until its Ingresses are proven too
     sidecar.acknowledged(app.backend, B)
 
