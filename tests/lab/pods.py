@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.lab import firewall, nginx, web
 from tests.lab.process import until
+from tests.lab.tamper import make_certificate
 
 CONTROL = 7999
-UDP_PORT = 5353
+UDP_PORT, TLS_PORT = 5353, 9443
 _CONF = """
 error_log stderr;
 http {
@@ -21,12 +22,24 @@ http {
     lua_shared_dict pods 16m;
     server {
         %(listen)s
+        ssl_certificate %(certificate)s;
+        ssl_certificate_key %(certificate)s;
         add_header X-Pod $server_addr;
         add_header X-Port $server_port;
         location / { content_by_lua_block {
             local pods, hold, pod = ngx.shared.pods, ngx.var.arg_hold, ngx.var.server_addr
             if pods:get("counted " .. pod) then pods:incr("count " .. pod, 1, 0) end
             if ngx.var.arg_crash then pods:set("dead " .. pod, true) end
+            -- To the requests with one Side header, a pod is another pod than to the rest.
+            local twin = ngx.var.http_side and pod .. " " .. ngx.var.http_side
+            if twin then
+                local down_for, capacity = ngx.var.arg_down_for, pods:get("capacity " .. pod)
+                if down_for then pods:add("down " .. twin, true, tonumber(down_for)) end
+                if pods:get("down " .. twin) then return ngx.exit(444) end
+                if capacity and pods:incr(twin .. " " .. ngx.time(), 1, 0, 2) > capacity then
+                    return ngx.exit(503)
+                end
+            end
             local function await(name)
                 for _ = 1, 12000 do
                     if pods:get("drop " .. name) then break end
@@ -59,7 +72,7 @@ http {
         location / { content_by_lua_block {
             ngx.req.read_body()
             local pods, key = ngx.shared.pods, ngx.req.get_body_data()
-            if ngx.var.uri == "/set" then pods:set(key, true) end
+            if ngx.var.uri == "/set" then pods:set(key, tonumber(ngx.var.args) or true) end
             if ngx.var.uri == "/delete" then pods:delete(key) end
             if ngx.var.uri == "/clear" then pods:flush_all() end
             ngx.print(tostring(key and pods:get(key) or ""))
@@ -101,7 +114,9 @@ class Pods:
     def __enter__(self):
         hosts = ["0.0.0.0", *(["[::]"] if has_ipv6() else [])]
         listen = "".join(f"listen {h}:{p} backlog=4096;" for h in hosts for p in (80, 8080, 9090))
+        listen += f"listen {TLS_PORT} ssl;"
         values = {"temp": nginx.temp_paths(), "listen": listen, "control": CONTROL}
+        values["certificate"] = make_certificate(self.directory, "pods")[1]
         nginx.write_conf(self.directory, _CONF % values)
         self._process = nginx.start(self.directory)
         self._process.wait_until(lambda: web.request(CONTROL, "/"))
@@ -146,6 +161,10 @@ class Pods:
         """From now on these pods answer 503, as when they are cold or their database is down."""
         for address in addresses:
             web.request(CONTROL, "/set" if failing else "/delete", f"failing {address}")
+
+    def limit(self, address, per_second):
+        """From now on this pod answers 503 to any further request in a second, for each Side."""
+        web.request(CONTROL, f"/set?{per_second}", f"capacity {address}")
 
     def close_idle(self, address):
         """From now on this pod closes each connection just as it is used again."""

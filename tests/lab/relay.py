@@ -1,10 +1,12 @@
-"""A TCP relay in front of the real API server, or of etcd, which can go silent or refuse."""
+"""A TCP relay in front of the real API server or of etcd. It can lag, go silent or refuse."""
 
+import collections
 import contextlib
 import select
 import socket
 import socketserver
 import threading
+import time
 
 from tests.lab.cluster import PORT
 from tests.lab.process import until
@@ -28,13 +30,19 @@ class _Handler(socketserver.BaseRequestHandler):
             if relay.as_proxy:
                 relay.proxied.append(client.recv(4096).split(b" HTTP/")[0].decode())
                 client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            other = {client: server, server: client}
+            other, answers = {client: server, server: client}, collections.deque()
             while not relay.refusing:
                 for source in select.select(list(other), [], [], 0.05)[0]:
                     if not (data := source.recv(65536)):
                         return
-                    if era == relay.era and not relay.silent:
-                        other[source].sendall(data)
+                    if era != relay.era or relay.silent:
+                        continue
+                    if source is client:
+                        server.sendall(data)
+                    else:
+                        answers.append((time.monotonic(), data))
+                while answers and answers[0][0] + relay.lag <= time.monotonic():
+                    client.sendall(answers.popleft()[1])
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -45,6 +53,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.port, self.as_proxy, self.proxied = self.server_address[1], as_proxy, []
         self.url = f"https://127.0.0.1:{self.port}"
         self.era, self.silent, self.refusing = 0, False, False
+        self.lag = 0  # of all that the server sends, in seconds
         self.connections, self.target = set(), target  # a new target gets the new connections
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 

@@ -62,6 +62,7 @@ http {
             if ($route ~ !401) { return 401; }
             if ($route ~ !403) { return 403; }
             if ($route ~ !grpc) { rewrite ^ /grpc last; }
+            if ($route ~ !tls) { rewrite ^ /tls last; }
             header_filter_by_lua_block { require("lua_ingress").header() }
             rewrite_by_lua_block { require("balancer").rewrite() }
             log_by_lua_block { require("balancer").log() }
@@ -72,6 +73,13 @@ http {
             internal;
             rewrite_by_lua_block { require("balancer").rewrite() }
             grpc_pass grpc://pods;
+        }
+        location = /tls {
+            internal;
+            header_filter_by_lua_block { require("lua_ingress").header() }
+            rewrite_by_lua_block { require("balancer").rewrite() }
+            log_by_lua_block { require("balancer").log() }
+            proxy_pass https://pods;
         }
         location @error {
             set $proxy_upstream_name $error_backend;
@@ -191,7 +199,7 @@ class View:
     def http(self, config):
         """The backends, the route of each host and path, and each host's backend for errors.
 
-        A route is a backend's name, then "!grpc", or "!" and the status that keeps our client out.
+        A route is a backend's name, then "!" and a protocol or a status that keeps our client out.
         """
         backends, routes, error_routes = {}, {}, {}
         for each in self.ingresses:
@@ -206,7 +214,7 @@ class View:
             backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"][host] = ["/"]
             refusal = "!401" * ("auth-url" in notes or "global-auth-url" in config)
             refusal += "!403" * ("127." not in notes.get("whitelist-source-range", "127."))
-            refusal += "!grpc" * (notes.get("backend-protocol") == "GRPC")
+            refusal += {"GRPC": "!grpc", "HTTPS": "!tls"}.get(notes.get("backend-protocol"), "")
             if not backend["noServer"]:
                 routes[where] = name + refusal
             if fallback := notes.get("default-backend"):

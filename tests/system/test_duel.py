@@ -1,20 +1,21 @@
-"""A short duel. `python -m tests.lab.duel` plays a long one."""
-
-import collections
+"""A short duel. `python -m tests.lab.duel` plays a long one, and compares each kind of play."""
 
 import pytest
 
+from tests.lab.duel import totals
 from tests.lab.duel.arena import Arena
-from tests.lab.duel.judge import account
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("first", "fault", "eject"), [(0, None, True), (12, "refused", False)])
-def test_no_scenario_is_lost_to_stock(lab, first, fault, eject):
-    with Arena(lab) as arena:
-        results = arena.round(range(first, first + 12), "late", fault, eject)
-        assert not arena.ours.complaints()
-    if lost := [account(each.stage, verdict) for each, verdict in results if verdict.lost]:
-        pytest.fail("\n\n".join(lost))
-    tally = sum((verdict.tally for _, verdict in results), collections.Counter())
-    assert tally["stock failed"] > 0 and tally["requests"] > 2 * tally["stock failed"]
+@pytest.mark.parametrize(("first", "fault", "eject"), [(0, "", "true"), (12, "refused", "false")])
+def test_no_scenario_is_lost(lab, first, fault, eject):
+    with Arena(lab, [eject]) as arena:
+        results = arena.round(range(first, first + 12), "late", fault)
+        assert not arena.errors()
+    if losses := [account for each in results for account in each.losses.values()]:
+        pytest.fail("\n\n".join(losses))
+    assert any(each.judge.is_owed(request) for each in results for request in each.judge.requests)
+    if not fault:
+        compared = totals.compare([s for each in results for s in each.samples], arena.sides)
+        (failed,) = [each for each in compared if each[:2] == (totals.ALL_PLAYS, totals.FAILED)]
+        assert failed.sums["stock"] > 0 and not failed.losers, failed

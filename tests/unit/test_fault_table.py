@@ -9,4 +9,4 @@ def test_a_past_fault_fits_todays_code_and_names_a_test(name):
     fault = FAULTS[name]
     file, _, test = fault.test.partition("::")
     assert (ROOT / fault.file).read_text().count(fault.right) == 1
-    assert f"def {test}(" in (ROOT / file).read_text()
+    assert f"def {test.partition('[')[0]}(" in (ROOT / file).read_text()

@@ -1,111 +1,116 @@
-"""The duel's judge, on made-up responses: it must convict, and excuse only what it names."""
+"""The duel's judge, on made-up responses."""
 
-from types import SimpleNamespace
+import collections
+import math
 
 import pytest
 
-from tests.lab.apps import A, B, C, D
-from tests.lab.duel.judge import Judge
-from tests.lab.duel.stage import Death, Pod
-from tests.lab.duel.traffic import Answer, Pair, Posts
+from tests.lab.apps import A, B
+from tests.lab.duel import totals
+from tests.lab.duel.judge import LEAKED, OVER_BUDGET, UNSERVED, Conditions, Judge
+from tests.lab.duel.traffic import PAUSE_SECONDS, Answer, Posts, Request
+from tests.lab.duel.truth import Pod, Spans, Truth
 
-ALWAYS = [(0, 99)]
-LOST_NODE = {"deaths": [Death(9, 99, silent=True, alone=False)]}
+SIDES = ("stock", "control", "ours")
+START = 100
 
 
-def is_lost(
-    stock,
-    ours,
-    seconds=2,
-    withdrawn=None,
-    our_post=(A,),
-    stock_fails_too=False,
-    deaths=(),
-    weights=(0, 0),
-    early_until=0,
-    posted_at=0,
-    tried=(),
-    exited=(),
-    exited_at=0,
-    cluster_ip="198.19.0.1",
-    deleted_at=99,
-    **conditions,
-):
-    """From second 10 on, each side gives this outcome for a while."""
-    pods = {address: Pod("pod", address, "app") for address in (A, B, C, D)}
-    for pod, listens_at in zip(pods.values(), (0, early_until, early_until, 0), strict=True):
-        pod.born_at, pod.listens_at = 0, listens_at
-    for address in exited:
-        pods[address].exited_at = exited_at
-    if withdrawn:
-        pods[withdrawn].withdrawals.append([0, 99, ""])
-    posts = Posts(), Posts()
-    for each, listed, weight in zip(posts, ((A,), our_post), weights, strict=True):
-        web = {"name": "web", "endpoints": [{"address": a} for a in listed]}
-        web["service"] = {"spec": {"clusterIP": cluster_ip}}
-        canary = {"name": "canary", "endpoints": [{"address": B}]}
-        canary["trafficShapingPolicy"] = {"weight": weight}
-        each.add([web | {"alternativeBackends": ["canary"]}, canary], posted_at)
-    times = [10 + tenth / 10 for tenth in range(round(seconds * 10))]
-    pairs = [Pair(at, at, Answer(stock, "web"), Answer(ours, "web", tried)) for at in times]
-    if stock_fails_too:
-        pairs[::10] = [each._replace(stock=each.ours) for each in pairs[::10]]
-    stage = SimpleNamespace(pod_at=lambda address, _: pods.get(address), deaths=deaths)
-    stage.pods, stage.deleted_at = list(pods.values()), {"198.19.0.1": deleted_at}
-    return Judge(stage, pairs, posts, **conditions).verdict().lost
+def since(at):
+    return Spans((at, math.inf))
+
+
+def answer(outcome):
+    is_pod = isinstance(outcome, str)
+    return Answer(200 if is_pod else outcome, 0, (outcome, 8080) if is_pod else None, "web")
+
+
+def judge_of(stock, ours, seconds=2, rule_at=0, a=None, b=None, session=None, **spans):
+    """A and B are sound from the start, but for these fields. Then each side gives its outcome."""
+    truth = Truth()
+    truth.plays, truth.rule_changes, truth.public = [(0, "play")], [rule_at], since(0)
+    truth.selected = truth.routed = {"app": since(0)}
+    for address, fields in ((A, a), (B, b)):
+        pod = Pod("pod", address, "app", 0)
+        vars(pod).update({"ready": since(0), "working": since(0)} | (fields or {}))
+        truth.pods.append(pod)
+    answers = dict(zip(SIDES, map(answer, (stock, stock, ours)), strict=True))
+    times = [START + n * PAUSE_SECONDS for n in range(round(seconds / PAUSE_SECONDS))]
+    conditions = Conditions(*(spans.get(name, Spans()) for name in Conditions._fields))
+    return Judge(truth, [Request(at, at, session, answers) for at in times], conditions)
+
+
+NEW, UNREADY = {"ready": since(START - 0.5)}, {"ready": Spans()}
+PRIVATE = {"private": since(0)}
 
 
 @pytest.mark.parametrize(
-    ("stock", "ours", "more", "lost"),
+    ("stock", "ours", "more", "offence"),
     [
-        (A, B, {}, False),
-        (502, 503, {}, False),
-        (A, 503, {}, True),
-        (A, 502, {}, True),
-        (A, 502, {"stock_fails_too": True, "seconds": 1}, False),
-        (A, 502, {"stock_fails_too": True, "seconds": 3}, True),
-        (A, 502, {"stock_fails_too": True, "seconds": 3, "blind": ALWAYS}, False),
-        (A, 502, {"stock_fails_too": True, "seconds": 6, "blind": ALWAYS}, True),
-        (A, 503, {"withdrawn": A}, False),
-        (A, 503, {"our_post": ()}, False),
-        (A, 503, {"our_post": (), "stock_fails_too": True, "seconds": 3}, False),
-        (A, 503, {"posted_at": 11, "seconds": 1}, False),
-        (A, 503, {"posted_at": 99}, True),
-        (A, 503, {"posted_at": 99, "held": ALWAYS, "stock_fails_too": True, "seconds": 6}, False),
-        (A, 502, {"posted_at": 99, "held": ALWAYS}, True),
-        (A, 503, {"held": ALWAYS}, True),
-        (A, B, {"withdrawn": B}, True),
-        (B, B, {"withdrawn": B}, True),
-        (A, A, {"withdrawn": A, "deleted_at": 0}, False),
-        (A, A, {"withdrawn": A, "deleted_at": 2}, True),
-        (A, A, {"withdrawn": A, "cluster_ip": None}, False),
-        (A, B, {"withdrawn": B, "deleted_at": 0}, True),
-        (A, 502, {"tried": (A,), "exited": [A], "exited_at": 10, "seconds": 0.2}, False),
-        (A, 502, {"tried": (A,), "exited": [A], "exited_at": 10}, True),
-        (A, 502, {"tried": (B,), "exited": [A], "exited_at": 10, "seconds": 0.2}, True),
-        (A, B, {"withdrawn": B, "weights": (30, 30)}, False),
-        (A, B, {"withdrawn": B, "weights": (0, 30)}, False),
-        (A, B, {"withdrawn": B, "weights": (30, 0)}, True),
-        (A, 502, {"weights": (30, 30), "early_until": 12}, False),
-        (A, 502, {"weights": (30, 30), "early_until": 11}, True),
-        (A, 503, {"weights": (30, 30), "early_until": 12}, True),
-        (A, 502, {"early_until": 12}, True),
-        (A, 502, {"tried": (B, C, D), "early_until": 12, "exited": [D]}, False),
-        (A, 502, {"tried": (B, C, D), "early_until": 12}, True),
-        (A, 502, {"tried": (B, B, D), "early_until": 12, "exited": [D]}, True),
-        (A, 502, {"tried": (B, C, D), "exited": [B, C, D]}, True),
-        (A, "198.18.9.9", {}, True),
-        (A, 0, {}, True),
-        (A, 0, LOST_NODE | {"seconds": 6}, False),
-        (A, 503, LOST_NODE, True),
-        (A, 502, {"deaths": [Death(9, 99, silent=False, alone=False)]}, True),
-        (A, 0, LOST_NODE | {"eject": True}, False),
-        (0, 0, LOST_NODE | {"eject": True, "seconds": 6}, True),
-        (A, 503, {"blind": ALWAYS}, False),
-        (A, 503, {"blind": ALWAYS, "seconds": 6}, True),
-        (A, 503, {"blind": ALWAYS, "held": ALWAYS, "seconds": 6}, True),
-        (A, B, {"blind": ALWAYS, "withdrawn": B, "seconds": 6}, True),
+        (A, B, {}, None),
+        (A, 503, {}, UNSERVED),
+        (A, 404, {}, UNSERVED),
+        (500, 500, {"seconds": 80}, UNSERVED),
+        (A, 503, {"a": {"label": "no longer selected"}}, UNSERVED),
+        (503, 503, {"a": UNREADY, "b": NEW}, None),
+        (503, 503, {"a": UNREADY, "b": NEW, "seconds": 3}, UNSERVED),
+        (A, 502, {"b": {"working": Spans()}}, None),
+        (A, 502, {"b": {"working": Spans()} | UNREADY}, UNSERVED),
+        (503, 503, {"rule_at": 90}, None),
+        (503, 503, {"rule_at": 85}, UNSERVED),
+        (503, 503, {"rule_at": 85, "held": since(95)}, None),
+        (503, 503, {"held": since(95)}, UNSERVED),
+        (503, 503, {"stock_only": since(95)}, None),
+        (A, B, {"b": PRIVATE}, LEAKED),
+        (B, B, {"b": PRIVATE, "blind": since(0)}, LEAKED),
+        (A, A, {"a": PRIVATE}, None),
+        (A, "198.18.9.9", {}, LEAKED),
+        (A, 503, {"blind": since(0), "seconds": 4}, None),
+        (A, 503, {"blind": since(0), "seconds": 6}, OVER_BUDGET),
+        (503, 503, {"blind": since(0), "seconds": 6}, None),
+        (
+            A,
+            503,
+            {"blind": Spans((100, 103), (106, 109)), "seconds": 9, "rule_at": 99},
+            OVER_BUDGET,
+        ),
     ],
 )
-def test_the_verdict(stock, ours, more, lost):
-    assert is_lost(stock, ours, **more) == lost
+def test_the_verdict(stock, ours, more, offence):
+    posts = Posts()
+    posts.add([{"name": "web", "endpoints": [{"address": A}]}], 0)
+    found = {kind for _, kind in judge_of(stock, ours, **more).offences("ours", posts)}
+    assert found == ({offence} if offence else set())
+
+
+@pytest.mark.parametrize(("weight", "listed"), [(0, {A}), (10, {A, B})])
+def test_a_canarys_pods_are_listed_only_with_a_weight(weight, listed):
+    posts, policy = Posts(), {"trafficShapingPolicy": {"weight": weight}}
+    web = {"name": "web", "endpoints": [{"address": A}], "alternativeBackends": ["canary"]}
+    posts.add([web, {"name": "canary", "endpoints": [{"address": B}], **policy}], 0)
+    assert posts.listed("web", 1, 2) == listed
+
+
+@pytest.mark.parametrize(
+    ("plays", "too_soon", "losers"),
+    [
+        ([(5, 5, 5)] * 9, 0, []),
+        ([(5, 5, 6)] * 9, 0, ["ours"]),
+        ([(5, 5, 6)] * 9, 1, []),
+        ([(4, 6, 6), (6, 4, 6)] * 5, 0, []),
+        ([(4, 6, 6), (6, 4, 6)] * 50, 0, ["ours"]),
+    ],
+)
+def test_ours_may_exceed_stock_only_as_the_control_does(plays, too_soon, losers):
+    keys = [(side, totals.FAILED) for side in SIDES]
+    counts = [collections.Counter(dict(zip(keys, each, strict=True))) for each in plays]
+    found = totals.compare([totals.Sample(0, "play", each, too_soon) for each in counts], SIDES)
+    assert [side for each in found if each.play == "play" for side in each.losers] == losers
+
+
+@pytest.mark.parametrize(("a", "moves"), [({}, 1), ({"terminating_at": 0}, 0)])
+def test_a_session_has_moved_if_its_pod_could_have_kept_it(a, moves):
+    judge = judge_of(A, A, a=a, session=1)
+    last = judge.requests[-1]
+    judge.requests.append(last._replace(answers=last.answers | {"ours": answer(B)}))
+    (sample,) = totals.samples(0, judge, has_sessions=True)
+    assert (sample.counts["ours", totals.MOVED], sample.counts["stock", totals.MOVED]) == (moves, 0)

@@ -1,7 +1,8 @@
-"""The duel: a stock pod and ours serve the same hosts, from one cluster, under the same load.
+"""The duel: two stock pods and ours serve the same hosts, from one cluster, under the same load.
 
     python -m tests.lab.duel --scenarios 500
 
-plays.py has what operators do, stage.py carries it out and keeps the truth, arena.py supplies the
-controllers and the faults, and judge.py compares the responses.
+plays.py has what operators do, stage.py carries it out, and truth.py is what that leaves on record.
+arena.py supplies the controllers, and faults.py what goes wrong with ours. judge.py judges each
+scenario by its truth, and totals.py each kind of play by the two stock pods.
 """

@@ -1,4 +1,4 @@
-"""Plays seeded scenarios against a stock pod and ours. Exits 1 if ours loses any."""
+"""Plays seeded scenarios against two stock pods and ours. Exits 1 if ours loses any."""
 
 import argparse
 import collections
@@ -7,59 +7,86 @@ import sys
 from pathlib import Path
 
 from tests import lab as lab_package
-from tests.lab.duel.arena import CONTROLLERS, FAULTS, Arena
-from tests.lab.duel.judge import account
+from tests.lab.duel import totals
+from tests.lab.duel.arena import CONTROLLERS, OURS, Arena
+from tests.lab.duel.faults import BLINDING, OPERATIONS
+from tests.lab.duel.judge import STOCK, has_failed
 from tests.lab.session import Lab
 
 _SIDE_BY_SIDE = 32
-# Half of the rounds of each controller, and of each fault.
-_EJECT = ("true", "false", "true", "false", "false", "true", "false", "true")
+# One for each round. Their number is odd, so the next pass gives each the other controller.
+_FAULTS = (
+    *("none", "none", "refused", "pause", "silent", "none", "shadow", "throttled", "deny list"),
+    *("silent watches", "none", "slow", "restart", "allow list", "lapse"),
+)
+_WORST_SHOWN = 5
 
 
 def _options():
     parser = argparse.ArgumentParser(prog="python -m tests.lab.duel", description=__doc__)
     parser.add_argument("--scenarios", type=int, choices=range(1, 5001), default=512, metavar="N")
     parser.add_argument("--seed", type=int, default=0, help="that of the first scenario")
-    parser.add_argument("--controller", choices=CONTROLLERS, help="by default, each in turn")
-    parser.add_argument("--fault", choices=["none", *filter(None, FAULTS)], help="likewise")
-    parser.add_argument("--eject", choices=("true", "false"), help="likewise")
+    parser.add_argument("--controller", choices=CONTROLLERS, help="by default, the seed decides")
+    parser.add_argument("--fault", choices=["none", *BLINDING, *OPERATIONS], help="likewise")
+    parser.add_argument("--eject", choices=OURS, help="by default, two pods of ours play both")
     parser.add_argument("--checkout", type=Path, help="another version to put on our side")
     return parser.parse_args()
+
+
+def _play(arena, options):
+    seeds = range(options.seed, options.seed + options.scenarios)
+    for number, batch in itertools.groupby(seeds, lambda seed: seed // _SIDE_BY_SIDE):
+        controller = options.controller or CONTROLLERS[number % 2]
+        fault, chosen = options.fault or _FAULTS[number % len(_FAULTS)], list(batch)
+        print(f"seeds {chosen[0]} to {chosen[-1]}: {controller}, {fault}", flush=True)
+        for result in arena.round(chosen, controller, fault.replace("none", "")):
+            if result.losses:
+                print(f"LOST {result.scenario.seed} {result.scenario.annotations}")
+                print(next(iter(result.losses.values())), flush=True)
+            yield result
+
+
+def _print_comparisons(samples, sides):
+    """Returns whether ours has lost any."""
+    comparisons = totals.compare(samples, sides)
+    print(f"{'':<34}", *(f"{heading:>9}" for heading in (*sides, "allowed")))
+    for each in comparisons:
+        if any(each.sums.values()):
+            figures = (f"{figure:>9,.0f}" for figure in (*each.sums.values(), each.allowed))
+            print(f"{each.play:<26}{each.measure:<8}", *figures, "LOST" * bool(each.losers))
+        for side in each.losers:
+            excess = collections.Counter(
+                {
+                    s.seed: s.counts[side, each.measure] - s.counts[STOCK, each.measure]
+                    for s in samples
+                    if s.play == each.play
+                }
+            )
+            print(f"    {side} over stock, by seed:", dict((+excess).most_common(_WORST_SHOWN)))
+    return any(each.losers for each in comparisons)
 
 
 def main():
     options = _options()
     lab_package.enter()
-    faults = [options.fault.replace("none", "")] if options.fault else FAULTS
-    conditions = itertools.product(
-        faults, [options.controller] if options.controller else CONTROLLERS
-    )
-    seeds = range(options.seed, options.seed + options.scenarios)
-    batches = [seeds[at : at + _SIDE_BY_SIDE] for at in range(0, len(seeds), _SIDE_BY_SIDE)]
-    tally, lost, longest = collections.Counter(), 0, 0
-    with Lab() as lab, Arena(lab, options.checkout and options.checkout.absolute()) as arena:
-        ejecting = itertools.cycle([options.eject] if options.eject else _EJECT)
-        rounds = zip(batches, itertools.cycle(conditions), ejecting, strict=False)
-        for batch, (fault, controller), eject in rounds:
-            print(
-                f"seeds {batch[0]} to {batch[-1]}: {controller}, {fault or 'no fault'}, {eject=!s}"
-            )
-            for scenario, verdict in arena.round(batch, controller, fault, eject == "true"):
-                tally += verdict.tally
-                longest = max(longest, verdict.longest_blind)
-                if verdict.lost:
-                    lost += 1
-                    print(f"LOST {scenario.seed} {scenario.annotations}")
-                    print(account(scenario.stage, verdict), flush=True)
-        errors = [line for line in arena.sidecar.logs() if line["level"] == "error"]
-        errors += arena.ours.complaints()
-    print(f"\n{lab_package.describe()}\n{lost} of {len(seeds)} scenarios lost")
-    for what, count in sorted(tally.items()):
-        print(f"{count:>9,}  {what}")
-    print(
-        f"While blind, we were worse than stock for {longest:.1f} s at the most", *errors, sep="\n"
-    )
-    return 1 if lost or errors else 0
+    ejections = [options.eject] if options.eject else list(OURS)
+    checkout = options.checkout and options.checkout.absolute()
+    with Lab() as lab, Arena(lab, ejections, checkout) as arena:
+        results, errors = list(_play(arena, options)), arena.errors()
+    print(f"\n{lab_package.describe()}\n", *errors, sep="\n")
+    has_lost = _print_comparisons([s for each in results for s in each.samples], arena.sides)
+    requests = [request for each in results for request in each.judge.requests]
+    owed = sum(each.judge.is_owed(request) for each in results for request in each.judge.requests)
+    print(f"\nOf {len(requests):,} requests to each pod, we owed an answer to {owed:,}.")
+    for side in arena.sides:
+        print(f"{side} failed {sum(has_failed(each.answers[side]) for each in requests):,}", end="")
+        if side in arena.sidecars:
+            lost = sum(side in each.losses for each in results)
+            spent = max(0, *(each.judge.blind_seconds(side) for each in results))
+            print(f", lost {lost} of {len(results)} scenarios", end="")
+            print(f", and spent at most {spent:.1f} s of a budget", end="")
+        print()
+    return 1 if has_lost or errors or any(each.losses for each in results) else 0
 
 
 sys.exit(main())

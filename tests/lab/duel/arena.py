@@ -1,142 +1,176 @@
-"""The two pods, their controllers, and the faults on our path to the API server."""
+"""The pods and their controllers, and one round of scenarios side by side."""
 
 import contextlib
 import itertools
 import random
 import threading
 import time
+from typing import NamedTuple
 
 from tests.lab import REAL_CONTROLLER, kubelet
 from tests.lab.apps import address
 from tests.lab.assembly import Assembly
-from tests.lab.duel.judge import Judge
+from tests.lab.duel import totals
+from tests.lab.duel.faults import BLINDING, OPERATIONS
+from tests.lab.duel.judge import CONTROL, RULE_SECONDS, STOCK, Conditions, Judge, account
 from tests.lab.duel.plays import Scenario
 from tests.lab.duel.traffic import Traffic
+from tests.lab.duel.truth import Spans
 from tests.lab.process import until
 from tests.lab.relay import Relay
 from tests.lab.scripted import View
-from tests.lab.sidecar import USER
 
 CONTROLLERS = ("free", "late")
-FAULTS = (None, "refused", None, "silent", None, "throttled", None, "silent watches")
-_SCRIPTED_SYNC_SECONDS = 2
-_FAULT_SECONDS = 18
+OURS = {"false": "ours", "true": "ejecting"}  # by the value of ENDPOINTSYNC_EJECT
+_SYNC_SECONDS = 3.4  # the real controller's rate limit
+_SCRIPTED_SYNC_SECONDS = 1
+_RECOVERY_SECONDS = 15  # after a fault: a request's time-out, and the longest back-off
+_RESUME_SECONDS = 2
+
+
+class Result(NamedTuple):
+    scenario: Scenario
+    judge: Judge
+    losses: dict  # an account, for each side that has lost
+    samples: list
 
 
 class Arena(Assembly):
-    def __init__(self, lab, checkout=None):
+    def __init__(self, lab, ejections=tuple(OURS), checkout=None):
         """`checkout` is another version of endpointsync to put on our side."""
         super().__init__()
-        self.lab, self._checkout = lab, checkout
+        self.lab, self._ejections, self._checkout = lab, ejections, checkout
+        self.sides, self.sidecars = {}, {}
+        self._conditions = Conditions(Spans(), Spans(), Spans())
         self._addresses = itertools.cycle([address(n) for n in range(50000)])  # threads share it
         self._running = threading.Lock()  # the scripted controllers stand while it is held
 
     def _start(self):
         self.lab.cluster.start_slice_controller()
-        self.stock, _ = self.enter_context(self.lab.pod(slot=1))
-        self.ours, self.sidecar = self.enter_context(self.lab.pod(slot=0))
         self.relay = self.enter_context(Relay())
-        self.sidecar.use(self.relay.url, self.lab.cluster.ca)
-        if self._checkout:
-            self.sidecar.env["PYTHONPATH"] = str(self._checkout)
         self._live = kubelet.project(self.lab.directory(), {})
-        self.sidecar.set(config_dir=self._live).install()
-        for ingress in (self.stock, self.ours):
+        for slot, side in enumerate((STOCK, CONTROL), 2):
+            self.sides[side], _ = self.enter_context(self.lab.pod(slot))
+        for slot, eject in enumerate(self._ejections):
+            self.sides[OURS[eject]], sidecar = self.enter_context(self.lab.pod(slot))
+            self.sidecars[OURS[eject]] = sidecar
+            sidecar.use(self.relay.url, self.lab.cluster.ca)
+            if self._checkout:
+                sidecar.env["PYTHONPATH"] = str(self._checkout)
+            sidecar.set(config_dir=self._live, eject=eject).install()
+        for ingress in self.sides.values():
             ingress.flags, ingress.free = [], True  # the real controller's defaults
         self._sync()
-        self.sidecar.start()
+        self.lab.cluster.each(lambda sidecar: sidecar.start(), self.sidecars.values())
 
-    def round(self, seeds, controller, fault, eject):
-        """Plays the scenarios side by side. Returns each with its verdict."""
-        cluster, chance = self.lab.cluster, random.Random(seeds[0])
-        kubelet.project(self._live, {"ENDPOINTSYNC_EJECT": str(eject)})
-        scenarios = [Scenario(self.lab, seed, self._addresses) for seed in seeds]
-        cluster.each(Scenario.prepare, scenarios)
-        hosts = [each.stage.host for each in scenarios]
-        self._await_service(hosts)
-        held, blind = [], []
-        jobs = [each.play for each in scenarios]
-        if controller == "late":
-            jobs.append(lambda: self._hold(chance.uniform(0, 4), chance.uniform(8, 14), held))
-        if fault:
-            jobs.append(lambda: self._blind(chance.uniform(1, 6), fault, blind))
-        with Traffic(self.stock, self.ours, hosts) as traffic, self._scripted_controllers():
-            cluster.each(lambda job: job(), jobs, len(jobs))
-            time.sleep(5)  # the controllers catch up
-        cluster.clear()
-        self.lab.pods.reset()
-        conditions = (traffic.posts, blind, held, eject)
+    def set_live(self, settings):
+        files = {f"ENDPOINTSYNC_{name.upper()}": value for name, value in settings.items()}
+        kubelet.project(self._live, files)
+
+    def errors(self):
         return [
-            (each, Judge(each.stage, traffic.pairs[host], *conditions).verdict())
-            for each, host in zip(scenarios, hosts, strict=True)
+            *(
+                line
+                for s in self.sidecars.values()
+                for line in s.logs()
+                if line["level"] == "error"
+            ),
+            *(line for side in self.sidecars for line in self.sides[side].complaints()),
         ]
 
-    def _sync(self):
-        self.lab.cluster.each(lambda ingress: ingress.sync(), (self.stock, self.ours))
+    def round(self, seeds, controller, fault):
+        cluster, chance = self.lab.cluster, random.Random(seeds[0])
+        scenarios = [Scenario(self.lab, seed, self._addresses) for seed in seeds]
+        with (
+            self._controllers_held()
+        ):  # from then on they sync in step, which leaves less to chance
+            began = time.monotonic()
+            cluster.each(Scenario.prepare, scenarios)
+            time.sleep(max(0, began + _SYNC_SECONDS * REAL_CONTROLLER - time.monotonic()))
+        with self._busy_controllers():
+            self._await_service([each.stage.host for each in scenarios])
+            with Traffic(self.sides, scenarios) as traffic:
+                jobs = [each.play for each in scenarios]
+                if controller == "late":
+                    seconds = chance.uniform(0, 3), chance.uniform(8, 14)
+                    jobs.append(lambda: self._hold(*seconds, traffic.posts))
+                if fault:
+                    jobs.append(lambda: self._inject(chance.uniform(1, 6), fault))
+                cluster.each(lambda job: job(), jobs, len(jobs))
+                time.sleep(5)  # the controllers catch up
+        cluster.clear()
+        self.lab.pods.reset()
+        return [self._judge(each, traffic) for each in scenarios]
+
+    def _judge(self, scenario, traffic):
+        stage = scenario.stage
+        judge = Judge(stage.truth, traffic.requests[stage.host], self._conditions)
+        losses = {
+            side: account(stage.story, side, offences)
+            for side in self.sidecars
+            if (offences := judge.offences(side, traffic.posts[side]))
+        }
+        has_sessions = scenario.annotations.get("affinity-mode") == "persistent"
+        return Result(scenario, judge, losses, totals.samples(scenario.seed, judge, has_sessions))
+
+    def _sync(self, *view):
+        self.lab.cluster.each(lambda ingress: ingress.sync(*view), self.sides.values())
 
     def _await_service(self, hosts):
-        def all_are_served():
-            if not REAL_CONTROLLER:
-                self._sync()
-            outcomes = [i.served(host, 1) for i in (self.stock, self.ours) for host in hosts]
-            return all(isinstance(outcome, str) for each in outcomes for outcome in each)
-
-        until(all_are_served, 120, 0.5)
-        time.sleep(4 * REAL_CONTROLLER)  # for a last sync, with the pods that came after the first
-        self.sidecar.caught_up()
+        time.sleep(RULE_SECONDS)
+        pairs = list(itertools.product(self.sides.values(), hosts))
+        until(lambda: all(ingress.get(host).status == 200 for ingress, host in pairs), 120, 0.5)
 
     @contextlib.contextmanager
-    def _scripted_controllers(self):
-        stopped = threading.Event()
+    def _busy_controllers(self):
+        """A pod of another tenant moves all the time, so each sync has something to post."""
+        stopped, tenant = threading.Event(), self.lab.app("busy")
 
         def run():
-            while not REAL_CONTROLLER and not stopped.wait(_SCRIPTED_SYNC_SECONDS):
-                with self._running:
-                    view = View(self.lab.cluster)
-                    self.lab.cluster.each(
-                        lambda i, view=view: i.sync(view), (self.stock, self.ours)
-                    )
+            while not stopped.wait(_SCRIPTED_SYNC_SECONDS):
+                tenant.set([next(self._addresses)])
+                if not REAL_CONTROLLER:
+                    with self._running:
+                        self._sync(View(self.lab.cluster))
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         try:
             yield
-            assert REAL_CONTROLLER or thread.is_alive()
+            assert thread.is_alive()
         finally:
             stopped.set()
             thread.join()
 
-    def _hold(self, after, seconds, spans):
-        time.sleep(after)
+    @contextlib.contextmanager
+    def _controllers_held(self):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._running)
-            for ingress in (self.stock, self.ours) if REAL_CONTROLLER else ():
+            for ingress in self.sides.values() if REAL_CONTROLLER else ():
                 stack.enter_context(ingress.controller_frozen())
-            began = time.monotonic()
-            time.sleep(seconds)
-        spans.append((began, time.monotonic()))
+            self._conditions.held.set(True)
+            yield
+        self._conditions.held.set(False)
 
-    def _blind(self, after, fault, spans):
+    def _hold(self, after, seconds, posts):
+        """Between two syncs, or one controller would stand a whole sync behind the others."""
+
+        def are_between_syncs():
+            return all(0.3 < time.monotonic() - each.times[-1] < 2 for each in posts.values())
+
+        time.sleep(after)
+        with contextlib.suppress(TimeoutError):
+            until(are_between_syncs, _SYNC_SECONDS)
+        with self._controllers_held():
+            time.sleep(seconds)
+
+    def _inject(self, after, fault):
+        context, seconds = (BLINDING | OPERATIONS)[fault]
+        spans, recovery = self._conditions.blind, _RECOVERY_SECONDS
+        if fault in OPERATIONS:
+            spans, recovery = self._conditions.stock_only, _RESUME_SECONDS
         time.sleep(after)
         began = time.monotonic()
-        with self._fault(fault):
-            time.sleep(_FAULT_SECONDS)
-        until(lambda: self.sidecar.health() == "ok", 90, 0.2)
-        spans.append((began, time.monotonic()))
-
-    @contextlib.contextmanager
-    def _fault(self, fault):
-        if fault == "refused":
-            with self.relay.outage():
-                yield
-        elif fault == "silent":
-            with self.relay.silence():
-                yield
-        elif fault == "throttled":
-            with self.lab.cluster.throttled(USER):
-                with self.relay.outage():
-                    pass  # an established watch would go on
-                yield
-        else:
-            self.relay.silence_open_connections()
-            yield
+        with context(self):
+            time.sleep(seconds)
+        spans.spans.append([began, time.monotonic() + recovery])

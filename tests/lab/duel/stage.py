@@ -1,68 +1,26 @@
-"""One application as its operator changes it, with real Pods for the EndpointSlice controller.
-
-It also keeps the truth that the judge needs: which pod had an address, and when it was withdrawn.
-"""
+"""One application as its operator changes it, with real Pods for the EndpointSlice controller."""
 
 import math
 import sched
 import time
-from typing import NamedTuple
 
 from tests.lab.apps import PREFIX, ingress_body
 from tests.lab.cluster import path
+from tests.lab.duel.truth import Pod, Spans, Truth
 
 NAMESPACE = "shop"
-EARLY_SECONDS = 0.5  # by which a pod without a readiness probe is ready before it listens
-
-
-class Death(NamedTuple):
-    """A time in which a pod was dead, and Kubernetes did not know."""
-
-    start: float
-    end: float
-    silent: bool
-    alone: bool  # its Service had no other pod
-
-
-class Pod:
-    def __init__(self, name, address, label):
-        self.name, self.address, self.label = name, address, label
-        self.born_at, self.listens_at = time.monotonic(), math.inf
-        self.terminating_at, self.exited_at = math.inf, math.inf
-        self.disowned_at = math.inf  # when a new Service took the name of the one that it was in
-        self.withdrawals = []  # [from, until, Service]: the operator wants no request to reach it
-
-    @property
-    def terminating(self):
-        return self.terminating_at < math.inf
-
-    @property
-    def exited(self):
-        return self.exited_at < math.inf
-
-    def withdraw(self, service=""):
-        """From all Services, or from one."""
-        if not self.terminating:
-            self.withdrawals.append([time.monotonic(), math.inf, service])
-
-    def offer(self):
-        for withdrawal in self.withdrawals:
-            withdrawal[1] = min(withdrawal[1], time.monotonic())
-
-    def is_withdrawn(self, backend, since, until):
-        """Whether it was withdrawn from this backend for all of that time."""
-        return any(
-            start <= since and until <= end and service in backend
-            for start, end, service in self.withdrawals
-        )
+DEAF_SECONDS = 0.5  # by which a pod without a readiness probe is ready before it listens
+COLD_SECONDS = 2  # in which a cold one answers 503
+_DOWN_SECONDS = 3  # after a request that crashes it
 
 
 class Stage:
     def __init__(self, lab, name, addresses, random):
         self.cluster, self.server = lab.cluster, lab.pods
         self.name, self.host, self.random = name, f"{name}.test", random
-        self.pods, self.story, self.deaths = [], [], []
-        self.deleted_at = {}  # for each Service that has gone, by its cluster IP
+        self.truth, self.story = Truth(), []
+        self.targets = []  # for the next requests, in place of "/"
+        self._selectors, self._routed = {}, None  # by Service, and the one in the Ingress
         self._addresses, self._names = addresses, 0
         self._timers = sched.scheduler()
 
@@ -74,7 +32,7 @@ class Stage:
         self.story.append((time.monotonic(), text))
 
     def pause(self, least, most):
-        """Waits, while pods start to listen and exit when they are due to."""
+        """Waits, while pods start to work and exit when they are due to."""
         end = time.monotonic() + self.random.uniform(least, most)
         while (now := time.monotonic()) < end:
             time.sleep(min(self._timers.run(blocking=False) or math.inf, end - now))
@@ -82,111 +40,169 @@ class Stage:
     def finish(self):
         self._timers.run()
 
-    def pod_at(self, address, at):
-        return next((p for p in self.pods[::-1] if p.address == address and p.born_at <= at), None)
+    # Pods
 
     def labelled(self, label):
-        return [pod for pod in self.pods if pod.label == label and not pod.terminating]
+        return [
+            pod for pod in self.truth.pods if pod.label == label and pod.terminating_at == math.inf
+        ]
 
-    def start(self, label, early=False, withdrawn=False, address=None):
-        pod = Pod(self.new_name("pod"), address or next(self._addresses), label)
-        self.tell(f"start {pod.address} as {label}" + ", early" * early)
+    def start(self, label, flaw=None, private=False, address=None, only_port=None):
+        """A `flaw` is "deaf" or "cold". With `only_port`, another pod has the address too."""
+        name, address = self.new_name("pod"), address or next(self._addresses)
+        self.tell(f"start {address} as {label}" + f", {flaw}" * bool(flaw) + ", private" * private)
         container = {"name": "c", "image": "c", "ports": [{"name": "main", "containerPort": 8080}]}
-        metadata = {"namespace": NAMESPACE, "name": pod.name, "labels": {"app": label}}
+        metadata = {"namespace": NAMESPACE, "name": name, "labels": {"app": label}}
         spec = {"nodeName": "node", "containers": [container]}
         self.cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})
-        pod.born_at = time.monotonic()
-        if withdrawn:
-            pod.withdraw()
-        self.pods.append(pod)
-        if early:
-            self.server.stop(pod.address)
-            self._timers.enter(EARLY_SECONDS, 0, self._listen, [pod])
+        pod = Pod(name, address, label, time.monotonic(), only_port)
+        pod.private.set(private)
+        pod.too_soon = bool(flaw)
+        self.truth.pods.append(pod)
+        if flaw:
+            (self.server.stop if flaw == "deaf" else self.server.fail)(address)
+            seconds = DEAF_SECONDS if flaw == "deaf" else COLD_SECONDS
+            self._timers.enter(seconds, 0, self.repair, [pod])
         else:
-            self._listen(pod)
+            pod.working = Spans((pod.born_at, math.inf))
+            self.server.start(address)
         self._set_status(pod, True)
         return pod
 
     def set_ready(self, pod, ready):
         self.tell(f"{pod.address} turns {'ready' if ready else 'unready'}")
-        (pod.offer if ready else pod.withdraw)()
         self._set_status(pod, ready)
 
-    def terminate(self, *pods):
+    def terminate(self, *pods, seconds=None):
         """Each answers on for a while: some exit at once, and some have a long preStop hook."""
         for pod in pods:
-            seconds = self.random.choice((0.2, 1, 3, 6, 6))
-            self.tell(f"terminate {pod.address}, which answers for {seconds} s")
+            lasts = seconds or self.random.choice((0.2, 1, 3, 6, 6))
+            self.tell(f"terminate {pod.address}, which answers for {lasts} s")
             pod.terminating_at = time.monotonic()
             target = path("Pod", NAMESPACE, pod.name) + "?gracePeriodSeconds=600"
             self.cluster.call(target, method="DELETE")
             if self.random.random() < 0.3:  # it fails its readiness probe from SIGTERM on
                 self._set_status(pod, False)
-            self._timers.enter(seconds, 0, self._exit, [pod])
+            pod.ready.set(False)
+            self._timers.enter(lasts, 0, self.remove, [pod])
 
-    def kill(self, pod, silent, seconds):
-        """Waits for as long as Kubernetes takes to notice."""
-        self.tell(f"{pod.address} {'goes silent' if silent else 'crashes'}")
-        began = time.monotonic()
-        (self.server.silence if silent else self.server.crash)(pod.address)
-        self.pause(*seconds)
-        alone = len(self.labelled(pod.label)) == 1
-        self.deaths.append(Death(began, time.monotonic(), silent, alone))
+    def remove(self, pod):
+        self.tell(f"{pod.address} exits")
+        pod.terminating_at, pod.exited = min(pod.terminating_at, time.monotonic()), True
+        pod.working.set(False)
+        self.server.stop(f"{pod.address}:{pod.only_port}" if pod.only_port else pod.address)
+        self.cluster.delete("Pod", NAMESPACE, pod.name)
+        pod.ready.set(False)
+
+    def harm(self, pod, how, *arguments):
+        """`how` is a method of the lab's pods, such as crash."""
+        self.tell(f"{pod.address}: {how} {arguments or ''}")
+        pod.working.set(False)
+        getattr(self.server, how)(pod.address, *arguments)
+
+    def close_port(self, pod, port, is_the_services):
+        pod.working.set(not is_the_services and pod.working.cover(time.monotonic(), math.inf))
+        self.server.stop(f"{pod.address}:{port}")
 
     def revive(self, pod):
-        self.tell(f"{pod.address} listens again")
         self.server.recover(pod.address)
+        self.repair(pod)
 
-    def evict(self, pod):
-        pod.terminating_at = time.monotonic()
-        self._exit(pod)
+    def repair(self, pod):
+        if not pod.exited:
+            self.tell(f"{pod.address} works")
+            self.server.start(pod.address)
+            self.server.fail(pod.address, failing=False)
+            pod.working.set(True)
+
+    def send_poison(self, pods):
+        """One request that crashes each pod which takes it, for a while."""
+        self.tell("a request crashes its pod")
+        for pod in pods:
+            pod.working.set(False)
+        self.targets.append(f"/?down_for={_DOWN_SECONDS}")
+        self.pause(_DOWN_SECONDS + 1, _DOWN_SECONDS + 1)
+        for pod in pods:
+            self.repair(pod)
+
+    def _set_status(self, pod, ready):
+        conditions = [{"type": "Ready", "status": str(ready)}]
+        status = {"phase": "Running", "podIP": pod.address, "conditions": conditions}
+        self.cluster.patch("Pod", NAMESPACE, pod.name + "/status", {"status": status})
+        pod.ready.set(ready)
+
+    # Services and Ingresses
 
     def create_service(self, name, label, port=80):
         self.tell(f"create Service {name} for {label}")
-        ports = [{"name": "http", "port": port, "targetPort": self.random.choice((8080, "main"))}]
-        metadata = {"namespace": NAMESPACE, "name": name}
-        spec = {"selector": {"app": label}, "ports": ports}
-        self.cluster.create({"kind": "Service", "metadata": metadata, "spec": spec})
+        self._create_service(name, label, port, self.random.choice((8080, "main")))
+        self._change_rule()
+        self._select(name, label)
 
-    def patch_service(self, name, **spec):
-        self.tell(f"patch Service {name}: {spec}")
-        self.cluster.patch("Service", NAMESPACE, name, {"spec": spec})
+    def create_neighbour(self, target):
+        """The Service of another tenant. Returns the label that it selects."""
+        name = self.new_name("neighbour")
+        self._create_service(name, name, 80, target)
+        return name
+
+    def set_selector(self, name, label):
+        self.tell(f"Service {name} selects {label}")
+        self.cluster.patch("Service", NAMESPACE, name, {"spec": {"selector": {"app": label}}})
+        self._select(name, label)
+
+    def set_ports(self, name, ports):
+        self.tell(f"Service {name} has {ports}")
+        self.cluster.patch("Service", NAMESPACE, name, {"spec": {"ports": ports}})
+        self._change_rule()
 
     def delete_service(self, name):
         """The lab has no garbage collector, so this deletes its slices too."""
         self.tell(f"delete Service {name}")
-        deleted = self.cluster.delete("Service", NAMESPACE, name)
-        self.deleted_at[deleted["spec"]["clusterIP"]] = time.monotonic()
+        self.cluster.delete("Service", NAMESPACE, name)
         selector = f"?labelSelector=kubernetes.io/service-name%3D{name}"
         self.cluster.call(path("EndpointSlice", NAMESPACE) + selector, method="DELETE")
+        self._change_rule()
+
+    def route(self, service, port, annotations):
+        self.put_ingress(self.name, service, port, annotations)
+        self.truth.public.set("whitelist-source-range" not in annotations)
+        self._routed = service
+        self._note_selectors()
+
+    def unroute(self):
+        self.tell("delete the Ingress")
+        self.truth.public.set(False)
+        self.cluster.delete("Ingress", NAMESPACE, self.name)
+        self._change_rule()
 
     def put_ingress(self, name, service, port, annotations):
         self.tell(f"Ingress {name} to {service}:{port} {annotations or ''}")
         body = ingress_body(NAMESPACE, name, self.host, service, port, annotations)
         if self.cluster.send(path("Ingress", NAMESPACE, name), body, "PUT").status == 404:
             self.cluster.create(body)
+        self._change_rule()
 
     def set_weight(self, name, weight):
         self.tell(f"weight {weight}")
         notes = {f"{PREFIX}canary-weight": str(weight)}
         self.cluster.patch("Ingress", NAMESPACE, name, {"metadata": {"annotations": notes}})
+        self._change_rule()
 
-    def delete_ingress(self, name):
-        self.tell(f"delete Ingress {name}")
-        self.cluster.delete("Ingress", NAMESPACE, name)
+    def _create_service(self, name, label, port, target):
+        ports = [{"name": "http", "port": port, "targetPort": target}]
+        metadata = {"namespace": NAMESPACE, "name": name}
+        spec = {"selector": {"app": label}, "ports": ports}
+        self.cluster.create({"kind": "Service", "metadata": metadata, "spec": spec})
 
-    def _set_status(self, pod, ready):
-        conditions = [{"type": "Ready", "status": str(ready)}]
-        status = {"phase": "Running", "podIP": pod.address, "conditions": conditions}
-        self.cluster.patch("Pod", NAMESPACE, pod.name + "/status", {"status": status})
+    def _change_rule(self):
+        self.truth.rule_changes.append(time.monotonic())
 
-    def _listen(self, pod):
-        if not pod.exited:
-            self.server.start(pod.address)
-        pod.listens_at = time.monotonic()
+    def _select(self, service, label):
+        self._selectors[service] = label
+        self._note_selectors()
 
-    def _exit(self, pod):
-        self.tell(f"{pod.address} exits")
-        pod.exited_at = time.monotonic()
-        self.server.stop(pod.address)
-        self.cluster.delete("Pod", NAMESPACE, pod.name)
+    def _note_selectors(self):
+        truth, selectors = self.truth, self._selectors
+        for label in {*truth.selected, *selectors.values()}:
+            truth.selected.setdefault(label, Spans()).set(label in selectors.values())
+            truth.routed.setdefault(label, Spans()).set(label == selectors.get(self._routed))

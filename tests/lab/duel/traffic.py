@@ -1,4 +1,4 @@
-"""Sends each request to both pods at the same moment, and notes what each controller has posted."""
+"""Sends each request to all pods at the same moment, and notes what each controller has posted."""
 
 import asyncio
 import bisect
@@ -10,73 +10,65 @@ import re
 import threading
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tests.lab.web import fetch
 
-PAUSE_SECONDS = 0.1
+PAUSE_SECONDS = 0.15
+_POLL_SECONDS = 0.25
 _MOST_SECONDS = 180
 _PATIENCE_SECONDS = 4.5  # less than nginx's connect time-out, so a try at a silent pod is a failure
+_SESSIONS = 3  # on a sticky host, they send every other request
 
 
 class Answer(NamedTuple):
-    outcome: str | int  # a pod's address, a status, or 0 if no answer came
+    status: int  # 0 if none came
+    seconds: float = 0
+    pod: tuple | None = None  # the address and port, if it has served the request
     backend: str = ""  # the one that nginx.conf names for the host
-    tried: tuple = ()  # addresses
+    tried: str = ""
 
 
-class Pair(NamedTuple):
+class Request(NamedTuple):
     began: float
     ended: float
-    stock: Answer
-    ours: Answer
+    session: int | None  # None for a client without a cookie
+    answers: dict  # by side
 
 
-@dataclass(frozen=True)
-class Posted:
-    addresses: frozenset = frozenset()
-    weight: int | None = None
-    canaries: tuple = ()
-    cluster_ip: str | None = field(default=None, compare=False)  # of the Service that came with it
-    since: float = field(default=math.inf, compare=False, repr=False)  # when that first came
+def _routes(backends):
+    """The addresses that a request for each backend can go to."""
+    listed = {b["name"]: {each["address"] for each in b.get("endpoints", ())} for b in backends}
+    weighted = {b["name"] for b in backends if b.get("trafficShapingPolicy", {}).get("weight")}
+    return {
+        each["name"]: listed[each["name"]].union(
+            *(listed[name] for name in weighted.intersection(each.get("alternativeBackends", ())))
+        )
+        for each in backends
+    }
 
 
 class Posts:
-    """One controller's posts over time, as far as they concern traffic."""
+    """One controller's posts over time."""
 
     def __init__(self):
-        self.times, self.backends = [-math.inf], [{}]
+        self.times, self._routes = [-math.inf], [{}]
 
     def add(self, backends, at):
-        def essence(each):
-            addresses = frozenset(e["address"] for e in each.get("endpoints", ()))
-            weight = each.get("trafficShapingPolicy", {}).get("weight")
-            canaries = tuple(each.get("alternativeBackends", ()))
-            cluster_ip = each.get("service", {}).get("spec", {}).get("clusterIP")
-            last = self.backends[-1].get(each["name"])
-            since = last.since if last and last.cluster_ip == cluster_ip else at
-            return Posted(addresses, weight, canaries, cluster_ip, since)
-
-        self.backends.append({each["name"]: essence(each) for each in backends})
+        self._routes.append(_routes(backends))
         self.times.append(at)
 
-    def between(self, start, end):
-        """Every post that was the latest at some time in this span."""
-        return self.backends[bisect.bisect(self.times, start) - 1 : bisect.bisect(self.times, end)]
-
-
-async def _ask(ingress, host, key):
-    text = await fetch(ingress.port, "/", f"Host: {host}\r\nKey: {key}\r\n", _PATIENCE_SECONDS)
-    headers = dict(re.findall(r"\nX-(\w+): (.+)\r", text))
-    tried = tuple(re.findall(r"([\d.]+):", headers.get("Tried", "")))
-    return Answer(headers.get("Pod") or int(text[9:12] or 0), headers.get("Backend", ""), tried)
+    def listed(self, backend, start, end):
+        """Where the posts that were the latest at some time in this span send its requests."""
+        posts = self._routes[bisect.bisect(self.times, start) - 1 : bisect.bisect(self.times, end)]
+        return set().union(*(post.get(backend, ()) for post in posts))
 
 
 class Traffic:
-    def __init__(self, stock, ours, hosts):
-        self.pairs, self.posts = defaultdict(list), (Posts(), Posts())
-        self._sides, self._hosts = (stock, ours), hosts
+    def __init__(self, sides, scenarios):
+        """`sides` has each pod's nginx by name."""
+        self.requests, self.posts = defaultdict(list), {side: Posts() for side in sides}
+        self._sides, self._scenarios, self._cookies = sides, scenarios, {}
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
 
@@ -90,29 +82,43 @@ class Traffic:
         self._thread.join()
 
     async def _run(self):
-        following = map(self._follow, self._sides, self.posts)
-        await asyncio.gather(*following, *map(self._load, self._hosts))
+        await asyncio.gather(*map(self._follow, self._sides), *map(self._load, self._scenarios))
 
-    async def _follow(self, ingress, posts):
+    async def _follow(self, side):
         last = ""
         while time.monotonic() < self._deadline:
-            text = await fetch(ingress.status_port, "/configuration/backends", "", 20)
+            text = await fetch(self._sides[side].status_port, "/configuration/backends", "", 20)
             body = text.partition("\r\n\r\n")[2]
             if body != last and body.startswith("["):
-                posts.add(json.loads(last := body), time.monotonic())
-            await asyncio.sleep(PAUSE_SECONDS)
+                self.posts[side].add(json.loads(last := body), time.monotonic())
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _load(self, host):
-        await asyncio.sleep(random.uniform(1, 2) * PAUSE_SECONDS)
+    async def _load(self, scenario):
+        stage, is_sticky = scenario.stage, "affinity" in scenario.annotations
+        await asyncio.sleep(_POLL_SECONDS + random.uniform(0, PAUSE_SECONDS))
         async with asyncio.TaskGroup() as requests:
             for key in itertools.takewhile(
                 lambda _: time.monotonic() < self._deadline, range(10**6)
             ):
-                requests.create_task(self._pair(host, key))
+                session = key % _SESSIONS if is_sticky and key % 2 else None
+                target = stage.targets.pop() if stage.targets else "/"
+                requests.create_task(self._ask_all(stage.host, target, key, session))
                 await asyncio.sleep(PAUSE_SECONDS)
-        self.pairs[host].sort(key=lambda pair: pair.began)
+        self.requests[stage.host].sort(key=lambda request: request.began)
 
-    async def _pair(self, host, key):
-        began = time.monotonic()
-        answers = await asyncio.gather(*(_ask(side, host, key) for side in self._sides))
-        self.pairs[host].append(Pair(began, time.monotonic(), *answers))
+    async def _ask_all(self, host, target, key, session):
+        began, sides = time.monotonic(), random.sample(list(self._sides), len(self._sides))
+        answers = await asyncio.gather(*(self._ask(s, host, target, key, session) for s in sides))
+        by_side = dict(zip(sides, answers, strict=True))
+        self.requests[host].append(Request(began, time.monotonic(), session, by_side))
+
+    async def _ask(self, side, host, target, key, session):
+        began, client = time.monotonic(), (side, host, session)
+        sent = f"Host: {host}\r\nKey: {key}\r\nSide: {side}\r\n{self._cookies.get(client, '')}"
+        text = await fetch(self._sides[side].port, target, sent, _PATIENCE_SECONDS)
+        if session is not None and (cookie := re.search(r"\nSet-Cookie: ([^;]+)", text)):
+            self._cookies[client] = f"Cookie: {cookie[1]}\r\n"
+        headers = dict(re.findall(r"\nX-(\w+): (.+)\r", text))
+        pod = (headers["Pod"], int(headers["Port"])) if "Pod" in headers else None
+        status, seconds = int(text[9:12] or 0), time.monotonic() - began
+        return Answer(status, seconds, pod, headers.get("Backend", ""), headers.get("Tried", ""))
