@@ -5,15 +5,17 @@ import http.client
 import json
 import os
 import secrets
+import shutil
 import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.lab import TOOLS, web
+from tests.lab import ROOT, TOOLS, web
 from tests.lab.process import Process, until
 
 PORT, ETCD_PORT = 6443, 2379
+ETCD = shutil.which("etcd", path=ROOT / ".lab/etcd/usr/bin") or "etcd"  # see tests/setup
 _FLOW_CONTROL = "flowcontrol.apiserver.k8s.io/v1"
 _GROUPS = {
     "EndpointSlice": "discovery.k8s.io/v1",
@@ -68,7 +70,7 @@ class Cluster:
         self.kubeconfig = write_kubeconfig(here / "admin", self.url, self.ca, token=self.token)
         self.etcd = Process(
             [
-                *("etcd", f"--data-dir={here}/etcd", "--quota-backend-bytes=8000000000"),
+                *(ETCD, f"--data-dir={here}/etcd", "--quota-backend-bytes=8000000000"),
                 *("--listen-client-urls=http://127.0.0.1:2379", "--listen-peer-urls"),
                 *("http://127.0.0.1:2380", "--advertise-client-urls=http://127.0.0.1:2379"),
             ],
