@@ -28,9 +28,11 @@ from endpointsync.cluster.api import (
 )
 from endpointsync.cluster.events import MAX_EVENT_BYTES, BrokenStream, Event, EventReader
 from endpointsync.support import logs
+from endpointsync.support.timing import give_way
 
 # Each new watch queues for a seat and is audited, and an established one is neither.
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 900, 1800
+_SLICE_SECONDS = 0.01  # of a backlog, after which its changes are pushed together
 _OPENING_SECONDS = 10
 _OVERTIME_SECONDS = 10
 _SERVERS_OWN_REFUSALS = (401, 429)  # a plain watch would fare no better
@@ -102,10 +104,17 @@ class Connection:
         with self._api.failures(self.action):
             async with asyncio.timeout(self._seconds + _OVERTIME_SECONDS):
                 if isinstance(self._source, aiohttp.ClientResponse):
-                    await self._read_lines(self._source, apply)
+                    found = self._lines(self._source)
                 else:
-                    async for text in self._messages(self._source, ping_seconds):
-                        apply(events.decode(text))
+                    found = self._messages(self._source, ping_seconds)
+                busy = 0.0  # since we last gave way; a read that finds data does not
+                async for event in found:
+                    began = time.monotonic()
+                    apply(event)
+                    busy += time.monotonic() - began
+                    if busy > _SLICE_SECONDS:
+                        busy = 0
+                        await give_way()
 
     async def _upgrade(
         self, session: aiohttp.ClientSession, server: str, options: dict[str, Any]
@@ -137,19 +146,17 @@ class Connection:
         if response.status != 200:
             raise await refusal(response, self.action)
 
-    async def _read_lines(
-        self, response: aiohttp.ClientResponse, apply: Callable[[Event], None]
-    ) -> None:
+    async def _lines(self, response: aiohttp.ClientResponse) -> AsyncIterator[Event]:
         reader = EventReader()
         async for chunk in response.content.iter_any():
             for event in reader.feed(chunk):
-                apply(event)
+                yield event
         if reader.mid_event:
             raise ApiError(f"cannot {self.action}: the stream was cut inside an event")
 
     async def _messages(
         self, source: aiohttp.ClientWebSocketResponse, ping_seconds: Callable[[], float]
-    ) -> AsyncIterator[str]:
+    ) -> AsyncIterator[Event]:
         while True:
             try:
                 message = await source.receive(ping_seconds())
@@ -157,7 +164,7 @@ class Connection:
                 await source.ping()
                 message = await source.receive(ping_seconds())
             if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                yield message.data
+                yield events.decode(message.data)
             elif message.type is WSMsgType.PING:
                 await source.pong(message.data)
             elif message.type is WSMsgType.CLOSE:

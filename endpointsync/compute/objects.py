@@ -183,11 +183,7 @@ def _zones(endpoint: Any) -> tuple[str, ...]:
     return tuple(field(zone, "name", "") for zone in hinted)
 
 
-def _is_usable(address: Any, problems: list[str]) -> bool:
-    if peers.is_plain_ipv4(address):
-        return True
-    if type(address) is not str:
-        raise TypeError("an address is of the wrong type")
+def _is_usable(address: str, problems: list[str]) -> bool:
     if not peers.is_pod_address(address):
         problems.append(f"{address[:64]!r} is not a pod address")
         return False
@@ -201,15 +197,16 @@ def _endpoints(raw: Any, problems: list[str], names: list[str]) -> list[Endpoint
     if is_fqdn:
         problems.append("address type FQDN is not supported")
     endpoints = []
+    # This is a third of an event's cost. A name or address of a wrong type raises where it is used.
     for endpoint in field(raw, "endpoints", NO_ITEMS):
-        state = _state(field(endpoint, "conditions", NO_FIELDS))
+        conditions = field(endpoint, "conditions", NO_FIELDS)
+        state = State.READY if conditions.get("ready") is True else _state(conditions)
         zones = _zones(endpoint) if "hints" in endpoint else ()
         target = field(endpoint, "targetRef", NO_FIELDS)
-        uid = field(target, "uid", "")
-        named = field(target, "name", "") or NO_NAME, field(endpoint, "nodeName", "") or NO_NAME
-        pod = hash(uid) if uid else UNKNOWN_POD
+        named = target.get("name") or NO_NAME, endpoint.get("nodeName") or NO_NAME
+        pod = hash(target.get("uid") or UNKNOWN_POD)
         for address in field(endpoint, "addresses", NO_ITEMS):
-            usable = _is_usable(address, problems) and not is_fqdn
+            usable = (peers.PLAIN_IPV4(address) or _is_usable(address, problems)) and not is_fqdn
             endpoints.append(Endpoint(address, state if usable else State.INVALID, zones, pod))
             names += named
     return endpoints

@@ -1,6 +1,7 @@
 """Addresses and lists of peers. A list is one string: "192.0.2.1:80 [2001:db8::1]:80"."""
 
 import bisect
+import functools
 import ipaddress
 import re
 
@@ -10,6 +11,7 @@ _POD_IPV4, _PLAIN_POD_IPV4 = (
     re.compile(rf"(?!0+\.|127\.|169\.254\.){octet}(?:\.{octet}){{3}}", re.ASCII)
     for octet in (_OCTET, _PLAIN_OCTET)
 )
+PLAIN_IPV4 = _PLAIN_POD_IPV4.fullmatch  # a pod's address, written without leading zeros
 _LEADING_ZERO = re.compile(r"(?:^|\.)0\d+(?:\.|$)")
 _LONG_LIST = 2000  # characters, from which splitting costs more than searching
 
@@ -24,11 +26,6 @@ def is_pod_address(address: str) -> bool:
         return False
     # The prefix ::/8 holds the loopback, unspecified and IPv4-mapped addresses.
     return parsed.packed[0] != 0 and not parsed.is_link_local and not parsed.scope_id
-
-
-def is_plain_ipv4(address: object) -> bool:
-    """Whether this is a pod's IPv4 address, written without leading zeros."""
-    return isinstance(address, str) and bool(_PLAIN_POD_IPV4.fullmatch(address))
 
 
 def has_leading_zero(address: str) -> bool:
@@ -59,13 +56,23 @@ def size(peers: str) -> int:
     return peers.count(" ") + 1 if peers else 0
 
 
+@functools.lru_cache(maxsize=4)
+def _remembered_set(peers: str) -> frozenset[str]:
+    return frozenset(peers.split())
+
+
+def as_set(peers: str) -> frozenset[str]:
+    """Each event of a large backend asks for its last list, its new one and the controller's."""
+    return _remembered_set(peers) if len(peers) >= _LONG_LIST else frozenset(peers.split())
+
+
 def digest(peers: str) -> int:
     """The same for lists that are equal as sets. It means nothing outside this process."""
-    return hash(frozenset(peers.split()))
+    return hash(as_set(peers))
 
 
 def are_same(one: str, other: str) -> bool:
-    return one == other or set(one.split()) == set(other.split())
+    return one == other or as_set(one) == as_set(other)
 
 
 def without_common_ends(one: str, other: str) -> tuple[str, str]:

@@ -86,8 +86,11 @@ class Ledger:
         return whole
 
     def _present(self, now: float) -> Period:
-        self._file(0, Period(now, now))
-        return self._tiers[0][-1]
+        tier = self._tiers[0]
+        if not tier or now - tier[-1].began >= _TIERS[0][0]:
+            self._file(0, Period(now, now))
+        tier[-1].ended = max(tier[-1].ended, now)
+        return tier[-1]
 
     def _file(self, index: int, period: Period) -> None:
         (seconds, most), tier = _TIERS[index], self._tiers[index]

@@ -56,12 +56,16 @@ class Alarm(asyncio.Event):
         self.clear()
 
 
+async def give_way() -> None:
+    for _ in range(_TURNS):
+        await asyncio.sleep(0)
+
+
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     """Iterates, letting the live path run every two milliseconds."""
     resumed = time.monotonic()
     for item in items:
         yield item
         if time.monotonic() - resumed > _SLICE_SECONDS:
-            for _ in range(_TURNS):
-                await asyncio.sleep(0)
+            await give_way()
             resumed = time.monotonic()
