@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import (
+    backlog,
     chart,
     cost,
     dead_pods,
@@ -23,6 +24,7 @@ from benchmarks import (
     tenants,
     throughput,
     waiters,
+    worst_hour,
 )
 from benchmarks.rig import Figures, Rig, progress
 from tests import lab as lab_package
@@ -40,6 +42,7 @@ BESIDE_THE_CONTROLLER = {
     "heavy_tenant": tenants.heavy_tenant,
     "sticky_tenant": tenants.sticky_tenant,
     "refusing_grpc": tenants.refusing_grpc,
+    "drain": worst_hour.drain,
 }
 BY_SIZE = {
     3000: ("cpu_3000", "stall_3000", "idle"),
@@ -48,6 +51,9 @@ BY_SIZE = {
     50000: ("cold_50000", "restart_50000"),
 }
 APART = {
+    "starved": worst_hour.starved,
+    "event_cost": backlog.event_cost,
+    "backlog": backlog.backlog,
     "dead_pods": dead_pods.compare,
     "eject_cost": throughput.eject_cost,
     "throughput": throughput.throughput,

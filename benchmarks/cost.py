@@ -28,9 +28,13 @@ _IMPORTS = (
 
 
 def resize(rig: Rig, count: int) -> bytes:
-    """Grows the cluster, and posts a backend for each Service. Returns that post."""
+    """Grows the cluster, and returns its post. The first 5,000 Services have an Ingress each."""
     rig.sidecar.stop()
-    rig.grow(rig.scaled(count), PODS, exposed=False)
+    rig.grow(rig.scaled(count), PODS, exposed=count <= 5000)
+    return post_all(rig)
+
+
+def post_all(rig: Rig) -> bytes:
     view = View(rig.lab.cluster)
     for app in rig.apps:
         app.host = app.backend
@@ -135,7 +139,7 @@ def restart(rig: Rig) -> Figures:
 
 
 def _floor(rig: Rig) -> int:
-    return int(rig.sidecar.control("state", **{"Endpointsync-Protocol": "1"}).json["floor"])
+    return int(rig.sidecar.control("state").json["floor"])
 
 
 def worker_start(rig: Rig) -> Figures:

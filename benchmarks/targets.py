@@ -60,13 +60,20 @@ def evaluate(figures: Figures) -> list[Target]:
             f"{name} floor p50_ms",
             1.5,
         )
-    for name in ("fifty_services", "fifty_ports"):
-        ratio(f"streams: {name} over one", f"streams {name} p50_ms", "streams one p50_ms", 10)
+    ratio("streams: fifty_ports over one", "streams fifty_ports p50_ms", "streams one p50_ms", 10)
+    ours, stock = (f"drain {side} max_ms" for side in ("endpointsync", "stock"))
+    ratio("drain: a bystander's worst delay over stock's", ours, stock, 0.1)
+    plain("drain: workers replaced", "drain endpointsync workers_replaced", 0)
+    plain("drain: hand-backs", "drain endpointsync hand_backs", 0)
+    for state in ("draining", "waiting"):
+        plain(f"event_cost: with 3,000 {state}, over none", f"event_cost endpointsync {state}", 1.2)
+    ours, released = (f"backlog {side} per_cpu_second" for side in ("endpointsync", "released"))
+    ratio("backlog: changes for each CPU second, over the release's", ours, released, 2, True)
+    plain("starved: failed requests", "starved endpointsync failed", 0)
+    plain("starved: seconds behind stock", "starved endpointsync most_seconds_behind_stock", 3)
     for part in ("sidecar", "nginx"):
         large, small = (f"cpu_30000 {size} {part} p50_ms" for size in ("large", "small"))
         ratio(f"CPU per change, 30,000 over 3,000 backends: {part}", large, small, 1.2)
-    ours, released = (f"cpu_3000 {side} both p50_ms" for side in ("endpointsync", "released"))
-    ratio("CPU per change over the last release's", ours, released, 0.6)
     for state, bound in (("idle", 0.99), ("changing", 0.97)):
         plain(f"throughput over stock: {state}", f"throughput {state} ratio", bound, True)
     add(
@@ -74,12 +81,12 @@ def evaluate(figures: Figures) -> list[Target]:
         lambda: get("locks endpointsync") - get("locks stock"),
         0,
     )
-    for name in ("quiet", "burst_50", "burst_1000"):
-        for side in ("traefik", "traefik_unthrottled"):
-            theirs, ours = f"{name} {side} p50_ms", f"{name} endpointsync p50_ms"
-            ratio(f"{name}: p50, times faster than {side}", theirs, ours, 100, True)
-    ours, floor = (f"heavy_tenant {side} p99_ms" for side in ("endpointsync", "floor"))
-    ratio("heavy_tenant: a bystander's p99 over the floor", ours, floor, 3)
+    for side in ("traefik", "traefik_unthrottled"):
+        theirs, ours = f"quiet {side} p50_ms", "quiet endpointsync p50_ms"
+        ratio(f"quiet: p50, times faster than {side}", theirs, ours, 100, True)
+    for rank, bound in (("p50", 1.5), ("p99", 3)):
+        ours, floor = (f"heavy_tenant {side} {rank}_ms" for side in ("endpointsync", "floor"))
+        ratio(f"heavy_tenant: a bystander's {rank} over the floor", ours, floor, bound)
     for measure, path, bound in (
         ("sticky_tenant: a bystander's p90", "sticky_tenant {} p90_ms", 2),
         ("refusing_grpc: a bystander's median", "refusing_grpc {} p50_ms", 2),

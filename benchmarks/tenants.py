@@ -18,7 +18,7 @@ _ROLL_SECONDS, _REFUSING_SECONDS = 40, 15
 _CALLERS, _CALL_SECONDS = 8, 5  # to reach each worker, and for thousands of tries
 
 
-def _pod(number: int, conditions: dict[str, bool] = READY) -> dict[str, Any]:
+def placed_pod(number: int, conditions: dict[str, bool] = READY) -> dict[str, Any]:
     target = {"kind": "Pod", "namespace": "shop", "name": f"pod-{number}", "uid": f"uid-{number}"}
     placed = endpoint(address(30_000 + number % 29_000), conditions)
     return placed | {"nodeName": "node", "targetRef": target}
@@ -39,7 +39,7 @@ class _Tenant:
         turn, place = divmod(number, len(self._slices))
         first = turn * replaced
         ids = [2 * _SLICE * place + (first + n) % (2 * _SLICE) for n in range(_SLICE + replaced)]
-        pods = [_pod(each, DRAINING if n < replaced else READY) for n, each in enumerate(ids)]
+        pods = [placed_pod(each, DRAINING if n < replaced else READY) for n, each in enumerate(ids)]
         app, name = self._slices[place]
         app.set(pods, name=name)
 
