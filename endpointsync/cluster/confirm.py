@@ -1,8 +1,7 @@
 """Checks a few objects of the cache against a consistent read. A failure counts against us."""
 
 import asyncio
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.freshness import QUIET_SECONDS
@@ -13,13 +12,14 @@ from endpointsync.compute.objects import SERVICE_LABEL, Kind, order
 from endpointsync.support import logs, metrics
 
 _STEP_SECONDS = 0.05
+_IDLE_SECONDS = 0.25  # without an event, after which a watch has no backlog
 
 
 class Confirmer:
     """Each method says whether the cache is right, or raises ApiError if no answer came in time.
 
-    Objects change while we read, so one is wrong only if the watch then fails to deliver it. That
-    starts a listing, and either outcome moves every watch to a new connection.
+    It is right if the watch has delivered all up to the read, and has given what the read has.
+    Otherwise a listing starts. That, or a failure, also moves every watch to a new connection.
     """
 
     def __init__(
@@ -31,14 +31,15 @@ class Confirmer:
         self._lane = lane
         self._seconds = seconds
 
-    async def service(self, key: str) -> bool:
-        return await self.slices(key) and await self.one(Kind.SERVICE, key)
-
-    async def slices(self, service: str) -> bool:
-        namespace, _, name = service.partition("/")
-        known = [each.key for each in self._store.slices(service)]
-        selector = {"labelSelector": f"{SERVICE_LABEL}={name}"}
-        return await self._confirm(Kind.SLICE, namespace, known, selector)
+    async def services(self, keys: Sequence[str]) -> bool:
+        checks = [
+            check for key in keys for check in (self._slices(key), self.one(Kind.SERVICE, key))
+        ]
+        results = await asyncio.gather(*checks, return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return all(results)
 
     async def one(self, kind: Kind, key: str) -> bool:
         namespace, _, name = key.partition("/")
@@ -46,28 +47,38 @@ class Confirmer:
             kind, namespace, [key], {"fieldSelector": f"metadata.name={name}"}
         )
 
+    async def _slices(self, service: str) -> bool:
+        namespace, _, name = service.partition("/")
+        known = [each.key for each in self._store.slices(service)]
+        selector = {"labelSelector": f"{SERVICE_LABEL}={name}"}
+        return await self._confirm(Kind.SLICE, namespace, known, selector)
+
     async def _confirm(
         self, kind: Kind, namespace: str, known: list[str], selector: dict[str, str]
     ) -> bool:
-        with self._watchers[kind].mirror.recording() as events:
+        watcher = self._watchers[kind]
+        with watcher.mirror.recording() as events:
             try:
                 found, position = await self._read(kind, namespace, selector)
             except ApiError as error:
                 metrics.API_ERRORS.labels(kind.plural).inc()
                 self._distrust(kind, str(error))
                 raise
-            true = dict.fromkeys(known, 0) | found
-            deadline = time.monotonic() + QUIET_SECONDS
-            while wrong := self._wrong(kind, true, position, events):
-                if time.monotonic() >= deadline:
+            true, idle = dict.fromkeys(known, 0) | found, 0.0
+            while (before := order(watcher.position)) < position:
+                is_wrong = self._wrong(kind, true, position, events)
+                if idle >= (QUIET_SECONDS if is_wrong else _IDLE_SECONDS):
                     break
                 await asyncio.sleep(_STEP_SECONDS)
-        if wrong and not self._watchers[kind].freshness.needs_listing:
+                # Not by the clock, which runs on while we are starved.
+                idle = idle + _STEP_SECONDS if order(watcher.position) == before else 0
+            wrong = self._wrong(kind, true, position, events)
+        if wrong and not watcher.freshness.needs_listing:
             logs.warning("the watch has missed a change", kind=kind.plural, name=wrong[0])
             metrics.AUDIT_DIFFERENCES.labels("api").inc()
             self._distrust(kind, f"the watch of {kind.plural} has missed a change")
-            self._watchers[kind].relist()
-        return not wrong
+            watcher.relist()
+        return not wrong and watcher.is_whole
 
     async def _read(
         self, kind: Kind, namespace: str, selector: dict[str, str]

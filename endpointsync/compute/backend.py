@@ -10,7 +10,7 @@ from endpointsync.compute.binding import Binding, bind, may_have_had_twin
 from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
 from endpointsync.compute.dropped import Dropped, Fate
-from endpointsync.compute.history import History, Standing
+from endpointsync.compute.history import History, Verdict
 from endpointsync.compute.objects import HEADLESS, Service, Slice, order
 from endpointsync.compute.reasons import Reason
 from endpointsync.compute.resolve import NO_PODS, Lists, Options, Target
@@ -24,7 +24,8 @@ class Circumstances(NamedTuple):
 
     blind: bool  # Services and slices may have changed without our knowing
     rule_is_awaited: bool
-    edited_at: int = 0  # the resource version of the change of rules that we are just told of
+    has_news: bool  # the controller's, which we have yet to refute
+    edited_at: int  # the resource version of the change of rules that we are just told of
 
 
 def split_name(name: str, stream: bool) -> tuple[str | None, str]:
@@ -38,6 +39,10 @@ def _is_posted(service: Service | None, definition: Definition) -> bool:
         return False
     identities = {service.identity, definition.identity}
     return len(identities) == 1 or all(each.startswith(HEADLESS) for each in identities)
+
+
+def _newest(slices: Sequence[Slice]) -> int:
+    return max((order(each.resource_version) for each in slices), default=0)
 
 
 class Backend:
@@ -83,8 +88,8 @@ class Backend:
 
     @property
     def contested(self) -> bool:
-        """Whether we have a list, in use or overruled, that is not the controller's."""
-        return self.history.differs and (self.entry is not None or self.reason is Reason.STALE)
+        """Whether we have a list that is not the controller's."""
+        return self.history.differs and not isinstance(self.result, Left)
 
     @property
     def takes_tcp(self) -> bool:
@@ -119,8 +124,10 @@ class Backend:
         protocol, stem = split_name(self.definition.name, self.stream)
         return resolve.find_port(service, stem[len(service.key) + 1 :], protocol)
 
-    def define(self, definition: Definition, store: Store, predates_us: bool, now: float) -> bool:
-        """Takes the backend from a post. Returns whether the controller's list has changed.
+    def define(
+        self, definition: Definition, store: Store, predates_us: bool, now: float
+    ) -> Verdict | None:
+        """Takes the backend from a post. Returns None if the controller's list is as before.
 
         `predates_us` says that the post may be older than all that the cache has seen.
         """
@@ -131,13 +138,13 @@ class Backend:
             if not known and may_have_had_twin(definition.identity, self._stem, unseen, store):
                 self._doubted = definition.identity
         self.definition = definition
-        if self.history.posted(definition.peers, now) is None:
-            return False
+        if (verdict := self.history.posted(definition.peers, now)) is None:
+            return None
         self.defined_at = now
         # A wait keeps no pod that both sides have dropped, or that only the controller had.
         if doubted := {*(self._dropped or ()), *self._admitted.split()}:
             self._let_go(doubted.difference(definition.peers.split()))
-        return True
+        return verdict
 
     def rebind(self, store: Store, now: float) -> None:
         identity = self.definition.identity
@@ -146,8 +153,9 @@ class Backend:
         self._doubted = identity if bound in (Reason.AMBIGUOUS, Reason.UNPROVEN) else ""
         self._follow(bound, store, now)
 
-    def inherit(self, entry: Entry, store: Store, now: float) -> None:
-        """Takes over what an earlier writer knew, where the cluster no longer tells us."""
+    def inherit(self, entry: Entry, unseen: Set[str], store: Store, now: float) -> None:
+        """Takes over what an earlier writer knew, where the cluster no longer tells us. It has not
+        seen the present pods at the `unseen` addresses."""
         if self.binding and self.binding.service == entry.service:
             self._bound = Binding(entry.service, self.binding.identities + entry.identities)
         elif self.definition.identity in entry.identities:
@@ -158,8 +166,9 @@ class Backend:
         self.since = max(self.since, entry.since)
         self._had = Lists(entry.peers, entry.draining)
         self._fresh = self._fresh or self._had
-        self._admitted = entry.admitted
-        self._doubt_absent(entry.service, store.slices(entry.service), store)
+        self._admitted, self._followed = entry.admitted, _newest(store.slices(entry.service))
+        had, listed = peers.as_set(entry.peers), peers.as_set(self.definition.peers)
+        self._doubt({peer for peer in had if peer in listed or peers.address_of(peer) in unseen})
         # It may have seen another pod at an address that it does not use.
         used = {*map(peers.address_of, entry.peers.split()), *entry.last_resort.split()}
         pods = {p: dropped.new(entry.service, p, {}, False) for p in self.definition.peers.split()}
@@ -184,9 +193,11 @@ class Backend:
         fresh = self._take(answer, revision, now)
         is_posted = _is_posted(store.service(binding.service), self.definition)
         self.awaits_service = not is_posted or (answer is NO_PODS and bool(self.definition.peers))
-        self.waiting = self.awaits_service or around.rule_is_awaited
+        # The end of a wait must not bring back a pod that a post has rightly taken out.
+        goes_on = self.waiting and around.has_news and self.history.differs
+        self.waiting = self.awaits_service or around.rule_is_awaited or goes_on
         if not self.waiting:
-            self._followed = max((order(each.resource_version) for each in slices), default=0)
+            self._followed = _newest(slices)
         elif 0 < around.edited_at < self._followed:
             # Each kind has its own watch, so pods from after a rule can reach us before it.
             self._had, self._followed = None, 0
@@ -194,7 +205,8 @@ class Backend:
             known = (self._dropped or {}).values()
             self._let_go(dropped.replaced(self._had.peers, self._slices, known, slices))
             if around.blind:
-                self._doubt_absent(binding.service, slices, store)
+                had, present = self._had.peers.split(), dropped.by_address(slices)
+                self._doubt({peer for peer in had if peers.address_of(peer) not in present})
         self._follow_dropped(binding.service, fresh, slices, store)
         self.result = self._decide(binding, fresh, slices, around.blind)
         self._slices = slices
@@ -230,15 +242,11 @@ class Backend:
             self.history.posted(self.definition.peers, now)
         self._bound = bound
 
-    def _doubt_absent(self, service: str, slices: Sequence[Slice], store: Store) -> None:
-        """Of the pods that left the slices unseen, one whose address is in use needs a post."""
-        present = dropped.by_address(slices)
-        had = self._had.peers.split() if self._had else ()
-        absent = {peers.address_of(peer) for peer in had} - present.keys()
-        taken = dropped.shown_elsewhere(absent, service, bool(slices), store.all_slices())
-        doubted = {peer for peer in had if peers.address_of(peer) in taken}
-        self._admitted = " ".join(doubted.union(self._admitted.split()))
-        self._let_go(doubted.difference(self.definition.peers.split()))
+    def _doubt(self, unseen: Set[str]) -> None:
+        """We have lost sight of these peers for a while, and other pods may have their addresses
+        now. So a wait keeps them only as long as the controller lists them."""
+        self._admitted = " ".join(sorted({*unseen, *self._admitted.split()}))
+        self._let_go(unseen - set(self.definition.peers.split()))
 
     def _let_go(self, gone: Set[str]) -> None:
         if self._had and gone:
@@ -247,7 +255,6 @@ class Backend:
 
     def _leave(self, reason: Reason, store: Store) -> None:
         self.forget(store)
-        self.history.trust()
         self.result = Left(reason)
 
     def _resolve(
@@ -281,9 +288,6 @@ class Backend:
     ) -> Result:
         listed = self.definition.peers
         had = self._had or Lists(listed, "")
-        if self.history.standing is Standing.OVERRULED:
-            self._had = None
-            return Left(Reason.STALE)
         found = usable(
             *(fresh, had.peers, listed, self._dropped or {}, dropped.draining(slices)),
             waiting=self.waiting,
@@ -310,13 +314,14 @@ class Backend:
         known, had = self._dropped or {}, self._had or Lists(self.definition.peers, "")
         if not (known or had.draining) and had.peers == fresh.peers == self.definition.peers:
             return
-        in_use, listed = set(had.peers.split()), set(self.definition.peers.split())
-        missing = in_use.union(listed, known, had.draining.split()).difference(fresh.peers.split())
-        present = dropped.by_address(slices) if missing else {}
-        earlier = dropped.by_address(self._slices) if missing - known.keys() else {}
+        in_use, listed, ready = map(peers.as_set, (had.peers, self.definition.peers, fresh.peers))
+        missing = (in_use - ready) | (listed - ready) | ({*known, *had.draining.split()} - ready)
+        new = missing.difference(known)
+        earlier = dropped.find(set(map(peers.address_of, new)), self._slices)
+        pods = {p: known.get(p) or dropped.new(service, p, earlier, p in in_use) for p in missing}
+        present = dropped.find({pod.address for pod in pods.values()}, slices)
         found = {}
-        for peer in missing:
-            pod = known.get(peer) or dropped.new(service, peer, earlier, peer in in_use)
+        for peer, pod in pods.items():
             pod.follow(present.get(pod.address), self.waiting)
             pod.is_listed = peer in listed
             if pod.in_slices or pod.is_listed or (self.waiting and peer in in_use):

@@ -2,12 +2,11 @@
 
 import bisect
 import collections
-import itertools
 import operator
 from collections.abc import Iterator, Set
 
 from endpointsync.compute.dropped import Dropped
-from endpointsync.compute.objects import HEADLESS, Kind, Object, Service, Slice
+from endpointsync.compute.objects import HEADLESS, Kind, Object, Service, Slice, order
 
 _FORMER_HEADLESS = 1000
 _KEY = operator.attrgetter("key")
@@ -22,6 +21,7 @@ class Store:
         self.dropped: dict[str, set[Dropped]] = {}  # by address
         # The keys and identities that headless Services have lately given up.
         self.former_headless = collections.deque[tuple[str, str]](maxlen=_FORMER_HEADLESS)
+        self.newest_slice = 0  # the resource version of the last that has come
         self._slices: dict[str, tuple[Slice, ...]] = {}  # by Service, in order
 
     def put(self, kind: Kind, key: str, new: Object | None) -> set[str]:
@@ -76,8 +76,8 @@ class Store:
         """The slices with this Service's label, by name, so that all replicas agree on order."""
         return list(self._slices.get(service, ()))
 
-    def all_slices(self) -> Iterator[Slice]:
-        return itertools.chain.from_iterable(self._slices.values())
+    def all_slices(self) -> list[Slice]:
+        return [each for slices in self._slices.values() for each in slices]
 
     def candidates(self, name: str) -> Iterator[Service]:
         """Every Service that "<namespace>-<service>-<port>" could stand for."""
@@ -90,6 +90,7 @@ class Store:
 
     def _index(self, new: Object) -> set[str]:
         if isinstance(new, Slice):
+            self.newest_slice = max(self.newest_slice, order(new.resource_version))
             slices = self.slices(new.service)
             bisect.insort(slices, new, key=_KEY)
             self._slices[new.service] = tuple(slices)

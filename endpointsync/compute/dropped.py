@@ -74,6 +74,15 @@ def by_address(slices: Sequence[Slice]) -> dict[str, Endpoint]:
     return found
 
 
+def find(addresses: Set[str], slices: Sequence[Slice]) -> dict[str, Endpoint]:
+    found: dict[str, Endpoint] = {}
+    for each in slices if addresses else ():
+        known = each.derived(_by_address)
+        for address in known.keys() & addresses:
+            found[address] = known[address]
+    return found
+
+
 def _draining(each: Slice) -> list[str]:
     return [endpoint.address for endpoint in each.endpoints if endpoint.state is State.DRAINING]
 
@@ -94,21 +103,6 @@ def replaced(
     after = by_address(now)
     changed = {each for each in before.keys() & after.keys() if before[each].pod != after[each].pod}
     return {peer for peer in listed.split() if peers.address_of(peer) in changed}
-
-
-def shown_elsewhere(
-    absent: Set[str], service: str, has_slices: bool, cluster: Iterable[Slice]
-) -> set[str]:
-    """The addresses that may be other pods'. A renamed Service shows the same ones, and so may a
-    hand-written slice of the same namespace."""
-    namespace = service.partition("/")[0] + "/"
-    return {
-        endpoint.address
-        for each in (cluster if absent else ())
-        for endpoint in each.endpoints
-        if endpoint.address in absent
-        and (not each.service.startswith(namespace) or (has_slices and endpoint.pod != UNKNOWN_POD))
-    }
 
 
 def new(service: str, peer: str, was: Mapping[str, Endpoint], was_in_use: bool) -> Dropped:

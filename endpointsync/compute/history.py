@@ -1,14 +1,12 @@
 """The lists that one backend has had, and what that says about the controller's posts.
 
 A post that differs from our list means that the controller is behind, or that we are. It counts as
-behind only while its posts move forward along our history. Anything else is news, and the
-controller's list wins unless a consistent read of the API server shows that we are right.
+behind only while its posts move forward along our history. Anything else is news.
 
 Times are arguments: there is no clock here.
 """
 
 import enum
-import math
 from typing import NamedTuple
 
 from endpointsync.compute import peers
@@ -32,22 +30,13 @@ class Verdict(enum.Enum):
     NEWS = "it has any other list"
 
 
-class Standing(enum.Enum):
-    TRUSTED = "nothing speaks against our list"
-    QUESTIONED = "a post lacks our change, but may have been under way: worth a read"
-    SUSPECT = "there is news, and a read must confirm our list in time"
-    OVERRULED = "none has, so the backend is the controller's"
-
-
 class History:
     """Our side and the controller's side of one backend."""
 
-    __slots__ = ("_misses", "_reached", "since", "standing", "steps", "theirs")
+    __slots__ = ("_misses", "_reached", "steps", "theirs")
 
     def __init__(self) -> None:
         self.steps: list[Past] = []
-        self.standing = Standing.TRUSTED
-        self.since = -math.inf  # the last post that spoke against us; a read must be newer
         self.theirs: int | None = None  # the digest of the controller's list
         self._reached = -1  # the step that the controller has got to
         self._misses = 0  # posts in a row that have brought it no further
@@ -56,13 +45,17 @@ class History:
     def differs(self) -> bool:
         return bool(self.steps) and self.steps[-1].digest != self.theirs
 
+    @property
+    def has_had_theirs(self) -> bool:
+        return any(step.digest == self.theirs for step in self.steps)
+
     def record(self, listed: str, revision: int, now: float) -> bool:
         """Takes our present list. Returns whether it is a new one."""
         digest = peers.digest(listed)
         if self.steps and self.steps[-1].digest == digest:
             return False
         self.steps.append(Past(revision, now, digest, peers.size(listed)))
-        if not self.differs:
+        if digest == self.theirs:
             self._agree()
         self._trim(now)
         return True
@@ -82,40 +75,16 @@ class History:
             if self.steps[index].digest == digest:
                 self._reached = index
                 return Verdict.LATE
-        self._suspect(now)
         return Verdict.NEWS
 
-    def post_ended(self, blind: bool, now: float) -> None:
-        """Counts a post after which the lists still differ.
+    def post_ended(self) -> bool:
+        """Counts a post after which the lists still differ. Returns whether that alone is news.
 
         The controller works on one post at a time, so the first may be older than our change, but
-        the second is not. One read settles that, unless we have gone blind since.
+        the second is not.
         """
         self._misses += 1
-        if self._misses == 1 and self.standing is Standing.TRUSTED:
-            self.question(now)
-        elif self._misses == 2 or (self._misses > 2 and blind):
-            self._suspect(now)
-
-    def question(self, now: float) -> None:
-        self.standing = Standing.QUESTIONED
-        self.since = now
-
-    def overrule(self) -> None:
-        if self.differs:
-            self.standing = Standing.OVERRULED
-
-    def trust(self, read_at: float = math.inf) -> None:
-        """Ends any doubt that is older than a read which has shown us right."""
-        if read_at >= self.since:
-            self.standing = Standing.TRUSTED
-
-    def _suspect(self, now: float) -> None:
-        if self.standing is Standing.SUSPECT:
-            return  # further news does not put the deadline off
-        self.since = now
-        if self.standing is not Standing.OVERRULED:
-            self.standing = Standing.SUSPECT
+        return self._misses == 2
 
     def _trim(self, now: float) -> None:
         while len(self.steps) > _STEPS:
@@ -128,4 +97,3 @@ class History:
     def _agree(self) -> None:
         self._reached = len(self.steps) - 1
         self._misses = 0
-        self.standing = Standing.TRUSTED

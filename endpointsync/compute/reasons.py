@@ -15,7 +15,6 @@ class Reason(enum.StrEnum):
     TOPOLOGY_UNKNOWN = "topology-unknown"
     UNREADABLE = "unreadable"
     TOO_LARGE = "too-large"
-    STALE = "stale"
     NO_ROOM = "dict-full"
     REJECTED = "rejected"
     WAITING = "waiting-for-rules"
@@ -39,7 +38,6 @@ MEANING = {
     Reason.TOPOLOGY_UNKNOWN: "it has zone hints, and the controller's flags or zone are unknown",
     Reason.UNREADABLE: "its Service, one of its slices or its definition cannot be read",
     Reason.TOO_LARGE: "it has more endpoints than the limit",
-    Reason.STALE: "the controller has news of it, and no read has confirmed our list",
     Reason.NO_ROOM: "its list does not fit in the shared dict",
     Reason.REJECTED: "nginx has rejected its entry",
     Reason.WAITING: "its pods change as in stock until the controller has loaded its rules",

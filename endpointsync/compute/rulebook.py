@@ -1,5 +1,6 @@
 """The Ingresses and the ConfigMap as we last saw them, to tell what each change of them means."""
 
+import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class Rulebook:
 
     def __init__(self, flags: ClassFlags | None, classes: Mapping[str, Object]) -> None:
         self.rules: dict[str, Rule] = {}  # by label
+        self.backends = collections.Counter[str]()  # how many Ingresses name each
         self._flags = flags
         self._classes = classes
         self._named: dict[str, tuple[Ingress, ...]] = {}  # by server name
@@ -32,9 +34,13 @@ class Rulebook:
         for name in server_names(old) if isinstance(old, Ingress) else ():
             if others := tuple(each for each in self._named.pop(name) if each is not old):
                 self._named[name] = others
+        for name in old.backends if isinstance(old, Ingress) else ():
+            if others_count := self.backends.pop(name) - 1:
+                self.backends[name] = others_count
         if new:
             self.rules[label] = new
         if isinstance(new, Ingress):
+            self.backends.update(new.backends)
             for name in server_names(new):
                 self._named[name] = (*self._named.get(name, ()), new)
 

@@ -8,7 +8,7 @@ Times are arguments: there is no clock here.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from endpointsync.compute.affected import EVERY_BACKEND
@@ -17,7 +17,7 @@ from endpointsync.compute.binding import Binding
 from endpointsync.compute.cache import Store
 from endpointsync.compute.catalog import Definition
 from endpointsync.compute.ejection import Answer, Ejection
-from endpointsync.compute.history import Standing
+from endpointsync.compute.history import Verdict
 from endpointsync.compute.narrator import Narrator
 from endpointsync.compute.objects import Kind, order
 from endpointsync.compute.resolve import Options
@@ -57,11 +57,14 @@ class Snapshot:
         self.pending: dict[str, Change] = {}  # the oldest unacknowledged change of each backend
         self.departed: dict[str, float] = {}  # out of the catalog, but old workers may use them
         self.contested: dict[str, Backend] = {}  # in the catalog, with another list than ours
+        self.doubted: dict[str, int] = {}  # those with news, by the last post that brought some
         self.ejected: dict[str, Ejection] = {}  # by peer
         self.thinned: dict[str, Entry] = {}  # the entries that have an ejected peer
         self.waits = Waits()
         self.due: set[str] = set()  # to be refreshed soon, because they may have stopped waiting
         self.narrator = Narrator()
+        # Once we may have missed the whole life of an Ingress, the backends that a known one names.
+        self.routed: Container[str] | None = None
         self._waiting: set[str] = set()  # whose results are those of a wait
         self._may_eject = False
         self._sight = Sight()
@@ -75,9 +78,6 @@ class Snapshot:
     @property
     def names(self) -> Sequence[str]:
         return self._names
-
-    def standing(self, wanted: Standing) -> list[Backend]:
-        return [each for each in self.contested.values() if each.history.standing is wanted]
 
     def awaited(self, name: str) -> str:
         """The object that a backend waits for the controller to load, if there is one."""
@@ -97,14 +97,14 @@ class Snapshot:
         for name in list(self._named_like(service)):
             self.refresh(name, now, True, (now, trigger_time), edited_at)
 
-    def begin_wait(self, edit: Edit, resource_version: int) -> None:
+    def begin_wait(self, edit: Edit) -> None:
         """A wait for all leaves the entries that have the controller's list: there are too many."""
         self.waits.begin(edit)
         names = set(self.contested if edit.names is EVERY_BACKEND else edit.names)
         for name in names & self.backends.keys():
             names.update(self._share_wait(self.backends[name].definition))
         for name in names & self.backends.keys():
-            self.refresh(name, edit.at, False, None, resource_version)
+            self.refresh(name, edit.at, False, None, edit.version)
 
     def end_waits(self, until: float, mark: int) -> None:
         """Workers from this mark on have the edits up to this time."""
@@ -130,41 +130,38 @@ class Snapshot:
         name = definition.name
         is_new = self.departed.pop(name, None) is not None or name not in self.backends
         backend = self.backends.get(name) or self._add(definition)
-        had_history = bool(backend.history.steps)
-        if backend.define(definition, self.store, self.posts < _POSTS_BEFORE_US, now):
+        if verdict := backend.define(definition, self.store, self.posts < _POSTS_BEFORE_US, now):
             self.narrator.posted(backend, now)
+        if verdict is Verdict.NEWS:
+            self.doubted[name] = self.posts + 1
         self.due.update(self._share_wait(definition))
         before = None if is_new else backend.sighting
         self._update(backend, now, rebind=True, event=None, edited_at=0)
         if before is None and self.posts == 0:
             before = backend.sighting  # what we find at our start has not just happened
         self._narrate(backend, before, now)
-        if self.posts == 0 and not had_history and backend.contested:
-            backend.history.question(now)  # we have only just listed the cluster
 
     def depart(self, name: str, now: float) -> None:
         if name not in self.departed:
             self.departed[name] = now
             self.narrator.departed(self.backends[name], now)
         self.contested.pop(name, None)
+        self.doubted.pop(name, None)
 
-    def end_post(self, now: float) -> None:
-        """Follows the last `define` and `depart` of a post."""
+    def end_post(self) -> None:
+        """Follows the last `define` and `depart` of a post. While we are blind, a list that looks
+        late may be one that has come back."""
         self.posts += 1
-        for backend in self.contested.values():
-            backend.history.post_ended(self._sight.blind, now)
+        for name, backend in self.contested.items():
+            if backend.history.post_ended() or self._sight.blind:
+                self.doubted[name] = self.posts
 
-    def confirm(self, service: str, read_at: float, now: float) -> None:
-        """A read that began at `read_at` has shown that the cache is right about this Service."""
-        for name in list(self._bound.get(service, ())):
-            self.backends[name].history.trust(read_at)
-            self.refresh(name, now, rebind=False)
-
-    def overrule(self, name: str, now: float) -> None:
-        """Leaves a contested backend to the controller, until we agree or are confirmed."""
-        if backend := self.contested.get(name):
-            backend.history.overrule()
-            self.refresh(name, now, rebind=False)
+    def refute(self, posts: int) -> None:
+        """Ends the doubts that these first posts have raised."""
+        for name in [name for name, post in self.doubted.items() if post <= posts]:
+            del self.doubted[name]
+            if name in self._waiting:
+                self.due.add(name)
 
     def set_sight(self, sight: Sight, now: float) -> None:
         if sight == self._sight:
@@ -217,7 +214,7 @@ class Snapshot:
             self.backends[name].start_over()
             self.refresh(name, now, rebind=False)
 
-    def inherit(self, name: str, entry: Entry, now: float) -> None:
+    def inherit(self, name: str, entry: Entry, unseen: Set[str], now: float) -> None:
         """Takes an entry that an earlier writer has left in nginx."""
         _, stem = split_name(name, self.stream)
         if not stem.startswith(entry.service.replace("/", "-") + "-"):
@@ -231,9 +228,10 @@ class Snapshot:
         for peer in entry.ejected.split() if self._may_eject else ():
             self.ejected.setdefault(peer, Ejection(Answer.INHERITED, now))
         before = backend.binding
-        backend.inherit(entry, self.store, now)
+        backend.inherit(entry, unseen, self.store, now)
         self._index(name, before, backend.binding)
-        self.refresh(name, now)
+        edit = self.waits.awaited(name)
+        self.refresh(name, now, edited_at=edit.version if edit and not edit.is_single else 0)
 
     def refresh(
         self,
@@ -252,8 +250,10 @@ class Snapshot:
     def _awaited_rule(self, name: str) -> str:
         if not self.options.rules_first:
             return ""
-        edit = self.waits.awaited(name)
-        return edit.label if edit else self._sight.unseen
+        if edit := self.waits.awaited(name):
+            return edit.label
+        is_orphan = self.routed is not None and name not in self.routed
+        return "the deletion of its ingress" if is_orphan else self._sight.unseen
 
     def _share_wait(self, definition: Definition) -> list[str]:
         """A canary gets requests from every route to its primary. Returns those that now wait."""
@@ -279,7 +279,8 @@ class Snapshot:
         if rebind:
             backend.rebind(self.store, now)
             self._index(name, binding, backend.binding)
-        around = Circumstances(self._sight.blind, bool(self._awaited_rule(name)), edited_at)
+        is_awaited = bool(self._awaited_rule(name))
+        around = Circumstances(self._sight.blind, is_awaited, name in self.doubted, edited_at)
         backend.update(self.store, self.options, around, self.revision + 1, now)
         (self._waiting.add if backend.waiting else self._waiting.discard)(name)
         if self.ejected:
@@ -292,6 +293,7 @@ class Snapshot:
             self.contested[name] = backend
         else:
             self.contested.pop(name, None)
+            self.doubted.pop(name, None)
         if backend.entry != entry:
             self._changed(name, *event or ())
 

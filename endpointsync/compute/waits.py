@@ -12,6 +12,7 @@ from typing import NamedTuple
 from endpointsync.compute.affected import EVERY_BACKEND, Names
 
 _MOST_EDITS = 1000
+NO_BACKEND = "-"
 
 
 class Edit(NamedTuple):
@@ -21,6 +22,7 @@ class Edit(NamedTuple):
     label: str  # of the object
     names: Names  # the backends that wait for it, which are none if it is harmless
     is_single: bool  # or else it stands for any number of changes, which we have not seen
+    version: int = 0  # its resource version; 0 if the pods have been checked against that
 
 
 class Waits:
@@ -36,9 +38,13 @@ class Waits:
         return self._named.get(name) or self._every
 
     def open(self) -> dict[str, str]:
-        """The label that each backend waits for, with "" for all of them."""
+        """The label that each backend waits for, with "" for all of them.
+
+        An edit that makes none wait is there too, or its load would pass for that of a later one.
+        """
+        harmless = {NO_BACKEND: self._edits[-1].label} if self._edits else {}
         every = {"": self._every.label} if self._every else {}
-        return every | {name: edit.label for name, edit in self._named.items()}
+        return harmless | every | {name: edit.label for name, edit in self._named.items()}
 
     def begin(self, edit: Edit) -> None:
         if self._edits and edit.at <= self._edits[-1].at:

@@ -1,6 +1,7 @@
 """A lasting connection to one worker, for small pushes. line.lua has the format."""
 
 import asyncio
+from collections.abc import Callable
 from typing import cast
 
 MOST_BYTES = 4096  # the time that a larger push takes is not in its connection
@@ -11,9 +12,10 @@ Answer = tuple[int, bytearray]
 class Line(asyncio.Protocol):
     """Carries one push at a time, from when nginx has accepted the opening request."""
 
-    def __init__(self, opening: bytes) -> None:
+    def __init__(self, opening: bytes, on_ended: Callable[[], None]) -> None:
         self.is_open = False
         self._opening = opening
+        self._on_ended = on_ended  # by nginx
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._answer: asyncio.Future[Answer | None] | None = None
@@ -43,6 +45,8 @@ class Line(asyncio.Protocol):
             self._settle((int(received[:3]), received[4:]))
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self.is_open:
+            self._on_ended()
         self.is_open = False
         self._settle(None)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from endpointsync.support import loopback
 from endpointsync.support.timing import paced
 
 PROTOCOL = 3  # routes.lua must agree
+ANSWER_SECONDS = 2  # that we have for a post; store.lua must agree
 _ROUTES = "/configuration/endpointsync/"
 # A worker can be busy with a large post from the controller for well over a second.
 _SHORT, _LONG = 3, 30
@@ -54,6 +56,14 @@ class Reply:
     posts: int = 0  # progress.lua has these three
     configs: int = 0
     running_mark: int = 0
+    position: str = "0"  # its entries follow from the slices up to this resource version
+
+
+class Post(NamedTuple):
+    """One of the controller's posts, as nginx counts them."""
+
+    instance: str = ""
+    number: int = 0
 
 
 class Tally(NamedTuple):
@@ -90,6 +100,7 @@ class Channel:
         self.url, self._token_file = url, lua_dir / "token"
         host, _, port = url.removeprefix("http://").rpartition(":")
         self._address = host.strip("[]"), int(port)
+        self.on_news: Callable[[], None] = lambda: None  # the controller may have posted
         self._headers = b""
         self._line: Line | None = None
         self._line_opened_at = -math.inf
@@ -126,7 +137,7 @@ class Channel:
             return
         self.close()
         self._line_opened_at = time.monotonic()
-        self._line = line = Line(self._head("GET", "line", 0))
+        self._line = line = Line(self._head("GET", "line", 0), self.on_news)
         with contextlib.suppress(OSError):  # pushes do without it
             async with asyncio.timeout(_LINE_SECONDS):
                 await asyncio.get_running_loop().create_connection(lambda: line, *self._address)

@@ -110,6 +110,13 @@ class Outbox:
         wanted = {name: self._snapshot.entry(name) for name in entries}
         return Batch(entries, wanted, self._snapshot.revision, now)
 
+    def leaves_outdated(self, batch: Batch) -> bool:
+        """Whether nginx will still have an outdated entry that is only waiting for room."""
+        return any(
+            name in self.acknowledged and name not in batch.entries and name not in self._not_before
+            for name in self._snapshot.pending
+        )
+
     def accept(self, batch: Batch, no_room: Collection[str], now: float) -> list[Change]:
         """Takes nginx's acknowledgement. Returns the changes that are now in effect."""
         landed = []

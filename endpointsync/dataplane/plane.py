@@ -9,14 +9,13 @@ from endpointsync.compute import catalog, peers
 from endpointsync.compute.catalog import Definition
 from endpointsync.compute.ejection import Answer
 from endpointsync.compute.evidence import Evidence, Progress
-from endpointsync.compute.history import Standing
 from endpointsync.compute.objects import Kind
 from endpointsync.compute.reasons import Reason
 from endpointsync.compute.resolve import Options
 from endpointsync.compute.result import Entry, Fresh
 from endpointsync.compute.snapshot import Sight, Snapshot
 from endpointsync.compute.waits import Edit
-from endpointsync.dataplane.nginx import Channel, NginxError, Reply
+from endpointsync.dataplane.nginx import Channel, NginxError, Post, Reply
 from endpointsync.dataplane.outbox import UNSURE
 from endpointsync.dataplane.push import Pusher, Stance
 from endpointsync.support import logs
@@ -53,6 +52,7 @@ class Plane:
         self.channel = channel
         self.pusher = Pusher(snapshot, channel, self._stance, self._on_reply, self._tell)
         self.catalog_id = ""  # nginx's name for the post that the snapshot has; empty before one
+        self.last_post = Post(), 0  # the same, and the snapshot's own count of posts
         self.lua_failed_at = -math.inf  # when we last saw its count of errors grow
         self.after_wait: Callable[[], None] = lambda: None  # one has ended
         self.after_reply: Callable[[], None] = lambda: None  # the lease may have changed
@@ -135,16 +135,14 @@ class Plane:
         self.snapshot.touch(kind, service, time.monotonic(), trigger_time)
         self._wake_pusher()
 
-    def begin_wait(self, edit: Edit, resource_version: int) -> None:
-        self.snapshot.begin_wait(edit, resource_version)
+    def begin_wait(self, edit: Edit) -> None:
+        self.snapshot.begin_wait(edit)
         self.pusher.ask_soon()  # all that the controller does after that reply is after the edit
 
-    def confirm(self, service: str, read_at: float) -> None:
-        self.snapshot.confirm(service, read_at, time.monotonic())
-        self._wake_pusher()
-
-    def overrule(self, name: str) -> None:
-        self.snapshot.overrule(name, time.monotonic())
+    def refute(self, last_post: tuple[Post, int]) -> None:
+        """A proof that began after we had read this post has shown that our watches are current."""
+        self.snapshot.refute(last_post[1])
+        self.pusher.answer(last_post[0])
         self._wake_pusher()
 
     def set_sight(self, sight: Sight) -> None:
@@ -222,7 +220,10 @@ class Plane:
             self._catalog_error = f"the controller's list cannot be read: {error}"
             logs.warning("the last catalog stays", plane=self.name, error=self._catalog_error)
         self.catalog_id = state.catalog
+        self.last_post = Post(state.instance, state.posts), self.snapshot.posts
+        self._on_post()
         self._tell(())
+        self._wake_pusher()
         self.pusher.alarm.set()
 
     async def _read_post(self) -> dict[str, Definition] | None:
@@ -242,8 +243,7 @@ class Plane:
             self._evidence.rerouted(_rerouted(known, posted, changed), time.monotonic())
             self.pusher.ask_soon()
         self._definitions = posted
-        self.snapshot.end_post(time.monotonic())
-        self._on_post()
+        self.snapshot.end_post()
 
     def _define(self, definition: Definition) -> None:
         name, now = definition.name, time.monotonic()
@@ -262,6 +262,8 @@ class Plane:
             self.listener(names)
 
     def _wake_pusher(self) -> None:
+        if not self.snapshot.doubted:
+            self.pusher.answer(self.last_post[0])
         if self.snapshot.due:
             self._due.set()
         if self.snapshot.pending and self.pusher.lease.ours:  # without a lease, nothing is due
@@ -273,7 +275,7 @@ class Plane:
             return stance
         # A claim puts our lists in place of the controller's, so first we must know those.
         unread = self.nginx_state is None or self.nginx_state.catalog != self.catalog_id
-        return Stance.KEEP if unread or self.snapshot.standing(Standing.SUSPECT) else Stance.HOLD
+        return Stance.KEEP if unread or self.snapshot.doubted else Stance.HOLD
 
     def _on_reply(self, reply: Reply, asked_at: float) -> None:
         last, self._last_reply = self._last_reply, reply

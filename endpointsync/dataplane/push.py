@@ -10,10 +10,11 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 
+from endpointsync.compute.objects import order
 from endpointsync.compute.reasons import Reason
 from endpointsync.compute.snapshot import Snapshot
 from endpointsync.dataplane.lease import Lease, Phase
-from endpointsync.dataplane.nginx import Channel, NginxError, Reply
+from endpointsync.dataplane.nginx import Channel, NginxError, Post, Reply
 from endpointsync.dataplane.outbox import Batch, Outbox
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import Alarm, Backoff, paced
@@ -25,6 +26,10 @@ class Stance(enum.Enum):
     HOLD = "claim it, or renew it: our view of the cluster is fresh"
     KEEP = "renew it if we have it or are about to inherit it, but make no claim"
     WATCH = "release it, and only look on"
+
+
+def _number(post: Post, state: Reply) -> int:
+    return post.number if post.instance == state.instance else 0
 
 
 class Pusher:
@@ -58,6 +63,9 @@ class Pusher:
         self._on_reply = on_reply
         self._on_change = on_change
         self._wants_reply = False
+        self._answerable = Post()  # the snapshot is as new as this one
+        self._answered = Post()  # and so is what we have sent
+        channel.on_news = self.ask_soon
 
     @property
     def holding(self) -> bool:
@@ -72,6 +80,12 @@ class Pusher:
         """Has a request made now, for the sake of its reply."""
         self._wants_reply = True
         self.alarm.set()
+
+    def answer(self, post: Post) -> None:
+        """No list in the snapshot is older than this post's. nginx hears that with those lists."""
+        if post != self._answerable:
+            self._answerable = post
+            self.ask_soon()
 
     async def run(self) -> None:
         self.running = True
@@ -90,7 +104,7 @@ class Pusher:
             except NginxError as error:
                 if str(error) != self.error:
                     logs.warning("nginx is out of step", plane=self._plane, error=str(error))
-                self.error = str(error)
+                self.error, self._wants_reply = str(error), True
                 self._on_change(())
                 await asyncio.sleep(backoff.delay())
                 continue
@@ -103,6 +117,7 @@ class Pusher:
     async def step(self) -> float:
         """Does the next thing that is due. Returns how long nothing more will be."""
         if not self.lease.ours:
+            self._answered = Post()  # the next lease may come with another writer's entries
             return await self._claim()
         if self._stance() is Stance.WATCH:
             await self.release()
@@ -128,7 +143,7 @@ class Pusher:
 
     @property
     def _beat_seconds(self) -> float:
-        """Replies are also how we learn of the controller's posts, so one is due every second."""
+        """While no line is open, only replies tell of posts. So one is due every second."""
         return min(1.0, self.lease_seconds / 4)
 
     @property
@@ -138,7 +153,11 @@ class Pusher:
     async def _call(self, route: str, message: object = None) -> Reply:
         asked_at, self._wants_reply = time.monotonic(), False
         self.reply = reply = await self._channel.call(route, message)
+        was_ours = self.lease.ours
         self.lease.observe(reply.writer, reply.lease_ms / 1000, asked_at)
+        if was_ours and not self.lease.ours and route != "release":
+            unanswered = self._answered != Post(reply.instance, reply.posts)
+            logs.warning("the lease has ended", plane=self._plane, unanswered_post=unanswered)
         self._on_reply(reply, asked_at)
         return reply
 
@@ -156,6 +175,7 @@ class Pusher:
             "epoch": state.epoch + 1,
             "writer": self.lease.writer,
             "lease_ms": int(self.lease_seconds * 1000),
+            "answered": _number(self._answerable, state),  # it counts if no entry is inherited
         }
         reply = await self._call("claim", claim)
         if reply.accepted:
@@ -178,9 +198,15 @@ class Pusher:
             raise
         async for name in paced(self._snapshot.contested.keys() - {n for n in found if found[n]}):
             self._snapshot.start_over(name, time.monotonic())
+        assert self.reply
+        unseen: set[str] = set()  # the addresses in slices that have changed since those entries
+        position = order(self.reply.position)
+        async for each in paced(self._snapshot.store.all_slices() if any(found.values()) else ()):
+            if order(each.resource_version) > position:
+                unseen.update(endpoint.address for endpoint in each.endpoints)
         async for name, entry in paced(found.items()):
             if entry and entry != self._snapshot.entry(name):
-                self._snapshot.inherit(name, entry, time.monotonic())
+                self._snapshot.inherit(name, entry, unseen, time.monotonic())
         self.outbox.start_from(found)
         self.lease.compared()
 
@@ -189,6 +215,8 @@ class Pusher:
         batch = self.outbox.take(now)
         if not batch.entries and now < self._beat_at:
             return min(self._beat_at, self.outbox.next_due()) - now
+        if self._answered != self._answerable and not self.outbox.leaves_outdated(batch):
+            self._answered = self._answerable
         await self._push(batch)
         is_done = self.holding and not self._snapshot.pending
         return max(0, self._beat_at - time.monotonic()) if is_done else 0
@@ -201,8 +229,11 @@ class Pusher:
             "base": self.reply.generation,
             "generation": self.reply.generation + 1,
             "lease_ms": int(self.lease_seconds * 1000),
+            "answered": _number(self._answered, self.reply),
             "entries": {name: entry and entry._asdict() for name, entry in batch.entries.items()},
         }
+        if self.lease.phase is Phase.HOLDING and len(batch.entries) == len(self._snapshot.pending):
+            message["position"] = str(self._snapshot.store.newest_slice)
         try:
             reply = await self._call("push", message)
         except NginxError as error:

@@ -4,7 +4,6 @@ local guard = require("cjson.endpointsync.guard")
 local removed = require("cjson.endpointsync.observe.removed")
 local request = require("cjson.endpointsync.pick.request")
 local routes = require("cjson.endpointsync.control.routes")
-local store = require("cjson.endpointsync.shared.store")
 local suspects = require("cjson.endpointsync.observe.suspects")
 
 local EXPORTS = { "init_worker", "rewrite", "balance", "log", "route_to_alternative_balancer" }
@@ -36,7 +35,7 @@ local function add_routes(configuration)
     end
     stock_call()
     if method == "POST" and path == "/configuration/backends" then
-      guard.run("post", store.count, "posts")
+      routes.after_post()
     end
   end
 end

@@ -1,10 +1,8 @@
 -- The hooks of the stream subsystem. Its control routes have a loopback listener of their own,
 -- which speaks just enough HTTP for the sidecar.
 local attach = require("cjson.endpointsync.attach")
-local guard = require("cjson.endpointsync.guard")
 local request = require("cjson.endpointsync.pick.request")
 local routes = require("cjson.endpointsync.control.routes")
-local store = require("cjson.endpointsync.shared.store")
 
 local MAX_HEAD_BYTES = 4096
 local TIMEOUT_MS = 5000
@@ -39,7 +37,7 @@ local function count_posts(configuration)
   local stock_call = configuration.call
   function configuration.call()
     stock_call()
-    guard.run("post", store.count, "posts")
+    routes.after_post()
   end
 end
 

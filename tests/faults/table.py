@@ -17,13 +17,13 @@ class Fault(NamedTuple):
 FAULTS = {
     "never-early": Fault(
         _BACKEND,
-        "self.waiting = self.awaits_service or around.rule_is_awaited",
+        "self.waiting = self.awaits_service or around.rule_is_awaited or goes_on",
         "self.waiting = True",
-        _SIMULATION,
+        "tests/system/test_duel.py::test_no_scenario_is_lost[0--true]",
     ),
     "pods-before-rules": Fault(
         _BACKEND,
-        "self.waiting = self.awaits_service or around.rule_is_awaited",
+        "self.waiting = self.awaits_service or around.rule_is_awaited or goes_on",
         "self.waiting = self.awaits_service",
         "tests/system/test_leaks.py::test_new_pods_are_not_reached_before_their_rules",
     ),

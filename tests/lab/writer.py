@@ -12,7 +12,12 @@ class Writer:
         state = self.state()
         self.message = {"instance": state["instance"], "epoch": state["epoch"] + 1}
         self.message["lease_ms"] = lease_ms
-        assert self.control("claim", self.message | {"writer": self.name}).status == 200
+        assert (
+            self.control(
+                "claim", self.message | {"writer": self.name, "answered": state["posts"]}
+            ).status
+            == 200
+        )
         return self
 
     @staticmethod
@@ -24,10 +29,13 @@ class Writer:
         return self.entry_for(self.app, listed)
 
     def draft(self, *pods):
-        base = self.state()["generation"]
+        """It answers the last post."""
+        state = self.state()
+        base = state["generation"]
         listed = " ".join(f"{pod}:8080" for pod in pods)
         entries = {self.app.backend: self.entry(listed)} if pods else {}
-        return self.message | {"base": base, "generation": base + 1, "entries": entries}
+        message = {"base": base, "generation": base + 1, "answered": state["posts"]}
+        return self.message | message | {"entries": entries}
 
     def push(self, body, **headers):
         return self.control("push", body, **headers).status

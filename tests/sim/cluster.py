@@ -13,7 +13,7 @@ class Pod:
     def __init__(self, app, uid, address):
         self.app, self.uid, self.address, self.state = app, uid, address, "ready"
         self.rule = app.rule  # no request may reach it under an earlier one
-        self.born = self.last_ready = 0  # versions of its slice
+        self.born = 0  # a version of its slice
 
     @property
     def serves(self):
@@ -29,6 +29,7 @@ class App:
         self.rule = 0  # grows with each change of the Ingress that guards it
         self.rule_versions = [0]
         self.versions = {}  # the last that was written, by kind
+        self.last_ready = {}  # the last version of its slice with a ready pod, by address
         self.create_service()
         self.start_pod()
         self._write_ingress()
@@ -60,7 +61,8 @@ class App:
             version = self._write(Kind.SLICE, raw, deleted)
             for pod in self.pods:
                 pod.born = pod.born or version
-                pod.last_ready = version if pod.state == "ready" else pod.last_ready
+                if pod.state == "ready":
+                    self.last_ready[pod.address] = version
 
     def _write_ingress(self):
         notes = {"auth-realm": self.rule, "proxy-read-timeout": self.timeout}

@@ -26,8 +26,7 @@ def test_an_api_server_without_etcd_is_overruled_and_left(lab, ingress, sidecar,
         etcd.silent = True
         app.set([B])
         ingress.sync()
-        sidecar.reason(app.backend, "stale")
-        assert ingress.served(app.host) == {B}
+        until(lambda: ingress.served(app.host) == {B})
         until(lambda: sidecar.get("/healthz").status == 503)
 
         relay.target = PORT  # the load balancer gives up on it, for new connections only
@@ -52,7 +51,7 @@ def test_a_return_to_an_earlier_list_is_news(lab, ingress, sidecar, start, tampe
     app.set([A])
     ingress.sync()
     until(lambda: ingress.served(app.host) == {A})
-    assert nginx_state(sidecar)["lease_ms"] and sidecar.metric("audits_total") == 0
+    assert sidecar.metric("audits_total") == 0
 
 
 def test_a_change_that_is_undone_unseen_and_unposted_fails_nothing(
@@ -97,7 +96,9 @@ def test_no_claim_is_made_halfway_through_a_backlog(lab, ingress, sidecar, start
     sidecar.acknowledged(app.backend, B)
 
 
-def test_changes_go_on_while_a_wanted_listing_is_refused(lab, ingress, sidecar, start, tamper):
+def test_the_news_wins_and_the_watch_goes_on_while_a_wanted_listing_is_refused(
+    lab, ingress, sidecar, start, tamper
+):
     missed, other = lab.app("missed", [A]), lab.app("other", [A])
     start(max_stale_seconds=NEVER)
     refused = []
@@ -114,6 +115,9 @@ def test_changes_go_on_while_a_wanted_listing_is_refused(lab, ingress, sidecar, 
     ingress.sync()
     until(lambda: len(refused) > 2)
     other.set([C])
+    sidecar.sees(other.backend, C)
+    until(lambda: ingress.served(missed.host) == {B})
+    tamper.script = lambda _: False
     sidecar.acknowledged(other.backend, C)
     assert (ingress.served(missed.host), ingress.served(other.host)) == ({B}, {C})
 

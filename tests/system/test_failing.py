@@ -18,31 +18,28 @@ def lease_ms(sidecar):
     return sidecar.control("state").json["lease_ms"]
 
 
-def test_a_stale_sidecar_yields_to_news_and_later_to_everything(
-    lab, ingress, sidecar, start, relay, tmp_path
+@pytest.mark.parametrize("cause", ["news", "time"])
+def test_a_stale_sidecar_yields_to_news_or_in_time(
+    lab, ingress, sidecar, start, relay, tmp_path, cause
 ):
-    quiet, late, news = (lab.app(name, [A]) for name in ("quiet", "late", "news"))
+    app = lab.app("web", [A])
     start(lease_seconds=4, max_stale_seconds="1h", config_dir=tmp_path)
-    for pod in (B, C):
-        for app in (quiet, late, news):
-            app.set([pod])
-            sidecar.acknowledged(app.backend, pod)
-    backends = ingress.backends()
+    app.set([C])
+    sidecar.acknowledged(app.backend, C)
     with relay.outage():
-        until(lambda: sidecar.health() != "ok")
-        for app, pod in ((late, B), (news, D)):  # it has held B, but never D
-            (backend,) = [each for each in backends if each["name"] == app.backend]
-            backend["endpoints"][0]["address"] = pod
-        ingress.post(backends)
-        sidecar.reason(news.backend, "stale")
-        assert [ingress.served(app.host) for app in (quiet, late, news)] == [{C}, {C}, {D}]
-        project(tmp_path, {"ENDPOINTSYNC_MAX_STALE_SECONDS": "3"})
+        until(lambda: sidecar.status()["watches"]["services"]["age_seconds"] > 4)
+        assert ingress.served(app.host) == {C}
+        app.set([D])
+        if cause == "news":
+            ingress.sync()
+        else:
+            project(tmp_path, {"ENDPOINTSYNC_MAX_STALE_SECONDS": "3"})
         until(lambda: not lease_ms(sidecar))
-        assert [ingress.served(app.host) for app in (quiet, late, news)] == [{A}, {B}, {D}]
-        news.set([B])
-    sidecar.acknowledged(news.backend, B)
+        assert ingress.served(app.host) == {D if cause == "news" else A}
+        app.set([B])
+    sidecar.acknowledged(app.backend, B)
     until(lambda: sidecar.health() == "ok")
-    assert [ingress.served(app.host) for app in (quiet, late, news)] == [{C}, {C}, {B}]
+    assert ingress.served(app.host) == {B}
 
 
 def test_a_stale_sidecar_makes_no_claim_on_a_new_nginx(lab, ingress, sidecar, start, relay):

@@ -159,5 +159,4 @@ def test_an_extension_outlasts_the_lease_but_not_six(ingress, writer):
 
 def test_a_post_ends_the_extensions(ingress, writer):
     ingress.post(ingress.backends())
-    assert "posted" in extend(writer, 100_000).json["error"]
-    assert writer.state()["lease_ms"] <= 60_000
+    assert extend(writer, 100_000).json["lease_ms"] <= 2000

@@ -12,7 +12,6 @@ import contextlib
 import json
 import os
 import random
-import time
 
 import pytest
 
@@ -110,8 +109,7 @@ class Walk:
         with contextlib.suppress(NginxError):
             await plane.pusher.step()
             await plane.read_catalog()
-        for app in self.apps:  # a writer here always has the truth, so every read confirms it
-            plane.confirm(f"shop/{app.name}", time.monotonic())
+        plane.refute(plane.last_post)  # a writer here always has the truth
 
     async def lost_request(self):
         await self.writer_step("lost request")
@@ -193,6 +191,8 @@ class Walk:
 @pytest.fixture
 def walk(lab, ingress, sidecar):
     apps = [lab.app(f"web{number}", [address(0)]) for number in range(3)]
+    store = ingress.mount / "endpointsync/shared/store.lua"  # only a step of the walk ends a lease
+    store.write_text(store.read_text().replace("ANSWER_MS = 2000", "ANSWER_MS = 3600000"))
 
     def walk(seed):
         ingress.restart()

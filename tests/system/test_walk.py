@@ -85,6 +85,8 @@ class Walk:
             self.posted = self.posted | {app: pods}
             self.backends[app.backend]["endpoints"] = [{"address": p, "port": "8080"} for p in pods]
         self.ingress.post(list(self.backends.values()), wait=False)
+        if self.entries is not None:
+            assert self.writer.push(self.writer.draft()) == 200
         self.poll()
 
     def poll(self):

@@ -13,16 +13,19 @@ from endpointsync.dataplane.nginx import NginxError, Reply
 
 
 class Nginx:
-    """Accepts every request, and keeps a lease."""
+    """Accepts every request, and keeps a lease that an unanswered post ends."""
 
     url = "fake"
 
     def __init__(self):
         self.writer, self.ends_at, self.routes, self.unreadable = "", 0, [], False
         self.posts, self.stored, self.errors = [""], {}, 0
+        self.on_news, self._answered = lambda: None, 0
 
     def post(self, backends):
         self.posts.append(json.dumps(backends))
+        self.ends_at = min(self.ends_at, time.monotonic() + 2)
+        self.on_news()
 
     async def call(self, route, message=None):
         self.routes.append(route)
@@ -30,7 +33,10 @@ class Nginx:
             self.writer = message["writer"]
         if route == "push":
             self.stored |= message["entries"]
-        if message is not None:
+        is_alive = route == "claim" or time.monotonic() < self.ends_at
+        is_answered = route == "release" or (message or {}).get("answered") == len(self.posts)
+        if message is not None and is_alive and (is_answered or self._answered == len(self.posts)):
+            self._answered = len(self.posts)
             self.ends_at = time.monotonic() + message.get("lease_ms", 0) / 1000
         left = max(0, int((self.ends_at - time.monotonic()) * 1000))
         posts = len(self.posts)
@@ -90,7 +96,11 @@ class Server(Api):
         return {"metadata": {"resourceVersion": str(self.revision)}}, 0
 
     async def pages(self, kind, namespace, lane, **selectors):
-        items, position = list(self.objects[kind].values()), str(self.revision)
+        wanted = "".join(selectors.values()).partition("=")[2]  # slices are named after a Service
+        items = [
+            raw for name, raw in self.objects[kind].items() if wanted in ("", name.split("-")[0])
+        ]
+        position = str(self.revision)
         for at in range(0, len(items) or 1, 100):
             with self.failures(f"list {kind.plural}"):
                 async with asyncio.timeout(30):

@@ -24,6 +24,7 @@ class Rig:
         monkeypatch.setattr(engine, "Channel", lambda *_: self.nginx)
         metadata = {"namespace": "a", "name": "web"}
         self.server.write(Kind.SERVICE, {"metadata": metadata, "spec": SPEC})
+        self.annotate({})
         self.move(A)
         self.post(A)
         self.restart()

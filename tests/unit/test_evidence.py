@@ -3,7 +3,7 @@
 import pytest
 
 from endpointsync.cluster.freshness import Freshness
-from endpointsync.compute.history import History, Standing, Verdict
+from endpointsync.compute.history import History, Verdict
 
 LEVEL, LATE, NEWS = Verdict
 
@@ -41,24 +41,9 @@ def test_a_controller_that_is_further_behind_than_we_remember_can_still_be_late(
     assert len(history.steps) == 32
 
 
-def test_the_second_post_without_our_change_is_news_once_unless_we_are_blind():
-    history, standings = history_of("ab"), []
-    for blind in (False, False, False, True):
-        history.post_ended(blind, 0)
-        standings.append(history.standing)
-        history.trust()
-    assert standings == [Standing.QUESTIONED, Standing.SUSPECT, Standing.TRUSTED, Standing.SUSPECT]
-
-
-def test_doubt_ends_with_a_read_after_the_news_or_when_we_catch_up():
+def test_the_second_post_without_our_change_is_news_once():
     history = history_of("ab")
-    history.posted("x", 5)
-    history.overrule()
-    history.trust(read_at=4)
-    history.record("c", 0, 6)
-    assert history.standing is Standing.OVERRULED
-    history.record("x", 0, 7)
-    assert history.standing is Standing.TRUSTED
+    assert [history.post_ended() for _ in range(4)] == [False, True, False, False]
 
 
 @pytest.fixture

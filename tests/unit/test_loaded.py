@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from endpointsync.compute.evidence import Evidence, Progress
-from endpointsync.compute.waits import Edit, Waits
+from endpointsync.compute.waits import NO_BACKEND, Edit, Waits
 
 
 class Story:
@@ -39,7 +39,7 @@ class Story:
 
     @property
     def waiting(self):
-        return set(self.waits.open())
+        return set(self.waits.open()) - {NO_BACKEND}
 
 
 @pytest.fixture

@@ -174,7 +174,7 @@ def test_large_backends_share_one_budget(count, longest):
 @pytest.mark.parametrize(("stance", "lasts"), [(Stance.KEEP, True), (Stance.WATCH, False)])
 async def test_a_start_extends_the_lease_that_it_will_inherit(stance, lasts):
     nginx = nginx_with_a_post()
-    await nginx.call("claim", {"writer": "the last", "lease_ms": 10_000})
+    await nginx.call("claim", {"writer": "the last", "lease_ms": 10_000, "answered": 2})
     plane = Plane("http", world_with([A]).snapshot, nginx, lambda: stance)
     async with running(plane.pusher.run()):
         await asyncio.sleep(25)

@@ -24,7 +24,7 @@ def narrated_world():
     world.service("a/web", SPEC)
     world.pods("a/web", [A])
     world.post(NAME, SPEC, A)
-    world.snapshot.end_post(0)
+    world.snapshot.end_post()
     world.snapshot.narrator.listener = told.append
     return world, told
 

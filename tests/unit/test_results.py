@@ -291,13 +291,12 @@ def test_a_restart_forgets_no_address_that_another_pod_has_had():
     world.pods("b/other", [B])
     later = World()
     later.post(WEB, SPEC, A, B)
-    later.snapshot.inherit(WEB, world.snapshot.entry(WEB), 0)
+    later.snapshot.inherit(WEB, world.snapshot.entry(WEB), {B, C}, 0)
     assert (in_use(later), last_resort(later)) == ({A}, set())
 
 
 @pytest.mark.parametrize("cause", ["down", "blind"])
-@pytest.mark.parametrize("is_reused", [True, False])
-def test_an_address_that_has_changed_hands_unseen_stays_only_while_it_is_listed(cause, is_reused):
+def test_an_address_that_may_have_changed_hands_unseen_stays_only_while_it_is_listed(cause):
     world = later = serving(A, B)
     world.pods("a/web", [A, B, C])
     if cause == "down":
@@ -305,11 +304,29 @@ def test_an_address_that_has_changed_hands_unseen_stays_only_while_it_is_listed(
     else:
         later.snapshot.set_sight(Sight(blind=True), 0)
     later.edit(WEB)
-    later.pods("b/other", [B, C] if is_reused else [D])
     later.pods("a/web", [A])
     if cause == "down":
-        later.snapshot.inherit(WEB, world.snapshot.entry(WEB), 0)
-    assert in_use(later) == ({A, B} if is_reused else {A, B, C})
+        later.snapshot.inherit(WEB, world.snapshot.entry(WEB), {B, C}, 0)
+    assert in_use(later) == {A, B}
+
+
+def test_a_wait_goes_on_until_the_controllers_news_is_refuted():
+    world = serving(A, B)
+    world.edit(WEB)
+    world.pods("a/web", [A, B, C])
+    world.post(WEB, SPEC, A, is_refuted=False)
+    world.load()
+    assert C not in in_use(world)
+    world.snapshot.refute(world.snapshot.posts + 1)
+    world.refresh_due()
+    assert in_use(world) == {A, B, C}
+
+
+def test_after_a_gap_a_backend_that_no_ingress_names_waits():
+    world = serving(A)
+    world.snapshot.routed = set()
+    world.pods("a/web", [A, B])
+    assert in_use(world) == {A}
 
 
 def test_a_wait_keeps_no_early_pod_that_nginx_does_not_have():
@@ -357,7 +374,7 @@ def test_a_canary_waits_with_its_primary():
 def test_a_headless_service_that_may_be_a_twin_needs_a_listed_pod(deletion):
     world = World()
     for _ in range(0 if deletion == "before our start" else 2):
-        world.snapshot.end_post(0)
+        world.snapshot.end_post()
     if deletion == "seen":
         world.service("a/b-c", HEADLESS)
         world.service("a/b-c", None)

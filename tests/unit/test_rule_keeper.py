@@ -68,7 +68,9 @@ async def test_a_later_start_waits_for_what_the_controller_may_not_have_loaded(r
         await asyncio.sleep(2)
         assert not await is_early(rig)
         await post_twice(rig)
-        assert rig.held == B
+        assert rig.held == (A if how == "deleted" else B)  # those posts still have its route
+    if how == "deleted":
+        return
     rig.restart()
     async with running(rig.engine.run()):
         await asyncio.sleep(2)

@@ -23,7 +23,19 @@ from endpointsync.status.waiting import query as wait_query
 from endpointsync.status.waiting.here import NoSuchBackend
 from endpointsync.status.waiting.query import WaitError
 from endpointsync.status.waiting.route import Waits
-from tests.lab.apps import DRAINING, STOPPING, UNREADY, A, B, C, D, address, endpoint, slice_body
+from tests.lab.apps import (
+    DRAINING,
+    STOPPING,
+    UNREADY,
+    A,
+    B,
+    C,
+    D,
+    address,
+    endpoint,
+    ingress_body,
+    slice_body,
+)
 from tests.unit import fakes
 from tests.unit.clock import running
 
@@ -78,6 +90,7 @@ class Rig:
             self._specs[name] = spec = spec | {"clusterIP": f"198.19.0.{len(self._specs) + 1}"}
             metadata = {"namespace": namespace, "name": name}
             self.server.write(Kind.SERVICE, {"metadata": metadata, "spec": spec})
+            self.server.write(Kind.INGRESS, ingress_body(namespace, name, name, name, 80))
         self.server.write(Kind.SLICE, slice_body(namespace, name, f"{name}-{part}", pods, ports))
 
     def post(self, name, *pods, **more):

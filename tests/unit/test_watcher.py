@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import time
 
 import pytest
 
@@ -10,7 +11,7 @@ from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.events import Event
 from endpointsync.compute.objects import Kind
 from endpointsync.runtime import memory
-from tests.lab.apps import A, B, C, slice_body
+from tests.lab.apps import A, B, C, address, slice_body
 from tests.unit.clock import running
 from tests.unit.rig import WEB, Rig
 
@@ -58,16 +59,16 @@ async def test_an_idle_replica_stays_fresh_within_its_budget(rig):
 
 
 @pytest.mark.parametrize("error", [None, ApiError("HTTP 429", 429)], ids=["hangs", "429"])
-async def test_news_wins_two_seconds_after_we_see_it_if_no_read_answers(rig, error):
+async def test_news_wins_two_seconds_after_its_post_if_no_read_answers(rig, error):
     async with running(rig.engine.run()):
         await asyncio.sleep(1.5)
         rig.fail(error, "read", "probe", "list")
         watches = len(rig.server.times("watch"))
         rig.move(B, deliver=False)
         rig.post(B)
-        await asyncio.sleep(2)
+        await asyncio.sleep(1.9)
         assert rig.held == A
-        await asyncio.sleep(1.1)  # nginx is asked for posts once a second
+        await asyncio.sleep(0.2)
         assert rig.held is None and rig.engine.stale
         assert len(rig.server.times("watch")) > watches
         rig.fail(None)
@@ -98,11 +99,12 @@ async def test_news_that_a_read_refutes_changes_nothing(rig):
 
 
 async def test_a_late_post_needs_no_read_but_a_controller_that_stays_behind_does(rig):
+    rig.configure(lease_seconds=60)  # so that nothing is read without a cause
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
         rig.move(B)
         rig.move(C)
-        rig.fail(ApiError("down"), "read", "probe", "list")
+        rig.fail(ApiError("down"), "read")
         for held in (C, C, None):
             rig.post(B)
             await asyncio.sleep(3.3)
@@ -182,11 +184,48 @@ async def test_a_cluster_that_is_restored_to_an_earlier_state_is_listed_again(ri
         await asyncio.sleep(2)
         rig.server.revision = 10
         rig.move(B, deliver=False)
-        await asyncio.sleep(5)
+        await asyncio.sleep(7)
         assert rig.held == B
         rig.move(C)
         await asyncio.sleep(0.1)
         assert rig.held == C
+
+
+async def test_a_version_that_is_a_second_old_is_no_restore(rig):
+    """As kine gives it for an empty result, behind two API servers."""
+    revisions = []
+
+    async def get(*_, **__):
+        old = max(revision for at, revision in revisions if at <= time.monotonic() - 1)
+        return {"metadata": {"resourceVersion": str(old)}}, 0
+
+    rig.server.get = get
+    async with running(rig.engine.run()):
+        for number in range(300):
+            revisions.append((time.monotonic(), rig.server.revision))
+            rig.move(address(number))
+            await asyncio.sleep(0.1)
+            assert number < 5 or not rig.engine.stale
+    assert len(rig.server.times("list")) == 1
+
+
+async def test_an_api_server_that_answers_late_gets_no_new_lease(rig):
+    async def slowly(_):
+        await asyncio.sleep(7)
+
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.server.fault = slowly
+        rig.post(B)
+        await asyncio.sleep(2.1)
+        rig.post(A)  # so the lists agree, and only the lateness is against us
+        await asyncio.sleep(10)
+        claims = rig.nginx.routes.count("claim")
+        await asyncio.sleep(130)
+        assert rig.nginx.routes.count("claim") == claims and rig.held is None
+        rig.fail(None)
+        await asyncio.sleep(20)
+        assert rig.held == A
 
 
 async def test_the_watch_of_ingresses_is_replaced_after_we_have_been_blind(rig):

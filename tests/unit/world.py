@@ -36,8 +36,8 @@ class World:
     def edit(self, *names):
         """An Ingress changes, so that these backends wait."""
         self.resource_version += 1
-        edit = Edit(0, "ingress a/web", frozenset(names), is_single=True)
-        self.snapshot.begin_wait(edit, self.resource_version)
+        edit = Edit(0, "ingress a/web", frozenset(names), True, self.resource_version)
+        self.snapshot.begin_wait(edit)
 
     def load(self):
         """The controller has caught up with every Ingress."""
@@ -54,10 +54,13 @@ class World:
     def pods(self, key, pods, part=1, ports=SLICE_PORTS):
         self.put(Kind.SLICE, f"{key}-{part}", slice_body(*key.split("/"), "", pods, ports))
 
-    def post(self, name, spec, *pods, port=1053, **more):
+    def post(self, name, spec, *pods, port=1053, is_refuted=True, **more):
         listed = [{"address": pod, "port": str(port)} for pod in pods]
         text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed, **more}])
         self.snapshot.define(next(catalog.read(text, {})), 0)
+        if is_refuted:
+            self.snapshot.refute(self.snapshot.posts + 1)
+            self.refresh_due()
 
     def outcome(self, name):
         found = self.snapshot.backends[name]

@@ -1,7 +1,10 @@
 -- A lasting connection for small pushes, because a new one costs more than the push does.
 -- Each push is four hex digits of length and a body. Each reply is a line: a status and a body.
+-- It ends when the controller posts, which tells the sidecar that it has a post to answer.
+local store = require("cjson.endpointsync.shared.store")
+
 local IDLE_MS = 3600 * 1000 -- nginx logs a time-out as an error
-local CHECK_SECONDS = 0.25
+local CHECK_SECONDS = 0.1
 local MOST_PUSHES = 1000 -- a request's memory is freed only when it ends
 
 local function serve(socket, push)
@@ -16,17 +19,19 @@ local function serve(socket, push)
   end
 end
 
-local function outlast_worker()
+local function until_post_or_exit()
+  local posts = store.counter("posts")
   repeat
     ngx.sleep(CHECK_SECONDS)
-  until ngx.worker.exiting()
+  until ngx.worker.exiting() or store.counter("posts") ~= posts
 end
 
 -- Takes the request's raw socket, and returns when either side is done.
 return function(socket, push)
   socket:settimeout(IDLE_MS)
   socket:send("HTTP/1.1 101 Switching Protocols\r\n\r\n")
-  local serving, waiting = ngx.thread.spawn(serve, socket, push), ngx.thread.spawn(outlast_worker)
+  local serving = ngx.thread.spawn(serve, socket, push)
+  local waiting = ngx.thread.spawn(until_post_or_exit)
   ngx.thread.wait(serving, waiting)
   ngx.thread.kill(serving)
   ngx.thread.kill(waiting)

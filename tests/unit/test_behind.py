@@ -1,0 +1,114 @@
+"""The whole engine on a fake clock, when the controller's posts differ from many of our lists."""
+
+import asyncio
+
+import pytest
+
+from endpointsync.cluster.events import Event
+from endpointsync.compute.backend import Backend
+from endpointsync.compute.objects import Kind
+from endpointsync.dataplane.outbox import Outbox
+from tests.lab.apps import DRAINING, UNREADY, A, B, C, address, endpoint, slice_body
+from tests.unit.clock import running
+from tests.unit.rig import Rig
+from tests.unit.world import SLICE_PORTS, SPEC, World
+
+
+class Crowd(Rig):
+    def grow(self, count):
+        self.specs = {f"s{n}": SPEC | {"clusterIP": address(50_000 + n)} for n in range(count)}
+        for name, spec in self.specs.items():
+            metadata = {"namespace": "a", "name": name}
+            self.server.write(Kind.SERVICE, {"metadata": metadata, "spec": spec})
+        self.set_all(A)
+        self.post_all(A)
+
+    def set_all(self, pod, deliver=True):
+        for name in self.specs:
+            self.server.write(Kind.SLICE, slice_body("a", name, name, [pod], SLICE_PORTS), deliver)
+
+    def post_all(self, *pods):
+        listed = [{"address": pod, "port": "1053"} for pod in pods]
+        self.nginx.post(
+            [
+                {"name": f"a-{name}-53", "service": {"spec": spec}, "endpoints": listed}
+                for name, spec in self.specs.items()
+            ]
+        )
+
+
+@pytest.fixture
+def crowd(monkeypatch, tmp_path):
+    return Crowd(monkeypatch, tmp_path)
+
+
+@pytest.mark.parametrize(("count", "posted"), [(1000, []), (400, [C])], ids=["between", "unknown"])
+async def test_one_proof_keeps_every_list_that_is_right(crowd, count, posted):
+    async def from_the_cache(_):
+        await asyncio.sleep(0.08)
+
+    crowd.grow(count)
+    async with running(crowd.engine.run()):
+        await asyncio.sleep(2)
+        crowd.server.fault = from_the_cache
+        crowd.set_all(endpoint(A, UNREADY))
+        crowd.set_all(A)
+        await asyncio.sleep(0.1)
+        crowd.post_all(*posted)
+        await asyncio.sleep(3)
+        assert crowd.engine.planes[0].holding and crowd.nginx.routes.count("claim") == 1
+    assert {each["peers"] for each in crowd.nginx.stored.values()} == {f"{A}:1053"}
+    assert 0 < len(crowd.server.times("read")) <= 5
+
+
+async def test_news_wins_over_a_backlog_and_the_backlog_is_not_listed_again(crowd):
+    crowd.grow(100)
+    crowd.configure(lease_seconds=60)
+    async with running(crowd.engine.run()):
+        await asyncio.sleep(2)
+        listings = len(crowd.server.times("list"))
+        crowd.set_all(B, deliver=False)
+        crowd.post_all(B)
+        (watch,) = [each for each in crowd.server.watches if each.kind is Kind.SLICE]
+        for number, name in enumerate(crowd.specs):
+            await asyncio.sleep(0.1)
+            watch.queue.put_nowait(Event("MODIFIED", crowd.server.objects[Kind.SLICE][name]))
+            assert number < 21 or not crowd.engine.planes[0].holding
+        await asyncio.sleep(3)
+        assert crowd.engine.planes[0].holding and len(crowd.server.times("list")) == listings
+
+
+def world_of(count, pods):
+    world = World()
+    for number in range(count):
+        spec = SPEC | {"clusterIP": address(50_000 + number)}
+        world.service(f"a/s{number}", spec)
+        world.pods(f"a/s{number}", [address(number)])
+        world.post(f"a-s{number}-53", spec, address(number))
+        world.pods(f"a/s{number}", pods(number))
+    return world
+
+
+def test_a_post_is_answered_only_with_the_last_outdated_entry():
+    world = world_of(300, lambda _: [A])
+    outbox = Outbox(world.snapshot)
+    assert not outbox.leaves_outdated(outbox.heartbeat(0))  # nginx has no entry at all
+    while world.snapshot.pending:
+        outbox.accept(outbox.take(0), [], 0)
+    for number in range(300):
+        world.pods(f"a/s{number}", [B])
+    first = outbox.take(0)
+    assert outbox.leaves_outdated(first)
+    outbox.accept(first, [], 0)
+    assert not outbox.leaves_outdated(outbox.take(0))
+
+
+def test_an_event_visits_none_of_the_backends_that_drain_or_wait(monkeypatch):
+    world = world_of(3000, lambda number: [endpoint(address(number), DRAINING)])
+    world.edit(*(f"a-s{number}-53" for number in range(1500, 3000)))
+    update, visited = Backend.update, []
+    monkeypatch.setattr(
+        Backend, "update", lambda it, *rest: visited.append(it) or update(it, *rest)
+    )
+    world.pods("a/s0", [A])
+    assert [each.definition.name for each in visited] == ["a-s0-53"]
