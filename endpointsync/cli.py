@@ -49,7 +49,7 @@ def main() -> int:
     # It keeps one that is blocked, so the image blocks it until here.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     if sys.argv[1:2] == ["fleet"]:  # it has its own arguments, and no settings
-        return int(importlib.import_module("endpointsync.commands.fleet").main(sys.argv[2:]))
+        return int(importlib.import_module("endpointsync.tools.fleet").main(sys.argv[2:]))
     arguments = vars(make_parser().parse_args())
     command, module = arguments.pop("command").replace("-", "_"), arguments.pop("module")
     try:

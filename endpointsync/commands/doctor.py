@@ -14,8 +14,7 @@ from endpointsync.config.local import MIB, Local
 from endpointsync.dataplane import nginx
 from endpointsync.dataplane.nginx import Channel, NginxError
 from endpointsync.runtime import memory
-from endpointsync.status.check import Check as Check
-from endpointsync.status.check import check
+from endpointsync.status.check import Check, check
 
 STUCK_SECONDS = 30  # a healthy controller takes 3 s, plus the time for a reload
 _CLIENT_BYTES = 48 * MIB  # what loading the Kubernetes client takes

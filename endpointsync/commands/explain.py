@@ -21,24 +21,24 @@ def _canary(canary: Any) -> str:
 
 
 def _lists(story: Any) -> Iterator[str]:
-    unknown = f"unknown: {story['nginx_error']}" if story.get("nginx_error") else "changing"
+    unknown = f"unknown: {story['nginx_error']}" if story["nginx_error"] else "changing"
     yield row("in use", _peers(story["in_use"], unknown))
     yield row("our list", _peers(story["our_list"], "none"))
     if story["draining"]:
         yield row("draining", " ".join(story["draining"]))
-    if story.get("last_resort"):
+    if story["last_resort"]:
         yield row("last resort", " ".join(story["last_resort"]))
-    for each in story.get("ejected", ()):
+    for each in story["ejected"]:
         ejection = text.ejection(each["in_effect"], each["since"], each["meaning"])
         yield row("ejected", f"{each['peer']} {ejection}")
-    behind = story.get("behind_seconds")
+    behind = story["behind_seconds"]
     lag = f" ({text.duration(behind)} behind)" if behind else ""
     yield row("controller's list", _peers(story["controller_list"], "") + lag)
 
 
 def _slices(story: Any) -> Iterator[str]:
     def named(address: str) -> str:
-        names = story.get("pods", {}).get(address, {})
+        names = story["pods"].get(address, {})
         return f"  ({' on '.join(filter(None, names.values()))})" if names else ""
 
     for each in story["slices"]:
@@ -49,17 +49,16 @@ def _slices(story: Any) -> Iterator[str]:
         )
 
 
-def story_lines(story: Any) -> Iterator[str]:
-    """One backend. `fleet` may bring it from a release that had fewer fields."""
+def _story_lines(story: Any) -> Iterator[str]:
     yield row("backend", f"{story['backend']} ({story['plane']})")
     why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
     yield row("state", story["state"] + why + ", only for old workers" * story["departed"])
-    if story.get("waiting_for"):
+    if story["waiting_for"]:
         yield row("waiting for", story["waiting_for"])
     yield row("service", story["service"] or "none confirmed")
-    if story.get("canary"):
+    if story["canary"]:
         yield row("canary of", _canary(story["canary"]))
-    if story.get("canaries"):
+    if story["canaries"]:
         yield row("canary", " ".join(story["canaries"]))
     yield from _lists(story)
     yield from _slices(story)
@@ -69,12 +68,12 @@ def story_lines(story: Any) -> Iterator[str]:
 
 
 def explain_lines(document: Any) -> Iterator[str]:
-    yield from text.unhealthy(document.get("problem", ""))
-    yield from story_lines(document)
-    for story in document.get("also", ()):
+    yield from text.unhealthy(document["problem"])
+    yield from _story_lines(document)
+    for story in document["also"]:
         yield ""
-        yield from story_lines(story)
-    if document.get("left_out"):
+        yield from _story_lines(story)
+    if document["left_out"]:
         yield ""
         yield f"and {text.count(len(document['left_out']), 'more backend')}; `backends` lists them"
 

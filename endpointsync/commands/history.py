@@ -34,7 +34,7 @@ def change_lines(change: Any, controller: str) -> Iterator[str]:
         yield f"    and {text.count(change['unnamed'], 'more pod')}"
 
 
-def history_lines(document: Any) -> Iterator[str]:
+def _history_lines(document: Any) -> Iterator[str]:
     yield from text.unhealthy(document["problem"])
     since = f"since {text.moment(document['since'])} UTC"
     yield f"Changes {since}:" if document["changes"] else f"No change was seen {since}."
@@ -47,5 +47,5 @@ def history_lines(document: Any) -> Iterator[str]:
 
 
 def history(settings: Local, what: str, since: str, as_json: bool) -> int:
-    show(asyncio.run(ask(settings, "history", what=what, since=since)), as_json, history_lines)
+    show(asyncio.run(ask(settings, "history", what=what, since=since)), as_json, _history_lines)
     return 0

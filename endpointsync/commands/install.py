@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 
 from endpointsync.commands import CommandError
 from endpointsync.config.local import MIB, Local
-from endpointsync.dataplane.snippets import has_include as has_include
-from endpointsync.dataplane.snippets import include_line as include_line
 from endpointsync.support import logs, loopback
 
 if TYPE_CHECKING:  # `doctor` imports this file, and must stay cheap

@@ -72,7 +72,7 @@ async def _dry_run(settings: Local) -> list[str]:
     return lines
 
 
-def pause(settings: Local, dry_run: bool = False) -> int:
+def pause(settings: Local, dry_run: bool) -> int:
     if dry_run:
         show(asyncio.run(_dry_run(settings)), False, iter)
         return 0

@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.commands import text
-from endpointsync.commands.client import ask as ask
-from endpointsync.commands.client import show as show
-from endpointsync.commands.explain import explain as explain
+from endpointsync.commands.client import ask, show
 from endpointsync.commands.text import row
-from endpointsync.commands.wait import wait as wait
 from endpointsync.compute.reasons import NO_ACTION
 from endpointsync.config.local import Local
 
@@ -26,13 +23,13 @@ def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
 
 
 def comparison(plane: Any) -> str:
-    """What we know of the controller's lists. `fleet` may bring it from an earlier release."""
+    """What we know of the controller's lists."""
     counts = plane["backends"]
-    if not plane.get("comparable", not plane["error"]):
+    if not plane["comparable"]:
         return "unknown: we cannot see both nginx and the cluster"
     if not counts["held"] + counts["observed"]:
         return "no backend to compare"
-    if behind := plane.get("controller_behind_on", plane["differing"]):
+    if behind := plane["controller_behind_on"]:
         return f"behind on {behind}, by up to {text.duration(plane['controller_behind_seconds'])}"
     if plane["differing"]:
         return f"up to date; {text.count(plane['differing'], 'list')} of ours differ on purpose"

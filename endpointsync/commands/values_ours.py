@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from endpointsync.commands import CommandError, values_controller, values_removal
-from endpointsync.commands.install import has_include, include_line
 from endpointsync.commands.values_file import at
 from endpointsync.commands.yaml_tree import same
+from endpointsync.dataplane.snippets import has_include, include_line
 
 T = TypeVar("T", dict[str, Any], list[Any])
 Item = dict[str, Any]

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from endpointsync.commands.install import has_include, include_line
 from endpointsync.commands.values_file import at
 from endpointsync.commands.yaml_tree import Map
+from endpointsync.dataplane.snippets import has_include, include_line
 
 Item = dict[str, Any]
 

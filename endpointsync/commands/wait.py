@@ -14,7 +14,7 @@ def wait(
     address: str,
     state: str,
     timeout: float,
-    replicas: str | None = None,
+    replicas: str | None,
 ) -> int:
     query = {"address": address, "state": state, "timeout": str(timeout)}
     if backend is not None:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.commands.values import VERSION
 from tests.lab.apps import A, B
 from tests.lab.process import until
 from tests.lab.sidecar import NAMESPACE
@@ -135,22 +136,23 @@ def test_it_gives_up_on_a_replica_that_hangs(operator):
     assert failures == {"hung": "did not answer within 0.5 s"}
 
 
-def test_it_says_what_the_first_release_lacks(operator):
-    operator.add_pod("old", image="endpointsync:0.1.0")
-    operator.answer_with(
-        "old",
-        """
-        echo 'usage: endpointsync [-h] [--version] COMMAND ...' >&2
+def test_it_names_a_replica_of_another_version_and_still_pauses_it(operator):
+    for name, version in (("other", "0.0.9"), ("same", VERSION)):
+        operator.add_pod(name)
+        script = f"""
         case $1 in
-          pause) echo "endpointsync: error: unrecognized arguments: $2" ;;
-          *) echo "endpointsync: error: argument COMMAND: invalid choice: '$1' (choose from" ;;
-        esac >&2
-        exit 2
-        """,
-    )
-    for command in ("history", "report", "pause --dry-run"):
-        said = operator.text(*command.split(), status=1)
-        assert f"old: its release has no `{command}`; upgrade endpointsync:0.1.0" in said
+          --version) echo {version} ;;
+          pause) echo Paused. ;;
+          status) echo '{{"planes": 1}}'; exit 1 ;;
+          *) echo "endpointsync: no $1" >&2; exit 2 ;;
+        esac
+        """
+        operator.answer_with(name, script)
+    versions = f" (it runs version 0.0.9, and this `fleet` is {VERSION}; use the same)"
+    for command, why in (("status", "its answer cannot be read"), ("history", "no history")):
+        failures = operator.document(command, status=1)["failures"]
+        assert failures == {"other": why + versions, "same": why}
+    assert operator.text("pause") == "other, same:\n  Paused.\n"
 
 
 def test_it_goes_where_the_flags_say_and_finding_no_pod_is_an_error(lab, operator, tmp_path):

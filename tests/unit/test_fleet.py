@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from endpointsync.commands import fleet
-from endpointsync.commands.fleet.asking import Reply
-from endpointsync.commands.fleet.replicas import Replica
-from endpointsync.commands.fleet.summary import summarise
+from endpointsync.tools import fleet
+from endpointsync.tools.fleet.asking import Reply
+from endpointsync.tools.fleet.replicas import Replica
+from endpointsync.tools.fleet.summary import summarise, understands
 
 COMMANDS = ["status", "doctor", "diff", "explain", "history", "report", "pause", "resume"]
 
@@ -56,9 +56,11 @@ def report(changes=30, lag=5, sent=100, failed=10, mode="shadow"):
 
 def status(ejected=(), **fields):
     plane = {"backends": {"held": 1, "observed": 0, "controller": 0}, "differing": 0, "error": ""}
+    plane |= {"comparable": True, "controller_behind_on": 0}
     ejection = {"backends": ["shop-web-80"], "in_effect": True, "meaning": "it refuses"}
     plane["ejected"] = [ejection | {"peer": peer} for peer in ejected]
     health = {"healthy": True, "problem": "", "setting_problems": [], "paused": False}
+    health |= {"ignored_variables": [], "idle_namespaces": [], "eject": False}
     return {"version": "1", "mode": "enforce", "planes": {"http": plane}, **health, **fields}
 
 
@@ -139,9 +141,8 @@ def test_a_replica_that_cannot_compare_is_not_said_to_agree():
 
 
 @pytest.mark.parametrize("answer", [{}, [], None, 7])
-def test_an_answer_of_another_shape_costs_only_itself(answer):
-    document, _ = merged("status", a=status(), b=answer)
-    assert list(document["replicas"]) == ["a"] and "not understood" in document["failures"]["b"]
+def test_an_answer_of_another_shape_is_not_understood(answer):
+    assert understands("status", status()) and not understands("status", answer)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from endpointsync.commands.fleet import diff, doctor, explain, history, pause, report, status
-from endpointsync.commands.fleet.asking import Reply
-from endpointsync.commands.fleet.merging import Answers, Merged, disagreements
+from endpointsync.tools.fleet import diff, doctor, explain, history, pause, report, status
+from endpointsync.tools.fleet.asking import Reply
+from endpointsync.tools.fleet.merging import Answers, Merged, disagreements
 
 _MERGES: dict[str, Callable[[Answers], Merged]] = {
     "status": status.merge,
@@ -19,17 +19,13 @@ _MERGES: dict[str, Callable[[Answers], Merged]] = {
 }
 
 
-def _failure(command: str, reply: Reply) -> str:
+def understands(command: str, answer: Any) -> bool:
     """Each answer is first merged alone, so that one of another shape costs only itself."""
-    if reply.failure:
-        return reply.failure
     try:
-        _MERGES[command]({reply.replica.name: reply.answer})
+        _MERGES[command]({"": answer})
     except (LookupError, TypeError, ValueError, AttributeError):
-        return (
-            f"its answer is not understood; run `fleet` from the release of {reply.replica.image}"
-        )
-    return ""
+        return False
+    return True
 
 
 def _disagreement_lines(found: dict[str, dict[str, list[str]]]) -> Iterator[str]:
@@ -48,13 +44,8 @@ def _failure_lines(failures: dict[str, str], asked: int) -> Iterator[str]:
 
 def summarise(command: str, replies: list[Reply]) -> tuple[dict[str, Any], list[str]]:
     """The JSON document, and the same as text."""
-    answers: Answers = {}
-    failures: dict[str, str] = {}
-    for reply in replies:
-        if failure := _failure(command, reply):
-            failures[reply.replica.name] = failure
-        else:
-            answers[reply.replica.name] = reply.answer
+    answers = {reply.replica.name: reply.answer for reply in replies if not reply.failure}
+    failures = {reply.replica.name: reply.failure for reply in replies if reply.failure}
     merged = _MERGES[command](answers) if answers else Merged([])
 
     found = disagreements(merged.facts)

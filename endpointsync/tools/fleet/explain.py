@@ -3,7 +3,7 @@
 from typing import Any
 
 from endpointsync.commands.explain import explain_lines
-from endpointsync.commands.fleet.merging import Answers, Facts, Merged, group, who
+from endpointsync.tools.fleet.merging import Answers, Facts, Merged, group, who
 
 
 def _peers(listed: list[str] | None, absent: str = "none") -> str:
@@ -12,13 +12,13 @@ def _peers(listed: list[str] | None, absent: str = "none") -> str:
 
 def _facts(answer: Any) -> Facts:
     facts = {}
-    for story in [answer, *answer.get("also", ())]:
+    for story in [answer, *answer["also"]]:
         name = story["backend"]
         facts[f"{name}: state"] = " ".join(filter(None, [story["state"], story["reason"]]))
         facts[f"{name}: in use"] = _peers(story["in_use"], "unknown")
         facts[f"{name}: our list"] = _peers(story["our_list"])
         facts[f"{name}: controller's list"] = _peers(story["controller_list"])
-        if ejected := [each["peer"] for each in story.get("ejected", ())]:
+        if ejected := [each["peer"] for each in story["ejected"]]:
             facts[f"{name}: ejected"] = _peers(ejected)
     return facts
 
@@ -26,7 +26,7 @@ def _facts(answer: Any) -> Facts:
 def merge(answers: Answers) -> Merged:
     facts = {replica: _facts(answer) for replica, answer in answers.items()}
     likeness = {
-        replica: (answer.get("problem", ""), frozenset(facts[replica].items()))
+        replica: (answer["problem"], frozenset(facts[replica].items()))
         for replica, answer in answers.items()
     }
     lines: list[str] = []

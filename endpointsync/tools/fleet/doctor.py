@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from endpointsync.commands.fleet.merging import Answers, Facts, Merged, gather, who
+from endpointsync.tools.fleet.merging import Answers, Facts, Merged, gather, who
 
 
 def _findings(answer: Any, name: str) -> list[tuple[str, str, str]]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.commands import text
-from endpointsync.commands.fleet.merging import Answers, Merged
 from endpointsync.commands.report import report_lines
+from endpointsync.tools.fleet.merging import Answers, Merged
 
 _MOST_AFFECTED = 10
 _REQUESTS = ("failed_on_removed_pods", "requests_to_removed_pods", "estimated_requests_spared")

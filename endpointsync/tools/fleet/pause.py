@@ -1,6 +1,6 @@
 """`fleet pause` and `fleet resume`: what each replica said."""
 
-from endpointsync.commands.fleet.merging import Answers, Merged, group
+from endpointsync.tools.fleet.merging import Answers, Merged, group
 
 
 def merge(answers: Answers) -> Merged:

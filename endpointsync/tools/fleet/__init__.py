@@ -4,20 +4,23 @@ It runs on the operator's machine, and reads none of the sidecar's settings.
 """
 
 import contextlib
+import functools
 import sys
 
 from endpointsync.commands import CommandError
 from endpointsync.commands.client import show
-from endpointsync.commands.fleet import arguments, asking, replicas, summary
-from endpointsync.commands.fleet.kubectl import Kubectl
+from endpointsync.tools.fleet import arguments, asking, replicas, summary
+from endpointsync.tools.fleet.kubectl import Kubectl
 
 
 def main(argv: list[str], program: str = "endpointsync fleet") -> int:
     options = arguments.parse(argv, program)
     kubectl = Kubectl(options.kubeconfig, options.context)
+    words = arguments.for_replica(options)
+    understands = functools.partial(summary.understands, options.command)
     try:
         found = replicas.find(kubectl, options.namespace, options.selector)
-        replies = asking.ask_all(kubectl, found, arguments.for_replica(options), options.timeout)
+        replies = asking.ask_all(kubectl, found, words, options.timeout, understands)
     except CommandError as error:
         with contextlib.redirect_stdout(sys.stderr):  # kubectl's errors may quote the cluster
             show([f"endpointsync: {error}"], False, iter)

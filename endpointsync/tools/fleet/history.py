@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Any
 
 from endpointsync.commands import text
-from endpointsync.commands.fleet.merging import Answers, Merged, group, who
 from endpointsync.commands.history import catching_up, change_lines
+from endpointsync.tools.fleet.merging import Answers, Merged, group, who
 
 _SAME_SECONDS = 5  # how far apart two replicas may see one change, their clocks' error included
 _ALIKE_SECONDS = 1  # a sidecar may take this long to notice a post, so less is no difference

@@ -6,7 +6,7 @@ from typing import Any
 
 from endpointsync.cluster.command_line import names_the_program
 from endpointsync.commands import CommandError
-from endpointsync.commands.fleet.kubectl import Kubectl, complaint
+from endpointsync.tools.fleet.kubectl import Kubectl, complaint
 
 SIDECAR = "endpointsync"  # the container's name
 _LISTING_SECONDS = 60  # time enough to log in, which kubectl may have to do first

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from endpointsync.commands.fleet.merging import Answers, Facts, Merged, gather, who
 from endpointsync.commands.query import comparison
 from endpointsync.commands.text import table
+from endpointsync.tools.fleet.merging import Answers, Facts, Merged, gather, who
 
 _HEADINGS = ("REPLICA", "VERSION", "MODE", "HELD", "OBSERVED", "LEFT", "HEALTH", "CONTROLLER")
 
@@ -29,8 +29,7 @@ def _row(replica: str, status: Any) -> list[str]:
 
 
 def _ejections(status: Any) -> list[Any]:
-    """Release 0.1.0 has none."""
-    return [each for plane in status["planes"].values() for each in plane.get("ejected", ())]
+    return [each for plane in status["planes"].values() for each in plane["ejected"]]
 
 
 def _ejection_state(each: Any) -> str:
@@ -38,9 +37,9 @@ def _ejection_state(each: Any) -> str:
 
 
 def _notes(status: Any) -> Iterator[str]:
-    for problem in status["setting_problems"] + status.get("ignored_variables", []):
+    for problem in status["setting_problems"] + status["ignored_variables"]:
         yield f"Ignored setting: {problem}"
-    if idle := status.get("idle_namespaces"):
+    if idle := status["idle_namespaces"]:
         yield f"The allow list has no backend in {', '.join(idle)}"
     for each in _ejections(status):
         where = ", ".join(each["backends"])
@@ -52,7 +51,7 @@ def _facts(status: Any) -> Facts:
         "version": status["version"],
         "mode": status["mode"],
         "paused": "yes" if status["paused"] else "no",
-        "ejection": "on" if status.get("eject") else "off",
+        "ejection": "on" if status["eject"] else "off",
     }
     for each in _ejections(status):
         facts[f"ejection of {each['peer']}"] = _ejection_state(each)

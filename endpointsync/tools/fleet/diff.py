@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.commands import text
-from endpointsync.commands.fleet.merging import Answers, Merged, group, who
+from endpointsync.tools.fleet.merging import Answers, Merged, group, who
 
 
 def _difference(row: Any) -> str:
@@ -26,16 +26,11 @@ def _backend_lines(rows: dict[str, Any], answers: Answers) -> Iterator[str]:
             yield f"  - {peer}  still in the controller's list"
 
 
-def _is_complete(answer: Any) -> bool:
-    """Release 0.1.0 does not say."""
-    return bool(answer.get("complete", not answer["problem"]))
-
-
 def _verdict(answer: Any) -> str:
     """For a replica that gives no difference."""
-    if not _is_complete(answer):
+    if not answer["complete"]:
         return "Whether a list differs from the controller's is not known"
-    if answer.get("compared") == 0:
+    if answer["compared"] == 0:
         return "There is no list to compare"
     return "No list differs from the controller's"
 
@@ -57,6 +52,6 @@ def merge(answers: Answers) -> Merged:
             f"difference in {row['backend']}": _difference(row) for row in answer["differences"]
         }
         for replica, answer in answers.items()
-        if _is_complete(answer)
+        if answer["complete"]
     }
     return Merged(lines, facts=facts)

@@ -1,0 +1,1 @@
+"""What runs on a workstation. The sidecar never imports it."""
