@@ -50,7 +50,8 @@ def main() -> int:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     if sys.argv[1:2] == ["fleet"]:  # it has its own arguments, and no settings
         return int(importlib.import_module("endpointsync.tools.fleet").main(sys.argv[2:]))
-    arguments = vars(make_parser().parse_args())
+    options = make_parser().parse_args()
+    arguments = dict(vars(options))
     command, module = arguments.pop("command").replace("-", "_"), arguments.pop("module")
     try:
         if command == "run":
@@ -62,6 +63,9 @@ def main() -> int:
             from endpointsync.config.local import lua_dir
 
             return started(lua_dir(os.environ))
+        if command == "helm_values":  # it has no settings either
+            tool = importlib.import_module("endpointsync.tools.helm.command")
+            return int(tool.helm_values(options))
         return _execute(module, command, arguments)
     except CommandError as error:
         _complain(error)

@@ -1,4 +1,4 @@
-"""One module for each command. cli.py parses the arguments and picks one."""
+"""The commands that run in the pod. cli.py parses the arguments and picks one."""
 
 
 class CommandError(Exception):

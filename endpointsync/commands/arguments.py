@@ -1,4 +1,4 @@
-"""The commands and their arguments. `module` names the file in this folder that runs each."""
+"""The commands and their arguments. `module` names the file that runs each."""
 
 import argparse
 import importlib
@@ -68,7 +68,8 @@ def _wait(wait: argparse.ArgumentParser) -> None:
 
 
 def _helm_values(helm: argparse.ArgumentParser) -> None:
-    helm.add_argument("files", metavar="FILE", nargs="*", help="your values; - is standard input")
+    values = "your values; - or no FILE is standard input"
+    helm.add_argument("files", metavar="FILE", nargs="*", default=["-"], help=values)
     helm.add_argument("--image", help="the endpointsync image; needed the first time")
     helm.add_argument(
         "--sidecar",
@@ -84,13 +85,14 @@ def _helm_values(helm: argparse.ArgumentParser) -> None:
         "--mode",
         choices=("enforce", "shadow", "off"),
         type=str.lower,
-        help="the mode in the pod spec; a live setting overrides it",
+        help="the mode in the pod spec, shadow at first; a live setting overrides it",
     )
     helm.add_argument(
         "--path",
         dest="paths",
         metavar="PATH",
         action="append",
+        default=[],
         help="which values to change, as a refusal lists them; may be repeated",
     )
     helm.add_argument("--remove", action="store_true", help="take endpointsync out again")

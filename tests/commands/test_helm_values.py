@@ -3,7 +3,6 @@
 import pytest
 import yaml
 
-from endpointsync.commands import helm, values_file
 from endpointsync.config import live, settings
 from tests.commands.invoke import run
 from tests.commands.values import (
@@ -19,15 +18,22 @@ from tests.commands.values import (
 )
 from tests.lab import ROOT
 
-RELEASED = (ROOT / "tests/commands/released-values.yaml").read_text()
+STORED = ROOT / "tests/commands/stored"  # before.yaml, and what each release made of it
 TOKEN = {"name": "token", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}
+
+
+def without_mode(text):
+    values = yaml.safe_load(text)
+    _, sidecar = containers(values)
+    sidecar["env"].remove({"name": "ENDPOINTSYNC_MODE", "value": "shadow"})
+    return values
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_values_file_is_what_the_command_makes(variant):
     values, flags = VARIANTS[variant]
     text = (MANIFESTS / f"helm/{variant}.yaml").read_text()
-    assert yaml.safe_load(text) == yaml.safe_load(merged(values, "--image", IMAGE, *flags))
+    assert yaml.safe_load(text) == without_mode(installed(values, *flags))
     assert yaml.safe_load(merged(text)) == yaml.safe_load(text)
 
 
@@ -60,9 +66,8 @@ def test_merging_finds_the_chart_inside_another_and_in_helms_own_output():
         ("[1]", "does not hold a map"),
         ("null", "--image is needed"),
         ("\n", "is empty"),
-        ("controller:\n  replicaCount: {{ count }}", "as in a {{ template }}"),
         ("controller: *absent", "line 1: no anchor &absent"),
-        (b"controller: {name: caf\xe9}", "cannot read -"),
+        (b"controller: {name: caf\xe9}", "cannot read standard input"),
         ("COMPUTED VALUES:\ncontroller: {}\n", "put the output without --all before it"),
     ],
 )
@@ -84,10 +89,25 @@ def test_the_sidecar_has_a_startup_probe_and_no_other():
         assert sidecar["startupProbe"]["exec"]["command"] == ["endpointsync", "started"]
 
 
-def test_values_of_the_first_release_become_todays_and_can_be_removed():
-    assert merged(RELEASED).count("image: endpointsync:0.1.0") == 2
-    assert yaml.safe_load(installed(RELEASED)) == yaml.safe_load(installed("{}", "--stream"))
-    assert not yaml.safe_load(merged(RELEASED, "--remove"))
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_values_that_a_release_wrote_become_todays_and_can_be_removed(release):
+    before, stored = ((STORED / f"{name}.yaml").read_text() for name in ("before", release))
+    assert merged(stored).count(f"image: endpointsync:{release}") == 2
+    upgraded = merged(stored, "--image", "newer")
+    assert mode_of(upgraded) is None  # so it goes on enforcing
+    todays = without_mode(merged(before, "--image", "newer"))
+    if release == "0.1.0":  # it ended each snippet with a line break
+        todays["controller"]["config"]["http-snippet"] += "\n"
+    assert yaml.safe_load(upgraded) == todays
+    for text in (stored, upgraded):
+        removed = merged(text, "--remove")
+        if release == "0.2.0":
+            assert removed == before
+        else:  # it kept no comments and no empty values
+            own = yaml.safe_load(before)
+            own["controller"]["config"] = {"http-snippet": "gzip_vary on;\n"}
+            del own["controller"]["extraVolumeMounts"]
+            assert yaml.safe_load(removed) == own
 
 
 def test_several_files_are_laid_over_each_other(tmp_path):
@@ -97,16 +117,28 @@ def test_several_files_are_laid_over_each_other(tmp_path):
     controller = yaml.safe_load(result.stdout)["controller"]
     assert (controller["replicaCount"], controller["extraVolumes"][0]) == (3, {"name": "b"})
     assert controller["podLabels"] == {"team": "edge", "zone": "a"}
-    assert yaml.safe_load(installed(f"{OWN_VALUES}---\n{top.read_text()}")) == yaml.safe_load(
-        result.stdout
-    )
+    assert "2 sets of values became one" in result.stderr
 
 
-def test_the_released_functions_still_merge(tmp_path):
-    (tmp_path / "own.yaml").write_text(OWN_VALUES)
-    values = values_file.load([str(tmp_path / "own.yaml")])
-    helm.merge(values, IMAGE, None, False, False)
-    assert yaml.safe_load(values_file.dump(values)) == yaml.safe_load(installed(OWN_VALUES))
+@pytest.mark.parametrize("dash", [["-"], []])
+def test_standard_input_is_read_with_or_without_a_dash(dash):
+    result = run("helm-values", *dash, "--image", IMAGE, text=OWN_VALUES)
+    assert result.stdout == installed(OWN_VALUES)
+    empty = run("helm-values", *dash, "--image", IMAGE, text="")
+    assert (empty.returncode, empty.stdout) == (1, "") and "echo {}" in empty.stderr
+
+
+def mode_of(text):
+    modes = [e["value"] for e in containers(text)[1]["env"] if e["name"] == "ENDPOINTSYNC_MODE"]
+    return modes[0] if modes else None
+
+
+def test_a_first_installation_starts_in_shadow_mode_and_says_so():
+    first = helm_values("{}", "--image", IMAGE)
+    assert mode_of(first.stdout) == "shadow" and "shadow mode" in first.stderr
+    enforcing = helm_values("{}", "--image", IMAGE, "--mode", "enforce")
+    again = helm_values(enforcing.stdout, "--image", "newer")
+    assert mode_of(again.stdout) == "enforce" and enforcing.stderr == again.stderr == ""
 
 
 @pytest.mark.parametrize("mode", ["shadow", "off"])
@@ -131,11 +163,44 @@ def test_removing_what_is_not_there_changes_nothing_and_says_so():
     assert "goes only with --path" in refusal(OWN_VALUES, "--remove", "--stream")
 
 
-def test_a_large_number_is_quoted_in_helms_output_and_pointed_out_in_a_file():
-    values = "controller:\n  config:\n    max-worker-open-files: 1048576\n"
-    assert 'files: "1048576"\n' in installed("USER-SUPPLIED VALUES:\n" + values)
+@pytest.mark.parametrize("where", ["config:", "service:\n    annotations:", "addHeaders:"])
+def test_a_large_number_is_quoted_in_helms_output_and_pointed_out_in_a_file(where):
+    values = f"controller:\n  image: {{runAsUser: 1000680000}}\n  {where}\n      id: 12345678\n"
+    exported = installed("USER-SUPPLIED VALUES:\n" + values)
+    assert exported.startswith(values.replace("12345678", '"12345678"'))
     result = helm_values(values, "--image", IMAGE)
-    assert result.stdout.startswith(values) and "1048576 as a float" in result.stderr
+    assert result.stdout.startswith(values) and "12345678 as a float" in result.stderr
+
+
+def test_a_large_number_of_another_subchart_is_pointed_out():
+    export = "USER-SUPPLIED VALUES:\ningress-nginx: {}\nother:\n  config: {size: 1048576}\n"
+    result = helm_values(export, "--image", IMAGE)
+    assert "size: 1048576}" in result.stdout and "1048576 as a float" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("controller", "flags", "fix"),
+    [
+        ("config: {service-upstream: 'true'}", [], "remove it from config"),
+        ("config: {service-upstream: 'false'}", [], ""),
+        ("config: {worker-shutdown-timeout: 1h30m}", [], "DRAIN_SECONDS to 5400"),
+        ("config: {worker-shutdown-timeout: 241}", [], "DRAIN_SECONDS to 241"),
+        ("config: {worker-shutdown-timeout: 240s}", [], ""),
+        ("networkPolicy: {enabled: true}", ["--metrics"], "monitoring/networkpolicy.yaml"),
+        ("networkPolicy: {enabled: true}", [], ""),
+        ("networkPolicy: {enabled: false}", ["--metrics"], ""),
+    ],
+)
+def test_a_setting_that_works_against_us_gets_a_warning_with_the_fix(controller, flags, fix):
+    result = helm_values(f"controller:\n  {controller}", "--image", IMAGE, "--mode", "off", *flags)
+    assert containers(result.stdout) and fix in result.stderr and bool(result.stderr) == bool(fix)
+
+
+def test_the_warning_about_old_workers_ends_with_its_fix():
+    values = yaml.safe_load(installed("controller: {config: {worker-shutdown-timeout: 1h}}"))
+    containers(values)[1]["env"].append({"name": "ENDPOINTSYNC_DRAIN_SECONDS", "value": "3600"})
+    result = helm_values(yaml.safe_dump(values))
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
@@ -154,6 +219,11 @@ def test_an_unsupported_controller_gets_a_warning(tag, warned):
         ("{requests: {cpu: 1, memory: 1Gi}, limits: {cpu: 1000m, memory: 1024Mi}}", "Guaranteed"),
         ("{requests: null, limits: {cpu: 1, memory: 1Gi}}", "Guaranteed"),
         ("{limits: {cpu: 1, memory: 1Gi}}", "Burstable"),  # the chart's requests stay
+        ("{requests: {cpu: '${A}'}, limits: {cpu: '${B}', memory: 1Gi}}", "Burstable"),
+        (
+            "{requests: {cpu: '${A}', memory: 1Gi}, limits: {cpu: '${A}', memory: 1Gi}}",
+            "Guaranteed",
+        ),
         ("{}", "Burstable"),
         ("null", "BestEffort"),
     ],

@@ -6,6 +6,8 @@ import pytest
 import yaml
 
 from tests.commands.values import (
+    ARGO,
+    FLUX,
     IMAGE,
     containers,
     helm_values,
@@ -25,30 +27,10 @@ kind: HelmRelease
 metadata:
   name: metallb
 spec:
-  chart: {spec: {chart: metallb}}
+  chart: {spec: {chart: metallb, sourceRef: {kind: HelmRepository}}}
   values:
     controller: {logLevel: info}
 ---
-"""
-FLUX = """\
-apiVersion: helm.toolkit.fluxcd.io/v2
-kind: HelmRelease
-metadata:
-  name: edge
-spec:
-  chart:
-    spec:
-      chart: ingress-nginx
-      version: 4.15.1
-"""
-ARGO = """\
-apiVersion: argoproj.io/v1alpha1
-kind: Application
-metadata:
-  name: edge
-spec:
-  source:
-    chart: ingress-nginx
 """
 SOURCES = ARGO.replace("source:\n    chart", "sources:\n  - ref: values\n  - chart")
 RKE2 = """\
@@ -83,6 +65,13 @@ RESOURCES = {
     "argo sources": (
         SOURCES + under("    helm:\n      values: |"),
         ("spec", "sources", 1, "helm", "values"),
+    ),
+    "argo sources with comments": (
+        SOURCES
+        + under(
+            "    # renovate\n    targetRevision: 4.12.1 # audited\n    helm:\n      valuesObject:"
+        ),
+        ("spec", "sources", 1, "helm", "valuesObject"),
     ),
     "rke2": (RKE2 + under("spec:\n  valuesContent: |-"), ("spec", "valuesContent")),
     "k3s without values": (K3S, ("spec", "valuesContent")),
@@ -128,7 +117,17 @@ def test_an_alias_is_taken_only_if_its_values_show_the_chart():
     assert containers(yaml.safe_load(once)["edge"]) and merged(once, "--remove") == unclear
     clear = unclear + "    ingressClassResource: {name: edge}\n"
     assert containers(yaml.safe_load(installed(clear))["edge"])
-    assert choices("edge: {enabled: true}\n") == [".", "edge"]
+
+
+def test_values_with_another_charts_keys_need_a_confirmation():
+    text = "controller: {logLevel: info}\nspeaker: {}\n"
+    assert choices(text) == ["."] and containers(installed(text, "--path", "."))
+
+
+def test_a_mirror_of_another_name_needs_a_confirmation():
+    text = FLUX.replace("ingress-nginx", "our-nginx") + under("  values:")
+    (path,) = choices(text)
+    assert containers(yaml.safe_load(installed(text, "--path", path))["spec"]["values"])
 
 
 def test_of_two_instances_each_must_be_named():
@@ -151,12 +150,14 @@ def test_of_two_releases_one_must_be_named():
 
 @pytest.mark.parametrize("path", ["egde", "edge.controller", "spec"])
 def test_a_path_where_the_chart_would_not_look_is_refused(path):
-    assert choices("edge: {controller: {}}", "--path", path) == [".", "edge"]
+    assert choices("edge: {controller: {}}", "--path", path) == ["edge"]
 
 
-def test_a_file_without_the_chart_is_refused():
-    assert "found no Helm values" in refusal("{apiVersion: apps/v1, kind: Deployment}")
-    assert choices(OTHERS) == ["HelmRelease/metallb:spec.values"]
+def test_a_list_of_resources_is_edited_in_place():
+    text = "apiVersion: v1\nkind: List\nitems:\n- " + FLUX.replace("\n", "\n  ").rstrip() + "\n"
+    once = installed(text)
+    assert containers(yaml.safe_load(once)["items"][0]["spec"]["values"])
+    assert merged(once, "--remove") == text
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,10 @@ def test_a_file_without_the_chart_is_refused():
     [
         (FLUX + "  valuesFrom: [{kind: ConfigMap, name: more}]\n", "valuesFrom"),
         (ARGO + "    helm: {valueFiles: [more.yaml]}\n", "valueFiles"),
-        (ARGO.replace("chart: ", "path: charts/"), "values.yaml"),
+        (
+            ARGO.replace("chart: ", "path: charts/") + under("    helm:\n      values: |"),
+            "values.yaml",
+        ),
     ],
 )
 def test_values_that_we_cannot_see_and_might_erase_need_a_confirmation(text, unseen):
@@ -180,7 +184,7 @@ def test_parameters_are_followed_unless_they_would_override_ours():
 
 
 def test_an_old_chart_version_gets_a_warning():
-    assert helm_values(FLUX, "--image", IMAGE).stderr == ""
+    assert helm_values(FLUX, "--image", IMAGE, "--mode", "off").stderr == ""
     old = helm_values(FLUX.replace("4.15.1", "4.7.x"), "--image", IMAGE)
     assert old.returncode == 0 and "chart 4.7.x is not a supported version" in old.stderr
 
@@ -197,6 +201,7 @@ edge:
     extraVolumes: [{name: mine}]
 """
     values = yaml.safe_load(installed("USER-SUPPLIED VALUES:\nnull\n" + computed))
+    assert yaml.safe_load(installed("{}\n" + computed)) == values
     assert list(values) == ["edge"] and list(values["edge"]) == ["controller"]
     controller = values["edge"]["controller"]
     assert "image" not in controller and list(controller["config"]) == [

@@ -5,7 +5,15 @@ import json
 import pytest
 import yaml
 
-from tests.commands.values import OWN_VALUES, containers, installed, merged, only_adds_lines
+from tests.commands.values import (
+    IMAGE,
+    OWN_VALUES,
+    containers,
+    helm_values,
+    installed,
+    merged,
+    only_adds_lines,
+)
 from tests.lab import CHART
 
 COMMENTED = """\
@@ -46,6 +54,10 @@ SPELLINGS = {
     "end marker": "controller:\n  kind: DaemonSet\n...\n",
     "empty documents": "---\n# first\n---\ncontroller:\n  kind: DaemonSet\n---\n",
     "repeated key": "controller:\n  kind: a\ncontroller:\n  kind: b\n",
+    "comment, then the value": "controller:\n  config:\n    hsts: # why\n      'no'\n\n    a: b\n",
+    "tab before a comment": "controller:\n  replicaCount: 2\t# two\n",
+    "blank first line": "controller:\n  config:\n    http-snippet: |\n    \n      gzip on;\n",
+    "blank last line": "controller:\n  config:\n    http-snippet: |\n      a;\n        \n\n",
     "lone dash": "controller:\n  extraVolumes:\n    -\n      name: mine\n",
 }
 EMPTIES = ["", " []", "   []  # none", " ~", " null", " # later", " []\n    # - name: old"]
@@ -78,7 +90,7 @@ def test_the_diff_is_our_lines_only(name):
     text = SPELLINGS[name]
     once = round_trip(text, "--stream", "--mode", "off")
     assert only_adds_lines(text, once)
-    assert containers(next(filter(None, yaml.safe_load_all(once))))
+    assert containers(next(filter(None, yaml.load_all(once, yaml.CSafeLoader))))
     assert ("- run\r\n" in once) == (name == "crlf")
 
 
@@ -113,6 +125,13 @@ def test_lists_in_brackets_and_plain_sidecars_come_back_too():
     assert containers(round_trip(OWN_VALUES, "--sidecar", "plain", "--metrics"))
     moved = installed(installed(COMMENTED, "--sidecar", "plain"), "--sidecar", "native")
     assert merged(moved, "--remove") == COMMENTED
+
+
+def test_a_block_that_ends_the_file_without_a_line_break_gets_a_warning():
+    text = "controller:\n  config:\n    log-format-upstream: >\n      $status"
+    assert "may gain one" in helm_values(text, "--image", IMAGE).stderr
+    assert "may gain one" not in helm_values(text + "\n", "--image", IMAGE).stderr
+    assert containers(round_trip(text))
 
 
 def test_utf_16_as_powershell_writes_it_is_read():

@@ -35,6 +35,27 @@ controller:
   extraVolumeMounts: [{name: mine, mountPath: /mine}]
   extraInitContainers: [{name: mine, image: mine}]
 """
+FLUX = """\
+apiVersion: helm.toolkit.fluxcd.io/v2
+kind: HelmRelease
+metadata:
+  name: edge
+spec:
+  chart:
+    spec:
+      chart: ingress-nginx
+      sourceRef: {kind: HelmRepository, name: upstream}
+      version: 4.15.1
+"""
+ARGO = """\
+apiVersion: argoproj.io/v1alpha1
+kind: Application
+metadata:
+  name: edge
+spec:
+  source:
+    chart: ingress-nginx
+"""
 
 
 def helm_values(values, *arguments):

@@ -85,9 +85,18 @@ def test_the_chart_renders_to_objects_that_are_accepted(lab, variant):
 
 
 @NEEDS_CHART
-def test_the_values_of_the_first_release_still_render_to_a_pod_that_is_accepted(lab):
-    objects = render((ROOT / "tests/commands/released-values.yaml").read_text())
-    check(lab, objects, "stream", probes=())
+@pytest.mark.parametrize(("release", "probes"), [("0.1.0", []), ("0.2.0", ["startupProbe"])])
+def test_the_values_of_a_release_render_to_a_pod_that_is_accepted(lab, release, probes):
+    stored = (ROOT / f"tests/commands/stored/{release}.yaml").read_text()
+    check(lab, render(stored), "stream", probes)
+    check(lab, render(merged(stored, "--image", IMAGE)), "stream")
+
+
+@NEEDS_CHART
+def test_a_large_number_in_an_export_reaches_the_cluster_unchanged():
+    export = "USER-SUPPLIED VALUES:\ncontroller: {service: {annotations: {id: 12345678}}}\n"
+    services = [o for o in render(merged(export, "--image", IMAGE)) if o["kind"] == "Service"]
+    assert {"id": "12345678"} in [each["metadata"].get("annotations") for each in services]
 
 
 @NEEDS_CHART

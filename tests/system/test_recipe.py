@@ -1,4 +1,4 @@
-"""The README's recipe and the uninstall recipe, as written, with Helm and a real API server."""
+"""The recipes that install and uninstall, as written, with Helm and a real API server."""
 
 import json
 import os
@@ -92,4 +92,9 @@ def test_the_recipes_install_in_shadow_mode_and_then_leave_nothing(lab, tmp_path
         assert (own in after) == umbrella
     run(recipe("docs/install.md", "--remove"))
     assert deployed() == before
+
+    own = "helm -n ingress-nginx get values ingress-nginx -o yaml > own.yaml"
+    upgrade = "helm -n ingress-nginx upgrade ingress-nginx ./chart --reset-values -f own.yaml"
+    run(f"{own}\n{recipe('docs/install.md', 'endpointsync.yaml')}{upgrade} -f endpointsync.yaml")
+    assert deployed() == after
     run("helm -n ingress-nginx uninstall ingress-nginx")

@@ -1,12 +1,19 @@
-# Also covers the services in the chart's tcp and udp values.
-# If you have values of your own, merge with `endpointsync helm-values` instead of adding this file.
+tcp:
+  5432: "shop/db:5432"
+defaultBackend:
+  extraVolumes:
+  - name: pages
+    emptyDir: {}
 controller:
   config:
     http-snippet: |
+      gzip_vary on;
       include /etc/nginx/lua/cjson/http*.conf;
     stream-snippet: |
       include /etc/nginx/lua/cjson/stream*.conf;
   extraVolumes:
+  - name: pages
+    emptyDir: {}
   - name: endpointsync
     emptyDir: {}
   - name: endpointsync-config
@@ -17,6 +24,9 @@ controller:
   - name: endpointsync
     mountPath: /etc/nginx/lua/cjson
     readOnly: true
+  extraEnvs:
+  - name: TZ
+    value: UTC
   extraInitContainers:
   - name: endpointsync-install
     image: endpointsync:0.1.0

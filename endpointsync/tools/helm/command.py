@@ -1,0 +1,102 @@
+"""The steps of `helm-values`: read, find the chart's values, change them, check, and print."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+from endpointsync.commands import CommandError
+from endpointsync.tools.helm import chart, files, ours, places, warn, warnings, yaml_edit
+from endpointsync.tools.helm.places import Place
+from endpointsync.tools.helm.yaml_read import at, overlay
+
+
+def _put(parent: Any, keys: tuple[str | int, ...], value: Any) -> Any:
+    """Sets the value at a path. Maps on the way are made, and dropped if they become empty."""
+    if not keys:
+        return value
+    key, parent = keys[0], {} if parent is None else parent
+    if isinstance(key, str) and not isinstance(parent, dict):
+        raise CommandError(f"what holds {key} in your file must be a map")
+    was_filled = bool(at(parent, key))
+    child = _put(at(parent, key), keys[1:], value)
+    if child or isinstance(key, int):
+        parent[key] = child
+    elif was_filled:
+        ours.drop(parent, key)
+    return parent
+
+
+@contextlib.contextmanager
+def _changing(documents: list[Any], place: Place) -> Iterator[dict[str, Any]]:
+    """Gives the chart's values, and afterwards puts them back."""
+    holder = place.holder
+    held, *empty = places.held_documents(documents, holder)
+    yield (values := deepcopy(at(held, *place.keys) or {}))
+    held = _put(held, place.keys, values)
+    for part, key in warnings.large_numbers(held):
+        warn(f"Helm reads {key}: {part[key]} as a float; put it in quotes")
+    if holder.is_text:
+        held = yaml_edit.edit(at(documents, *holder.keys) or "", [held, *empty])
+    _put(documents, holder.keys, held)
+
+
+def _without_empties(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return None if isinstance(value, str) and not value.strip() else value
+    return {key: kept for key in value if (kept := _without_empties(value[key]))}
+
+
+def _users_own(computed: Any, values: dict[str, Any]) -> Any:
+    ours.remove(own := deepcopy(overlay(computed, values)))
+    return _without_empties(own)
+
+
+def _install(values: dict[str, Any], computed: Any, place: Place, options: Namespace) -> None:
+    holder, before = place.holder, _users_own(computed, values)
+    effective = chart.effective(place.values, computed, holder.parameters, place.keys)
+    is_first = not ours.is_installed(effective)
+    if obstacle := chart.obstacle(effective):
+        if is_first:
+            raise CommandError(obstacle)
+        warn(obstacle)
+    sidecar = ours.add(values, options, options.mode or ("shadow" if is_first else None), effective)
+    if _users_own(computed, values) != before:
+        raise CommandError("cannot add ours without changing some of your values")
+    if is_first and not options.mode:
+        warn("it starts in shadow mode, which changes no traffic; later, add --mode enforce")
+    if is_first and not computed and holder.unseen:
+        warn(f"these lists and snippets replace any in {holder.unseen}")
+    elif is_first and not computed and place.keys:
+        warn(
+            "unless this is the umbrella chart's own values.yaml, these lists and snippets replace"
+            " any in it; to keep them, append the output of `helm get values --all`"
+        )
+    version = "" if place.keys else holder.version
+    for warning in warnings.about(overlay(effective, values), sidecar, version):
+        warn(warning)
+
+
+def helm_values(options: Namespace) -> int:
+    if options.remove and (options.kind or options.stream or options.metrics or options.mode):
+        raise CommandError("--remove takes out all of endpointsync, so it goes only with --path")
+    source, was_there = files.read(options.files), False
+    for place in places.choose(source.documents, source.computed, options.paths, options.remove):
+        with _changing(source.documents, place) as values:
+            if options.remove:
+                before = deepcopy(values)
+                ours.remove(values)
+                was_there |= values != before
+            else:
+                _install(values, at(source.computed, *place.keys), place, options)
+            for part, key in warnings.large_numbers(values) if source.is_export else ():
+                part[key] = str(part[key])  # it came from --set, which reads it as an integer
+    if options.remove and not was_there:
+        warn("endpointsync is not in these values, so they are unchanged")
+    elif not any(source.documents):
+        warn("no values are left; `helm upgrade` needs --reset-values, or it keeps the old ones")
+    text = yaml_edit.edit(source.text, source.documents)
+    sys.stdout.buffer.write((text if text.strip() else "{}\n").encode(source.encoding))
+    return 0

@@ -1,0 +1,87 @@
+"""Reads the user's files, and lays them over each other as Helm does."""
+
+import functools
+import json
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from endpointsync.commands import CommandError
+from endpointsync.tools.helm import holders, warn
+from endpointsync.tools.helm.yaml_read import MOST_BYTES, at, load, overlay
+
+# What `helm get values` prints first, without and with --all.
+_OWN, _COMPUTED = "USER-SUPPLIED VALUES", "COMPUTED VALUES"
+_HEADING = re.compile(rf"^\ufeff?({_OWN}|{_COMPUTED}): *\r?\n", re.MULTILINE)
+
+
+@dataclass
+class Input:
+    text: str  # as it was written; of several files, the first
+    encoding: str  # for the result: UTF-8, with a byte order mark if the text had one
+    documents: list[Any]  # to be changed in place
+    is_export: bool  # whether it is the output of `helm get values`
+    computed: dict[str, Any]  # the output of `helm get values --all`, if it was given too
+
+
+def _decode(file: str, name: str) -> tuple[str, str]:
+    try:
+        if file != "-":
+            with open(file, "rb") as stream:
+                content = stream.read(MOST_BYTES + 1)
+        else:
+            content = b"" if sys.stdin.isatty() else sys.stdin.buffer.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise CommandError(f"{name} is larger than {MOST_BYTES >> 20} MiB")
+        text = content.decode(encoding := json.detect_encoding(content))
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"cannot read {name}: {error}") from error
+    if not text.strip():  # a failed export, or `docker run` without -i, must not pass for none
+        raise CommandError(f"{name} is empty; if you have no values, pipe in `echo {{}}`")
+    return text, "utf-8" if encoding == "utf-8" else "utf-8-sig"
+
+
+def _load(text: str, name: str) -> list[Any]:
+    documents = load(text, name)
+    if any(at(each, "sops", "mac") for each in documents):
+        raise CommandError(f"{name} is encrypted with SOPS; decrypt it, run this, and encrypt it")
+    if len(list(filter(None, documents))) > 1 and not any(map(holders.is_resource, documents)):
+        raise CommandError(
+            holders.other_kind(documents)
+            or f"{name} has several documents, of which Helm 3 reads the first and Helm 4 all;"
+            " delete those without effect, and name the others as separate files"
+        )
+    return documents
+
+
+def _merged(documents: list[Any]) -> dict[str, Any]:
+    return functools.reduce(overlay, filter(None, documents), {})
+
+
+def read(files: list[str]) -> Input:
+    layers, computed = [], []
+    for file in files:
+        name = "standard input" if file == "-" else file
+        text, encoding = _decode(file, name)
+        above, *headed = _HEADING.split(text)
+        for heading, part in zip(["", *headed[::2]], [above, *headed[1::2]], strict=True):
+            documents = _load(part, name)
+            if heading == _COMPUTED:
+                computed += documents
+            elif heading or not headed or documents != [None]:
+                layers.append(Input(part, encoding, documents, heading == _OWN, {}))
+    if not layers:
+        raise CommandError(
+            "this is the output of `helm get values --all`, with the chart's defaults in it;"
+            " put the output without --all before it"
+        )
+    first, documents = layers[0], [each for layer in layers for each in layer.documents]
+    if len(layers) > 1:
+        if any(map(holders.is_resource, documents)):
+            raise CommandError("a file of Kubernetes resources cannot be merged with other files")
+        index = next((index for index, each in enumerate(first.documents) if each), 0)
+        first.documents[index] = _merged(documents)
+        warn(f"{len(layers)} sets of values became one, without the later comments")
+    first.is_export, first.computed = any(each.is_export for each in layers), _merged(computed)
+    return first

@@ -1,0 +1,163 @@
+"""Our part of the ingress-nginx chart's values: adds it, and takes it out again.
+
+What is already there wins, edits to our own containers included, so adding can be repeated.
+"""
+
+import re
+from argparse import Namespace
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from endpointsync.commands import CommandError
+from endpointsync.dataplane.snippets import has_include, include_line
+from endpointsync.tools.helm import chart
+from endpointsync.tools.helm.yaml_read import Bare, Map, at, load, template_advice
+
+Item = dict[str, Any]
+_SIDECAR, _INSTALLER = "endpointsync", "endpointsync-install"
+(_OURS,) = load(Path(__file__).with_suffix(".yaml").read_text(), "ours.yaml")
+# Values that were stored with 0.1.0 have these, and they are not the user's own choice.
+_FIRST_RESOURCES = {"requests": {"cpu": "25m", "memory": "96Mi"}, "limits": {"memory": "256Mi"}}
+
+
+def find(items: Any, name: str) -> Any:
+    items = items if isinstance(items, list) else []
+    return next((item for item in items if at(item, "name") == name), None)
+
+
+def is_installed(values: Any) -> bool:
+    return find(at(values, "controller", "extraInitContainers"), _INSTALLER) is not None
+
+
+def _part(parent: Item, key: str, kind: type) -> Any:
+    if parent.get(key) is None:
+        parent[key] = kind()
+    if not isinstance(parent[key], kind):
+        name = {"dict": "a map", "list": "a list", "str": "text"}[kind.__name__]
+        raise CommandError(
+            f"{key} in your values must be {name}{template_advice(str(parent[key]))}"
+        )
+    return parent[key]
+
+
+def _item(parent: Item, key: str, item: Item) -> Any:
+    """Makes sure that a list has an item of this name."""
+    if not find(_part(parent, key, list), item["name"]):
+        parent[key].append(deepcopy(item))
+    return find(parent[key], item["name"])
+
+
+def _fill(parent: Item, part: Item) -> None:
+    for key, value in part.items():
+        if isinstance(value, list) and isinstance(value[0], dict):
+            for item in value:
+                _item(parent, key, item)
+        else:
+            parent.setdefault(key, deepcopy(value))
+
+
+def _include(config: Item, plane: str, effective: Item) -> None:
+    key, line = f"{plane}-snippet", include_line(plane)
+    config[key] = at(effective, "controller", "config", key)
+    if not (snippet := _part(config, key, str)).strip():
+        config[key] = line + "\n"
+    elif not has_include(snippet, plane):
+        lines = snippet.rstrip("\n")
+        config[key] = f"{lines}\n{line}{snippet[len(lines) :]}"
+
+
+def _container(container: Item, image: str | None, effective: Item) -> None:
+    """Where it has our defaults, it follows the controller's user and QoS class."""
+    container["image"] = image or container.get("image")
+    if not container["image"]:
+        raise CommandError("--image is needed: the endpointsync image that you have built")
+    _fill(container, usual := _OURS[container["name"]])
+    if container["securityContext"] in (None, usual["securityContext"]):
+        security = usual["securityContext"] | chart.user(effective)
+        container["securityContext"] = {key: each for key, each in security.items() if each}
+    fixed = {"cpu": "500m", **usual["resources"]["limits"]}
+    by_class = {"Burstable": usual["resources"], "Guaranteed": {"requests": fixed, "limits": fixed}}
+    if container["resources"] in (None, _FIRST_RESOURCES, *by_class.values()):
+        container["resources"] = deepcopy(by_class.get(chart.qos_class(effective)))
+        if not container["resources"]:
+            del container["resources"]
+
+
+def add(values: Item, options: Namespace, mode: str | None, effective: Item) -> Any:
+    """Returns the sidecar. `effective` has these values, with all others that we know of."""
+    controller = _part(values, "controller", dict)
+    has_stream = options.stream or effective.get("tcp") or effective.get("udp")
+    for plane in ("http", "stream") if has_stream else ("http",):
+        _include(_part(controller, "config", dict), plane, effective)
+    was_plain = find(at(effective, "controller", "extraContainers"), _SIDECAR)
+    is_plain = options.kind == "plain" if options.kind else was_plain
+    for key in chart.LISTS:  # Helm replaces a list, so ours starts as the one that is in effect
+        if key != "extraContainers" or is_plain or was_plain:
+            controller.setdefault(key, deepcopy(at(effective, "controller", key)))
+    _fill(controller, _OURS["controller"])
+    if (volume := find(controller["extraVolumes"], _SIDECAR)).get("emptyDir") == {}:
+        volume |= deepcopy(_OURS["controller"]["extraVolumes"][0])
+    if (is_chroot := chart.is_chroot(effective)) is not None:
+        path = "/chroot" * is_chroot + _OURS["controller"]["extraVolumeMounts"][0]["mountPath"]
+        find(controller["extraVolumeMounts"], _SIDECAR).update(
+            mountPath=path, readOnly=Bare("true")
+        )
+
+    home, other = ("extraInitContainers", "extraContainers")[:: -1 if is_plain else 1]
+    installer = _item(controller, "extraInitContainers", {"name": _INSTALLER})
+    sidecar = _item(controller, home, find(controller.get(other), _SIDECAR) or {"name": _SIDECAR})
+    _remove_items(controller, other, _SIDECAR)
+    for container in (installer, sidecar):
+        _container(container, options.image, effective)
+        _fill(container, _OURS["stream"] if has_stream else {})
+    _fill(sidecar, _OURS["metrics"] if options.metrics else {})
+    sidecar["restartPolicy"] = "Always"
+    if is_plain:
+        del sidecar["restartPolicy"]
+    for token in chart.token_mounts(effective):
+        if all(at(each, "mountPath") != token["mountPath"] for each in sidecar["volumeMounts"]):
+            sidecar["volumeMounts"].append(deepcopy(token))
+    if mode:
+        variable = _item(sidecar, "env", {"name": "ENDPOINTSYNC_MODE"})
+        variable.pop("valueFrom", None)
+        variable["value"] = mode
+    return sidecar
+
+
+def drop(parent: Item, key: str) -> None:
+    """Takes out a key that we have emptied, or gives it back the empty value that it had."""
+    if isinstance(parent, Map) and key in parent.earlier and not parent.earlier[key]:
+        parent[key] = parent.earlier[key]
+    else:
+        del parent[key]
+
+
+def _remove_items(controller: Item, key: str, *names: str) -> None:
+    if any(find(controller.get(key), name) for name in names):
+        controller[key] = [item for item in controller[key] if at(item, "name") not in names]
+        if not controller[key]:
+            drop(controller, key)
+
+
+def _exclude(config: Item, plane: str) -> None:
+    key, line = f"{plane}-snippet", re.escape(include_line(plane))
+    if isinstance(snippet := config.get(key), str) and has_include(snippet, plane):
+        snippet = re.sub(rf"(?m)\n[ \t]*{line}[ \t]*$|\A[ \t]*{line}[ \t]*\n", "", snippet)
+        config[key] = re.sub(rf"(?m)^([^#\n]*?) ?{line}", r"\1", snippet)
+        if not config[key].strip():
+            drop(config, key)
+
+
+def remove(values: Item) -> None:
+    if not (isinstance(controller := values.get("controller"), dict) and controller):
+        return
+    for key in chart.LISTS:
+        _remove_items(controller, key, _SIDECAR, _INSTALLER, "endpointsync-config")
+    if isinstance(config := controller.get("config"), dict) and config:
+        _exclude(config, "http")
+        _exclude(config, "stream")
+        if not config:
+            drop(controller, "config")
+    if not controller:
+        drop(values, "controller")

@@ -1,0 +1,121 @@
+"""Finds the ingress-nginx chart's values among all that a file holds, or refuses to guess."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from endpointsync.commands import CommandError
+from endpointsync.tools.helm import holders
+from endpointsync.tools.helm.holders import Holder
+from endpointsync.tools.helm.ours import is_installed
+from endpointsync.tools.helm.yaml_read import at, load, overlay
+
+_CHART = "ingress-nginx"
+_TOP_KEYS = frozenset(
+    {"controller", "defaultBackend", "global", "rbac", "serviceAccount", "podSecurityPolicy"}
+    | {"tcp", "udp", "dhParam", "portNamePrefix", "imagePullSecrets", "revisionHistoryLimit"}
+    | {"commonLabels", "nameOverride", "fullnameOverride", "namespaceOverride", "enabled"}
+)
+# Many charts have a `controller`. These keys under it tell ours from the others.
+_TELLING_KEYS = ("ingressClassResource", "allowSnippetAnnotations", "electionID")
+_NO_CONTROLLER = (
+    "these are not ingress-nginx's values: they have keys that it lacks, and no `controller`; if"
+    " it is a subchart, put `controller: {}` under its name or alias"
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the chart's values are or, unless it is certain, where the user may say they are."""
+
+    holder: Holder
+    keys: tuple[str, ...]  # from the holder's values, through any umbrella charts
+    values: Any  # what is there, with the computed values beneath
+    is_certain: bool
+
+    @property
+    def name(self) -> str:
+        return ".".join(filter(None, [self.holder.name, *self.keys])) or "."
+
+
+def held_documents(documents: list[Any], holder: Holder) -> list[Any]:
+    """The first has the values."""
+    values = at(documents, *holder.keys)
+    found = load(values, holder.name) if holder.is_text and isinstance(values, str) else [values]
+    if any(found[1:]) or not isinstance(found[0], dict | None):
+        raise CommandError(f"{holder.name} does not hold one map of Helm values")
+    return found
+
+
+def _shows_the_chart(values: Any) -> bool:
+    has_key = any(at(values, "controller", key) is not None for key in _TELLING_KEYS)
+    return has_key or is_installed(values)
+
+
+def _places(holder: Holder, keys: tuple[str, ...], values: dict[str, Any]) -> Iterator[Place]:
+    subcharts = [
+        place
+        for key, child in values.items()
+        if key not in _TOP_KEYS and isinstance(child, dict | None)
+        for place in _places(holder, (*keys, key), child or {})
+    ]
+    has_controller, has_only_its_keys = "controller" in values, values.keys() <= _TOP_KEYS
+    if keys or not holder.name:
+        is_named = has_only_its_keys and (not keys or keys[-1].endswith(_CHART))
+        is_possible = has_controller
+    else:
+        is_named = _CHART in holder.chart and (has_controller or not subcharts)
+        # A fork or a mirror has another name. nginx-ingress is another project's chart.
+        is_like_it = "nginx" in holder.name + holder.chart + holder.directory
+        is_possible = has_controller and is_like_it and "nginx-ingress" not in holder.chart
+    is_certain = is_named or _shows_the_chart(values)
+    if is_installed(values) or ((is_certain or is_possible) and not holder.obstacle):
+        yield Place(holder, keys, values, is_certain)
+    yield from subcharts
+
+
+def _refusal(cause: str, places: list[Place]) -> CommandError:
+    choices = [f"  --path {shlex.quote(place.name)}" for place in places]
+    return CommandError("\n".join([f"{cause}. To go on, choose from:", *choices]))
+
+
+def _named(places: list[Place], name: str) -> Place:
+    found = [place for place in places if place.name == name]
+    if len(found) > 1:
+        raise CommandError(f"{name} is in this file more than once; edit one document at a time")
+    if not found:
+        hint = "a subchart needs `controller: {}` under its alias"
+        raise _refusal(f"--path {name} is not a place for the chart's values ({hint})", places)
+    return found[0]
+
+
+def choose(documents: list[Any], computed: Any, paths: list[str], removing: bool) -> list[Place]:
+    found, places = list(holders.find(documents)), list[Place]()
+    for holder in found:
+        places += _places(holder, (), overlay(computed, held_documents(documents, holder)[0] or {}))
+    if not places:
+        advice = "\n".join(f"{h.name.partition(':')[0]} {h.advice}" for h in found if h.name)
+        raise CommandError(advice or holders.other_kind(documents) or _NO_CONTROLLER)
+    if paths:
+        return [_named(places, name) for name in dict.fromkeys(paths)]
+    if removing:
+        installed = [place for place in places if is_installed(place.values)]
+        if len(installed) > 1:
+            raise _refusal("endpointsync is in more than one place", installed)
+        return installed or [place for place in places if place.is_certain]
+    if computed:  # with its defaults, each instance of the chart shows itself
+        places = [place for place in places if _shows_the_chart(place.values)] or places
+    is_sure = len(places) == 1 and places[0].is_certain
+    doubts = [] if is_sure else ["cannot be sure which values are ingress-nginx's"]
+    doubts += sorted(
+        {
+            f"our lists and snippets would replace any in {place.holder.unseen}; if it has extra"
+            " volumes, mounts, containers or a snippet, run this on that file instead"
+            for place in places
+            if place.holder.unseen and not (computed or is_installed(place.values))
+        }
+    )
+    if doubts:
+        raise _refusal("; ".join(doubts), places)
+    return places

@@ -1,0 +1,237 @@
+"""Edits YAML text until it holds the wanted data, and leaves all else as it was written.
+
+Loading and dumping would give the whole file one indentation and one spelling, so the parser's
+positions say where lines go in and out. The result is checked before it is returned.
+"""
+
+import bisect
+import contextlib
+import difflib
+import re
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from endpointsync.commands import CommandError
+from endpointsync.tools.helm import warn, yaml_write
+from endpointsync.tools.helm.yaml_read import MERGE, NOTE, Entry, Node, at, parse, with_lf
+
+_GONE = object()
+# An edit inside an anchor also changes its aliases. The next pass expands those to what they were.
+_PASSES = 3
+
+
+def _match(node: Node, wanted: Any) -> tuple[list[Any], Any]:
+    """What each entry is to hold, or _GONE; and what is to be added below the last one."""
+    if isinstance(wanted, list):
+        values, rest = [], wanted[::-1]
+        for entry in node.entries:
+            stays = rest and at(rest[-1], "name") == at(entry.value.data, "name")
+            values.append(rest.pop() if stays else _GONE)
+        return values, rest[::-1]
+    values, last = [], {entry.key: entry for entry in node.entries}
+    for entry in node.entries:
+        key, present, earlier = entry.key, entry.value.data, node.data.earlier
+        if key == MERGE and isinstance(present, dict):
+            values.append({name: each for name, each in present.items() if name in wanted})
+        elif key == MERGE or (key in wanted and entry is not last[key]):
+            values.append(present)
+        elif not entry.note and present != wanted.get(key) == earlier.get(key, _GONE):
+            values.append(_GONE)  # the merge key gives it
+        else:
+            values.append(wanted.get(key, _GONE))
+    rest = [key for key in wanted if key not in last and node.data.get(key, _GONE) != wanted[key]]
+    return values, {key: wanted[key] for key in rest}
+
+
+def _spellings(source: str, node: Node, new: str, column: int) -> Iterator[str]:
+    """Ways to write a changed string in the style that it has. Some may mean something else."""
+    old, new = node.data.rstrip("\n"), new.rstrip("\n")
+    if node.style == "|":  # each line of the string is one line of the source
+        (header, *lines), before, after = source.split("\n"), old.split("\n"), new.split("\n")
+        margin = " " * next(len(a) - len(b) for a, b in zip(lines, before, strict=False) if b)
+        for verb, i, j, low, high in difflib.SequenceMatcher(None, before, after).get_opcodes()[
+            ::-1
+        ]:
+            if verb != "equal":
+                lines[i:j] = [line and margin + line for line in after[low:high]]
+        yield "\n".join([header, *lines])
+    elif old.startswith(new):  # the last line goes
+        yield re.sub(rf"(\\n|\s+){re.escape(old.removeprefix(new).strip())}", "", source)
+    elif new.startswith(old):  # a last line comes
+        ending = {'"': r'(\\n)*"\Z', "'": r"\s*'\Z"}.get(node.style, r"\Z")
+        start = re.sub(ending, "", source)
+        spaces = [*re.findall(r"\n( +)\S", source), " " * (column + 2)][0]
+        for gap in ("", "\\n", "\n" + spaces, "\n\n" + spaces):
+            yield start + gap + new.removeprefix(old).strip() + source[len(start) :]
+    else:
+        yield node.style + new + node.style
+
+
+class _Editor:
+    """Collects one pass of splices. All positions are in the text as it was given."""
+
+    def __init__(self, text: str, roots: list[Node]) -> None:
+        self.text = text
+        self.splices: list[tuple[int, int, str]] = []
+        self.changing: list[tuple[int, int]] = []  # the entries whose lines may differ afterwards
+        steps = dict(reversed([step for root in roots for step in self.steps(root)]))
+        self.indent = yaml_write.Indent(steps.get(False, 2), steps.get(True, 0))
+
+    def steps(self, node: Node) -> Iterator[tuple[bool, int]]:
+        """For each block below a key: whether it is a list, and how far it is indented."""
+        for key, start, value, _ in node.entries:
+            if key and value.entries and not value.style:
+                yield isinstance(value.data, list), self.column(value.start) - self.column(start)
+            yield from self.steps(value)
+
+    def line(self, position: int) -> int:
+        return self.text.rfind("\n", 0, position) + 1
+
+    def next_line(self, position: int) -> int:
+        return self.text.index("\n", position) + 1
+
+    def column(self, position: int) -> int:
+        return position - self.line(position)
+
+    def splice(self, start: int, end: int, new: str) -> None:
+        self.splices.append((start, end, new))
+
+    def insert_below(self, end: int, column: int, lines: str) -> None:
+        """Also below the comments that are indented deeper, or a | block could swallow them."""
+        position = self.next_line(end)
+        deeper = re.compile(rf"( *(#.*)?\n)* {{{column + 1},}}(#.*)?\n").match(self.text, position)
+        position = deeper.end() if deeper else position
+        self.splice(position, position, lines)
+
+    def document(self, root: Node, wanted: Any) -> None:
+        if (root.data or {}) == (wanted or {}) or self.within(root, wanted or {}):
+            return
+        self.changing.append((root.start, root.end))
+        lines = "\n" * bool(self.column(root.start)) + yaml_write.block(
+            wanted or {}, self.indent, 0
+        )
+        self.splice(root.start, root.end, lines if root.start == root.end else lines[:-1])
+
+    def within(self, node: Node, wanted: Any) -> bool:
+        """Edits a map or list entry by entry. Returns False if it must be replaced as a whole."""
+        if not node.entries or not isinstance(
+            wanted, list if isinstance(node.data, list) else dict
+        ):
+            return False
+        values, added = _match(node, wanted)
+        if node.style and all(value is _GONE for value in values):
+            return False
+        follows_one = False
+        for index, (entry, value) in enumerate(zip(node.entries, values, strict=True)):
+            if value is not _GONE:
+                follows_one = True
+                self.entry(node, entry, value)
+            elif not node.style:
+                self.changing.append((entry.start, entry.value.end))
+                self.splice(self.line(entry.start), self.next_line(entry.value.end), "")
+            elif follows_one:
+                self.splice(node.entries[index - 1].value.end, entry.value.end, "")
+            else:
+                self.splice(entry.start, node.entries[index + 1].start, "")
+        end, column = node.entries[-1].value.end, self.column(node.start)
+        if node.style and (added or _GONE in values):
+            self.changing.append((node.start, node.end))
+            self.splice(end, end, f", {yaml_write.flow(added)[1:-1]}" if added else "")
+        elif added:
+            self.insert_below(end, column, yaml_write.block(added, self.indent, column))
+        return True
+
+    def entry(self, parent: Node, entry: Entry, wanted: Any) -> None:
+        node, column = entry.value, self.column(entry.start)
+        is_as_before = entry.note and parent.data.earlier[entry.key] == wanted
+        if node.data == wanted or (wanted and not is_as_before and self.within(node, wanted)):
+            return
+        self.changing.append((entry.start, node.end))
+        source = self.text[node.start : node.end]
+        if entry.note and is_as_before:
+            self.restore(node, entry.note)
+        elif spelling := self.respell(parent, node, wanted, column):
+            self.splice(node.start, node.end, spelling)
+        elif parent.style:
+            self.splice(node.start, node.end, " " * (not source) + yaml_write.flow(wanted))
+        elif not entry.key or (node.entries and not node.style):
+            whole = {entry.key: wanted} if entry.key else [wanted]
+            self.splice(entry.start, node.end, yaml_write.block(whole, self.indent, column).strip())
+        else:
+            beside, below = yaml_write.after_key(wanted, self.indent, column)
+            if below and (node.style == "*" or not node.data) and not re.search("[\n#]", source):
+                beside = f"{beside} {NOTE.format(source or 'blank')}".lstrip()
+            self.splice(node.start, node.end, " " * (not source) + beside)
+            self.insert_below(node.end, column, below)
+
+    def restore(self, node: Node, note: re.Match[str]) -> None:
+        """Puts back the empty value or the alias that a note names."""
+        start, is_blank = min(node.start, note.start()), note[1] == "blank"
+        self.splice(start - is_blank, note.end(), "" if is_blank else note[1])
+        first = self.line(node.start) if node.entries else self.next_line(note.end())
+        self.splice(first, self.next_line(node.end), "")
+
+    def respell(self, parent: Node, node: Node, wanted: Any, column: int) -> str:
+        are_text = isinstance(wanted, str) and isinstance(node.data, str) and node.data.strip()
+        if are_text and node.style != "*" and (node.style == '"' or not parent.style):
+            for each in _spellings(self.text[node.start : node.end], node, wanted, column):
+                with contextlib.suppress(ValueError):
+                    if parse(f"{' ' * column}key: {each}\n")[0].data == {"key": wanted}:
+                        return each
+        return ""
+
+    def other_lines(self) -> list[str]:
+        """Those that belong to no entry that changes."""
+        parts, done = [], 0
+        for start, end in sorted(self.changing):
+            parts.append(self.text[done : self.line(start)])
+            done = max(done, self.text.find("\n", end) + 1 or end)
+        return ("".join(parts) + self.text[done:]).split("\n")
+
+
+def _apply(text: str, splices: list[tuple[int, int, str]]) -> str:
+    """The positions count \\r\\n as one character. A new line gets the most common line break."""
+    usual = statistics.mode(re.findall(r"\r\n?|\n", text))
+    pairs = [found.start() - count for count, found in enumerate(re.finditer("\r\n", text))]
+    parts, done = [], 0
+    for start, end, new in sorted(splices, key=lambda splice: splice[:2]):
+        parts += [text[done : start + bisect.bisect_left(pairs, start)], new.replace("\n", usual)]
+        done = max(done, end + bisect.bisect_left(pairs, end))
+    return "".join(parts) + text[done:]
+
+
+def _edit(text: str, wanted: list[Any]) -> str:
+    for _ in range(_PASSES):
+        plain = with_lf(text)
+        roots = parse(plain) or [Node(len(plain), len(plain), None)]
+        if [root.data or None for root in roots] == [each or None for each in wanted]:
+            return text
+        editor = _Editor(plain, roots)
+        for root, document in zip(roots, wanted, strict=True):
+            editor.document(root, document)
+        text = _apply(text, editor.splices)
+        remaining = iter([*with_lf(text).split("\n"), ""])
+        if not all(line in remaining for line in editor.other_lines()):
+            raise ValueError("one of your lines would be lost")
+    raise ValueError("some of your data would change")
+
+
+def edit(text: str, wanted: list[Any]) -> str:
+    """`wanted` has the data of each document."""
+    try:
+        if text.endswith(("\n", "\r")):
+            return _edit(text, wanted)
+        if not text:
+            return _edit("\n", wanted).lstrip("\n")
+        line_break = statistics.mode(re.findall(r"\r\n?|\n", text) or ["\n"])
+        edited = _edit(text + line_break, wanted).removesuffix(line_break)
+        before, after = ([r.data for r in parse(with_lf(text)[:end])] for end in (-1, None))
+        if before != after and edited != text:
+            warn("the | or > text in the last line has no line break at its end, and may gain one")
+        return edited
+    except ValueError as error:
+        raise CommandError(
+            f"cannot edit this YAML safely: {error}; write controller's lists and snippets as"
+            " plain blocks, without anchors or merge keys, or copy ours in from manifests/helm/"
+        ) from error

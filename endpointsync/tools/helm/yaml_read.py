@@ -1,0 +1,208 @@
+"""Parses YAML into data, and into nodes that know where the data is in the text.
+
+The parser is libyaml, of which Helm's is a port. Helm and Python disagree on what y, 1e3 and 22:22
+mean, so no scalar is converted: one that Helm may read as a number or a switch stays `Bare`.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import yaml
+
+from endpointsync.commands import CommandError
+
+# The chart's own values.yaml has 54,000 characters and 840 keys and values, 7 levels deep.
+MOST_BYTES, MOST_VALUES, MOST_LEVELS = 4 * 1024 * 1024, 200_000, 100
+MERGE = "<<"
+NULLS = ("", "~", "null", "Null", "NULL")
+NOT_TEXT = re.compile(r"(?i)y|n|yes|no|on|off|true|false|[-+]?\.(inf|nan)|[-+.]*\d[-+.:\da-fox_]*")
+# Left where we fill an empty value or expand an alias, so that it can be put back.
+NOTE = "# was {} before endpointsync"
+_NOTE = re.compile(NOTE.format(r"(\S+|[\[{] +[\]}])"))
+_GAP = re.compile(r"(?:\s|#.*|[&!][^\s,\]}]*)*+")  # space, comments, anchors and tags
+_TEMPLATES = {
+    "Terraform": r'%\{|resource "helm_release"|(?m:^ *\$\{)',
+    "Jinja": r"\{%",
+    "Go or Jinja": r"\{\{",
+    "Terraform or envsubst": r"\$\{",
+}
+
+
+@dataclass(frozen=True)
+class Bare:
+    """A number, switch or date, as it was spelled."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class Map(dict[str, Any]):
+    earlier: dict[str, Any]  # what a key holds without us: by a note, or through a merge key
+
+
+class Entry(NamedTuple):
+    key: str  # empty in a list
+    start: int  # of its key or dash
+    value: "Node"
+    note: re.Match[str] | None = None
+
+
+@dataclass
+class Node:
+    start: int  # after its anchor and tag
+    end: int  # the comments and blank lines that follow are not its own
+    data: Any
+    style: str = ""  # a quote or block sign, * for an alias, or [ for a list or map in brackets
+    entries: list[Entry] = field(default_factory=list)
+
+
+def at(data: Any, *keys: str | int) -> Any:
+    """The value at a path, or None."""
+    for key in keys:
+        if isinstance(data, list) and isinstance(key, int):
+            data = data[key]
+        else:
+            data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
+def overlay(base: Any, top: Any) -> Any:
+    """As Helm does it: maps are merged, and all else is replaced."""
+    if not (isinstance(base, dict) and isinstance(top, dict)):
+        return top
+    return base | {key: overlay(base.get(key), value) for key, value in top.items()}
+
+
+def template_advice(text: str) -> str:
+    """To follow an error in this text."""
+    kind = next((kind for kind, sign in _TEMPLATES.items() if re.search(sign, text)), None)
+    advice = 'keep ours in a second values file; see "With a template" in docs/install.md'
+    return f"\nthis looks like a {kind} template: {advice}" if kind else ""
+
+
+class _Builder:
+    def __init__(self, text: str) -> None:
+        self.text, self.events = text, yaml.parse(text, yaml.CSafeLoader)
+        self.anchors: dict[str, Any] = {}
+        self.values = self.characters = self.line = 0
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"line {self.line}: {problem}")
+
+    def copy(self, data: Any, depth: int) -> Any:
+        """Every value passes through here once, and again for each alias that repeats it."""
+        self.values += 1
+        self.characters += len(str(data)) if isinstance(data, str | Bare) else 0
+        if depth > MOST_LEVELS:
+            raise self.error(f"it is nested more than {MOST_LEVELS} levels deep")
+        if self.values > MOST_VALUES or self.characters > MOST_BYTES:
+            limits = f"{MOST_VALUES:,} values or {MOST_BYTES >> 20} MiB"
+            raise self.error(f"with its aliases expanded, it has more than {limits}")
+        if isinstance(data, dict):
+            return {self.copy(key, depth): self.copy(data[key], depth + 1) for key in data}
+        return [self.copy(each, depth + 1) for each in data] if isinstance(data, list) else data
+
+    def node(self, event: Any, depth: int) -> Node:
+        start, end = event.start_mark.index, event.end_mark.index
+        self.line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise self.error(f"no anchor &{event.anchor} ends above it")
+            return Node(start, end, self.copy(self.anchors[event.anchor], depth), "*")
+        self.copy(getattr(event, "value", None), depth)
+        start = self.skip(_GAP, start, end)
+        if isinstance(event, yaml.ScalarEvent):
+            node = self.scalar(event, start, end)
+        else:
+            node = self.collection(event, start, depth + 1)
+        if event.anchor:
+            self.anchors[event.anchor] = node.data
+        return node
+
+    def skip(self, pattern: re.Pattern[str], start: int, end: int) -> int:
+        found = pattern.match(self.text, start, end)
+        return found.end() if found else start
+
+    def scalar(self, event: Any, start: int, end: int) -> Node:
+        data, style = event.value, event.style or ""
+        if style in ("|", ">"):  # the parser's end is below the blank lines that follow
+            source = self.text[start:end]
+            kept = data.removesuffix("\n") if "+" in source.split()[0] else data.rstrip("\n")
+            blank_lines = kept.count("\n", len(kept.rstrip()))
+            rest = re.compile(rf".*(\n.*){{{blank_lines}}}")
+            end = self.skip(rest, start + len(source.rstrip()), end)
+        elif not style and event.tag != "tag:yaml.org,2002:str":
+            data = None if data in NULLS else Bare(data) if NOT_TEXT.fullmatch(data) else data
+        return Node(start, end, data, style)
+
+    def collection(self, opening: Any, start: int, depth: int) -> Node:
+        is_map = isinstance(opening, yaml.MappingStartEvent)
+        node = Node(start, opening.start_mark.index, Map() if is_map else [])
+        if is_map:
+            node.data.earlier = {}
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            child = self.node(event, depth)
+            if is_map:
+                entry = self.pair(node.data, event.start_mark.index, child, depth)
+            else:
+                dash = self.skip(_GAP, node.end, child.start)
+                entry = Entry("", event.start_mark.index if opening.flow_style else dash, child)
+                node.data.append(child.data)
+            node.entries.append(entry)
+            node.end = entry.value.end
+        if opening.flow_style:
+            node.style, node.end = "[", event.end_mark.index
+        else:
+            node.start = node.entries[0].start
+        return node
+
+    def pair(self, data: Map, start: int, key: Node, depth: int) -> Entry:
+        if not isinstance(key.data, str | Bare):
+            raise self.error("a key is empty or not text")
+        name, value = str(key.data), self.node(next(self.events), depth)
+        if name == MERGE:  # in Helm, it overrides the keys above it
+            for source in value.data[::-1] if isinstance(value.data, list) else [value.data]:
+                if not isinstance(source, dict):
+                    raise self.error(f"{MERGE} must name a map")
+                data.update(source)
+                data.earlier.update(self.copy(source, depth))
+            return Entry(name, start, value)
+        data[name] = value.data
+        header_end = self.text.find("\n", value.start) if value.style in ("|", ">") else value.start
+        if note := _NOTE.search(self.text, key.end, header_end):
+            kinds: dict[str, Any] = {"[": [], "{": {}, "*": self.anchors.get(note[1][1:])}
+            data.earlier[name] = None if note[1] in (*NULLS, "blank") else kinds.get(note[1][0], "")
+        return Entry(name, start, value, note)
+
+
+def parse(text: str) -> list[Node]:
+    """One node for each document. The text has \\n for line breaks. Raises ValueError."""
+    builder = _Builder(text)
+    try:
+        return [builder.node(e, 0) for e in builder.events if isinstance(e, yaml.NodeEvent)]
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from error
+
+
+def with_lf(text: str) -> str:
+    """Also for the last line, so that lines can be added below it."""
+    return re.sub(r"\r\n?", "\n", text).removesuffix("\n") + "\n"
+
+
+def load(text: str, name: str) -> list[Any]:
+    """The data of each document, which is a map or None. There is at least one."""
+    try:
+        documents = [root.data for root in parse(with_lf(text))]
+        if not all(isinstance(each, dict | None) for each in documents):
+            raise ValueError(
+                "it does not hold a map of Helm values; for a playbook or a JSON patch, run this"
+                " on the file that has the values"
+            )
+    except ValueError as error:
+        raise CommandError(f"cannot read {name}: {error}{template_advice(text)}") from error
+    return documents or [None]
