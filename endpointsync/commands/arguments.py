@@ -1,4 +1,4 @@
-"""The commands and their arguments. `module` names the file that runs each."""
+"""The commands and their arguments. `module` names what runs each, in this folder or in tools/."""
 
 import argparse
 import importlib

@@ -62,7 +62,7 @@ def test_merging_finds_the_chart_inside_another_and_in_helms_own_output():
     ("values", "cause"),
     [
         ("controller: {extraVolumes: oops}", "extraVolumes in your values must be a list"),
-        ("controller:\n\tkind: x", "line 2"),
+        ("controller:\n\tkind: x", r"line 2, at '\t'"),
         ("[1]", "does not hold a map"),
         ("null", "--image is needed"),
         ("\n", "is empty"),

@@ -37,7 +37,8 @@ def check(lab, objects, variant, probes=("startupProbe",)):
     mounts = containers["controller"]["volumeMounts"]
     (mount,) = [each["mountPath"] for each in mounts if each["name"] == "endpointsync"]
     assert mount == "/chroot" * ("chroot" in variant) + "/etc/nginx/lua/cjson"
-    data = only(objects, "ConfigMap")["data"]
+    others = [each for each in objects if not each["metadata"]["name"].endswith("-tcp")]
+    data = only(others, "ConfigMap")["data"]
     assert "http*.conf" in data["http-snippet"]
     assert ("stream*.conf" in data.get("stream-snippet", "")) == ("stream" in variant)
     for name in ("endpointsync", "endpointsync-install"):

@@ -1,5 +1,6 @@
 """The built package, away from the checkout."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -17,6 +18,9 @@ def test_the_wheel_alone_does_the_main_job(lab, tmp_path):
     }
     install = ["install", "-q", "--no-index", "--no-deps", "--target", tmp_path / "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    merge = [tmp_path / "site/bin/endpointsync", "helm-values", "--image", "any"]
+    environ = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert b"startupProbe" in subprocess.check_output(merge, input=b"{}", env=environ)
     app = lab.app("web", [A])
     with lab.pod() as (ingress, sidecar):
         sidecar.program = (tmp_path / "site/bin/endpointsync",)

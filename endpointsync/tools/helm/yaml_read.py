@@ -14,6 +14,7 @@ from endpointsync.commands import CommandError
 
 # The chart's own values.yaml has 54,000 characters and 840 keys and values, 7 levels deep.
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 4 * 1024 * 1024, 200_000, 100
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # a PyYAML built from source may lack it
 MERGE = "<<"
 NULLS = ("", "~", "null", "Null", "NULL")
 NOT_TEXT = re.compile(r"(?i)y|n|yes|no|on|off|true|false|[-+]?\.(inf|nan)|[-+.]*\d[-+.:\da-fox_]*")
@@ -85,7 +86,7 @@ def template_advice(text: str) -> str:
 
 class _Builder:
     def __init__(self, text: str) -> None:
-        self.text, self.events = text, yaml.parse(text, yaml.CSafeLoader)
+        self.text, self.events = text, yaml.parse(text, _PARSER)
         self.anchors: dict[str, Any] = {}
         self.values = self.characters = self.line = 0
 
@@ -184,7 +185,8 @@ def parse(text: str) -> list[Node]:
     try:
         return [builder.node(e, 0) for e in builder.events if isinstance(e, yaml.NodeEvent)]
     except yaml.MarkedYAMLError as error:
-        raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
+        line, index = error.problem_mark.line + 1, error.problem_mark.index
+        raise ValueError(f"line {line}, at {text[index : index + 1]!r}: {error.problem}") from error
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from error
 
