@@ -12,7 +12,7 @@ import orjson
 
 from endpointsync.cluster import credentials
 from endpointsync.cluster.events import MAX_EVENT_BYTES, salvage_page
-from endpointsync.compute.objects import Kind, order
+from endpointsync.model.objects import Kind, order
 from endpointsync.support.timing import Alarm
 
 _REQUEST_SECONDS = 30
@@ -196,7 +196,7 @@ class Api:
         return _document(action, body), len(body)
 
     async def pages(
-        self, kind: Kind, namespace: str | None, *, lane: str = "", **selectors: str
+        self, kind: Kind, namespace: str | None, *, lane: str, **selectors: str
     ) -> AsyncIterator[tuple[list[Any], str]]:
         """A consistent listing: the objects of each page, with the listing's resource version."""
         action, path = f"list {kind.plural}", collection(kind, namespace)

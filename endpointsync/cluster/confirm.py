@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.freshness import QUIET_SECONDS
 from endpointsync.cluster.watch import Watcher
-from endpointsync.compute import objects
-from endpointsync.compute.cache import Store
-from endpointsync.compute.objects import SERVICE_LABEL, Kind, order
+from endpointsync.model import objects
+from endpointsync.model.cache import Cache
+from endpointsync.model.objects import SERVICE_LABEL, Kind, order
 from endpointsync.support import logs, metrics
 
 _STEP_SECONDS = 0.05
@@ -23,10 +23,10 @@ class Confirmer:
     """
 
     def __init__(
-        self, api: Api, store: Store, watchers: Mapping[Kind, Watcher], lane: str, seconds: float
+        self, api: Api, cache: Cache, watchers: Mapping[Kind, Watcher], lane: str, seconds: float
     ) -> None:
         self._api = api
-        self._store = store
+        self._cache = cache
         self._watchers = watchers
         self._lane = lane
         self._seconds = seconds
@@ -49,7 +49,7 @@ class Confirmer:
 
     async def _slices(self, service: str) -> bool:
         namespace, _, name = service.partition("/")
-        known = [each.key for each in self._store.slices(service)]
+        known = [each.key for each in self._cache.slices(service)]
         selector = {"labelSelector": f"{SERVICE_LABEL}={name}"}
         return await self._confirm(Kind.SLICE, namespace, known, selector)
 
@@ -99,7 +99,7 @@ class Confirmer:
         self, kind: Kind, true: Mapping[str, int], position: int, events: Mapping[str, int]
     ) -> list[str]:
         """The objects that are neither as the read has them, 0 being absent, nor newer."""
-        cached = self._store.objects[kind]
+        cached = self._cache.objects[kind]
         ours = {key: order(cached[key].resource_version) if key in cached else 0 for key in true}
         return [
             key

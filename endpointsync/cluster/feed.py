@@ -1,47 +1,49 @@
-"""Keeps one long watch open. Its phase changes only by `_TRANSITIONS`."""
+"""Keeps one long watch open. It is in one of four states, and each has what belongs to it."""
 
 import asyncio
-import enum
 import math
 import time
+from dataclasses import dataclass
 from typing import Protocol
 
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.connection import POSITION_REFUSED, Connection, Connector
 from endpointsync.cluster.events import Event
-from endpointsync.compute.objects import order
+from endpointsync.model.objects import order
 from endpointsync.support.timing import Alarm, Backoff
 
 _LASTING_SECONDS = 5  # a watch that ends sooner counts as a failure
 _CALM_SECONDS = 30  # without a doubt, after which replacing a watch is no longer put off
 
 
-class Phase(enum.Enum):
-    LOST = "there is no position to watch from; a listing's first page gives one"
-    CONNECTING = "there is one, but no watch is open"
-    WATCHING = "a watch is open"
-    REPLACING = "it is in doubt, and carries on until a new one is open"
+@dataclass(frozen=True)
+class Lost:
+    """There is no position to watch from. A listing's first page gives one."""
+
+    not_before: float
 
 
-class Cause(enum.Enum):
-    POSITION_FOUND = enum.auto()
-    POSITION_LOST = enum.auto()
-    OPENED = enum.auto()
-    ENDED = enum.auto()
-    DOUBTED = enum.auto()
+@dataclass(frozen=True)
+class Connecting:
+    """There is one, but no watch is open."""
+
+    not_before: float
 
 
-_TRANSITIONS = {
-    (Phase.LOST, Cause.POSITION_FOUND): Phase.CONNECTING,
-    (Phase.CONNECTING, Cause.OPENED): Phase.WATCHING,
-    (Phase.CONNECTING, Cause.POSITION_LOST): Phase.LOST,
-    (Phase.WATCHING, Cause.ENDED): Phase.CONNECTING,
-    (Phase.WATCHING, Cause.DOUBTED): Phase.REPLACING,
-    (Phase.WATCHING, Cause.POSITION_LOST): Phase.LOST,
-    (Phase.REPLACING, Cause.OPENED): Phase.WATCHING,
-    (Phase.REPLACING, Cause.ENDED): Phase.CONNECTING,
-    (Phase.REPLACING, Cause.POSITION_LOST): Phase.LOST,
-}
+@dataclass(frozen=True)
+class Watching:
+    reader: asyncio.Task[None]
+
+
+@dataclass(frozen=True)
+class Replacing:
+    """The watch is in doubt, and carries on until a new one is open."""
+
+    reader: asyncio.Task[None]
+    not_before: float
+
+
+State = Lost | Connecting | Watching | Replacing
 
 
 class Consumer(Protocol):
@@ -52,53 +54,54 @@ class Consumer(Protocol):
     @property
     def ping_seconds(self) -> float: ...
     def on_event(self, event: Event) -> None: ...
-    def on_phase(self, phase: Phase) -> None: ...
+    def on_state(self, state: State) -> None: ...
     def on_failure(self, error: ApiError) -> float:
         """Returns the least time to wait before the next try."""
 
 
 class Feed:
-    """Opens a watch whenever the phase wants one, and backs off from failures."""
-
     def __init__(self, connector: Connector, consumer: Consumer) -> None:
-        self.phase = Phase.LOST
-        self.reconnect_at = -math.inf
+        self.state: State = Lost(-math.inf)
         self._connector = connector
         self._consumer = consumer
         self._moved = Alarm()
-        self._reader: asyncio.Task[None] | None = None
         self._reconnect = Backoff(0.1, 5)
         self._replace = Backoff(1, 8)
-        self._replace_at = -math.inf
+        self._replace_at = -math.inf  # the earliest time for the next replacement
 
-    def move(self, cause: Cause) -> None:
-        if (self.phase, cause) not in _TRANSITIONS:
-            return
-        self.phase = _TRANSITIONS[self.phase, cause]
-        if self.phase is Phase.LOST:
-            self._stop_reading()
-        self._moved.set()
-        self._consumer.on_phase(self.phase)
+    def find_position(self) -> None:
+        if isinstance(self.state, Lost):
+            self._enter(Connecting(self.state.not_before))
+
+    def lose_position(self) -> None:
+        if not isinstance(self.state, Lost):
+            self._enter(Lost(-math.inf))
+
+    def replace(self) -> None:
+        if isinstance(self.state, Watching):
+            self._enter(Replacing(self.state.reader, self._replace_at))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                if (wait := self._until_a_watch_is_due()) is None or wait > 0:
+                if isinstance(self.state, Lost | Watching):
+                    await self._moved.sleep(None)
+                elif (wait := self.state.not_before - time.monotonic()) > 0:
                     await self._moved.sleep(wait)
                 elif connection := await self._open():
-                    self._stop_reading()
-                    self._reader = tasks.create_task(self._read(connection))
-                    self.move(Cause.OPENED)
+                    self._enter(Watching(tasks.create_task(self._read(connection))))
 
-    def _until_a_watch_is_due(self) -> float | None:
-        if self.phase is Phase.CONNECTING:
-            return self.reconnect_at - time.monotonic()
-        if self.phase is Phase.REPLACING:
-            return max(self.reconnect_at, self._replace_at) - time.monotonic()
-        return None
+    def _enter(self, new: State) -> None:
+        old, self.state = self.state, new
+        reader = old.reader if isinstance(old, Watching | Replacing) else None
+        if reader and not isinstance(new, Replacing) and reader is not asyncio.current_task():
+            reader.cancel()
+        self._moved.set()
+        if type(new) is not type(old):
+            self._consumer.on_state(new)
 
     async def _open(self) -> Connection | None:
-        if self.phase is Phase.REPLACING:
+        if isinstance(self.state, Replacing):
             if time.monotonic() > self._replace_at + _CALM_SECONDS:
                 self._replace.reset()
             self._replace_at = time.monotonic() + self._replace.delay()
@@ -106,12 +109,13 @@ class Feed:
         try:
             connection = await self._connector.open(position)
         except ApiError as error:
-            if self.phase is Phase.REPLACING and error.status not in POSITION_REFUSED:
-                self.reconnect_at = time.monotonic() + error.retry_after  # the doubt is known
+            if isinstance(self.state, Replacing) and error.status not in POSITION_REFUSED:
+                not_before = max(self._replace_at, time.monotonic() + error.retry_after)
+                self._enter(Replacing(self.state.reader, not_before))  # the doubt is known
             else:
                 self._failed(error)
             return None
-        if self.phase is Phase.LOST or order(self._consumer.position) < order(position):
+        if isinstance(self.state, Lost) or order(self._consumer.position) < order(position):
             await connection.close()  # the position was lost meanwhile
             return None
         return connection
@@ -125,8 +129,7 @@ class Feed:
                 failure = error
             seconds = time.monotonic() - began
             self._connector.ended(connection, failure, seconds)
-            self._reader = None
-            self.move(Cause.ENDED)
+            self._enter(Connecting(-math.inf))
             if seconds > _LASTING_SECONDS:
                 self._reconnect.reset()
             elif failure is None:
@@ -136,11 +139,7 @@ class Feed:
         finally:
             await connection.close()
 
-    def _stop_reading(self) -> None:
-        if self._reader:
-            self._reader.cancel()
-        self._reader = None
-
     def _failed(self, error: ApiError) -> None:
-        pause = self._consumer.on_failure(error) + self._reconnect.delay()
-        self.reconnect_at = time.monotonic() + pause
+        """No watch is open by now, and the consumer may give the position up."""
+        not_before = time.monotonic() + self._consumer.on_failure(error) + self._reconnect.delay()
+        self._enter(Lost(not_before) if isinstance(self.state, Lost) else Connecting(not_before))

@@ -6,15 +6,15 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from endpointsync.api.check import Check, check
 from endpointsync.commands import CommandError
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.install import has_listener, lua_files
 from endpointsync.commands.query import comparison
 from endpointsync.config.local import MIB, Local
-from endpointsync.dataplane import nginx
-from endpointsync.dataplane.nginx import Channel, NginxError
+from endpointsync.nginx import channel
+from endpointsync.nginx.channel import Channel, NginxError
 from endpointsync.runtime import memory
-from endpointsync.status.check import Check, check
 
 STUCK_SECONDS = 30  # a healthy controller takes 3 s, plus the time for a reload
 _CLIENT_BYTES = 48 * MIB  # what loading the Kubernetes client takes
@@ -54,9 +54,9 @@ def _mount(settings: Local) -> Iterator[Check]:
 
 
 async def _attachment(plane: str, url: str, settings: Local) -> Check:
-    channel, name = Channel(url, settings.lua_dir), f"{plane} module"
+    name = f"{plane} module"
     try:
-        state = await channel.call("state")
+        state = await Channel(url, settings.lua_dir).call("state")
     except NginxError as error:
         fix = _NGINX_FIXES.get(error.cause, "look for endpointsync in nginx's log")
         closed = plane == "stream" and error.cause == "unreachable"
@@ -117,8 +117,8 @@ async def _cluster_without_the_sidecar(settings: Local) -> Any:
     if container and container.room() < _CLIENT_BYTES:
         skipped = Check("api server", "skipped", "too near the container's memory limit")
         return {"nginx_url": settings.nginx_url, "checks": [skipped._asdict()]}
+    from endpointsync.api import cluster_checks
     from endpointsync.config.settings import from_environment
-    from endpointsync.status import cluster_checks
 
     return await cluster_checks.examine(from_environment(os.environ)[0])
 
@@ -132,7 +132,7 @@ async def _examine(settings: Local) -> list[Check]:
         fix = "start `endpointsync run`, on an ENDPOINTSYNC_HEALTH_ADDR that nothing else uses"
         sidecar = [Check("sidecar", "failed", str(error), fix)]
         cluster = await _cluster_without_the_sidecar(settings)
-    urls = nginx.urls(settings) | {"http": cluster["nginx_url"]}
+    urls = channel.urls(settings) | {"http": cluster["nginx_url"]}
     attachments = [await _attachment(plane, url, settings) for plane, url in urls.items()]
     return [*_mount(settings), *(Check(**c) for c in cluster["checks"]), *attachments, *sidecar]
 

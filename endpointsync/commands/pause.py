@@ -7,8 +7,8 @@ import time
 from endpointsync.commands import CommandError, text
 from endpointsync.commands.client import ask, show
 from endpointsync.config.local import Local, pause_file
-from endpointsync.dataplane import nginx
-from endpointsync.dataplane.nginx import Channel, NginxError
+from endpointsync.nginx import channel
+from endpointsync.nginx.channel import Channel, NginxError
 
 _RESUME_SECONDS = 5
 _ASK_SECONDS = 2  # the sidecar may be hung
@@ -23,7 +23,9 @@ async def _release(url: str, settings: Local) -> str:
 
 
 async def _pause(settings: Local) -> list[str]:
-    problems = {plane: await _release(url, settings) for plane, url in nginx.urls(settings).items()}
+    problems = {
+        plane: await _release(url, settings) for plane, url in channel.urls(settings).items()
+    }
     if problems["http"]:  # the sidecar may have learnt another status port from the pod
         with contextlib.suppress(CommandError):
             url = (await ask(settings, "status", _ASK_SECONDS))["nginx_url"]

@@ -8,10 +8,11 @@ from typing import Any
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.text import row
-from endpointsync.compute.reasons import NO_ACTION
 from endpointsync.config.local import Local
+from endpointsync.model.reasons import NO_ACTION
 
 _MOST_LISTED = 20
+_NO_LEASE = "not held, so nginx uses the controller's lists"
 
 
 def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
@@ -50,7 +51,7 @@ def _plane_lines(name: str, plane: Any) -> Iterator[str]:
     yield row(f"{name} backends", f"{ours}, {counts['controller']} left to the controller")
     yield row("  controller", comparison(plane))
     renewed = f"renewed {text.ago(plane['lease_age_seconds'])}"
-    yield row("  lease", renewed if plane["holding"] else "not held")
+    yield row("  lease", f"{renewed}, so nginx uses our lists" if plane["holding"] else _NO_LEASE)
     yield row("  pushes", f"{plane['pushes']}, with {plane['entries_pushed']} entries")
     if plane["error"]:
         yield row("  nginx", plane["error"])

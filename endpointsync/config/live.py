@@ -1,13 +1,11 @@
-"""What an operator changes while we run: the files in the config directory, and the pause."""
+"""What an operator changes while we run: the files in the config directory."""
 
 from pathlib import Path
 from typing import Any
 
-from endpointsync.config.local import is_paused as is_paused
-from endpointsync.config.local import pause_file as pause_file
+from endpointsync.config.local import PREFIX
 from endpointsync.config.settings import (
     LIVE,
-    PREFIX,
     VARIABLES,
     Settings,
     SettingsError,
@@ -52,18 +50,15 @@ def _in_doubt(settings: Settings) -> Settings:
     )
 
 
-def read(
-    base: Settings, current: Settings, once_valid: set[str] | None = None
-) -> tuple[Settings, list[str]]:
+def read(base: Settings, current: Settings, once_valid: set[str]) -> tuple[Settings, list[str]]:
     """Lays the config directory over `base`, and returns the result with any problems.
 
     A file that is invalid or unreadable leaves its setting as it is in `current`. But if it limits
     what we enforce, and has no valid value to go back to, the mode is at most shadow. `once_valid`
-    remembers from call to call which have one; without it, all count as having one.
+    remembers from call to call which have one.
     """
     if base.config_dir is None:
         return base, []
-    once_valid = {*_LIMITS, _DIRECTORY} if once_valid is None else once_valid
     try:
         # The kubelet keeps its own entries, such as ..data, beside the keys.
         paths = sorted(p for p in base.config_dir.iterdir() if not p.name.startswith("."))

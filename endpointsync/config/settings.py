@@ -9,10 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from endpointsync.config.local import LUA_DIR, unquote
-from endpointsync.config.local import MIB as MIB
-from endpointsync.config.local import PREFIX as PREFIX
-from endpointsync.config.local import Address as Address
+from endpointsync.config.local import LUA_DIR, MIB, PREFIX, Address, unquote
 
 _LABEL = r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"
 NAMESPACED_NAME = r"^[a-z0-9-]{1,63}/[a-z0-9.-]{1,253}$"
@@ -28,9 +25,12 @@ def _match(pattern: str, text: str) -> re.Match[str]:
     raise ValueError(text)
 
 
-def _seconds(text: str) -> float:
-    number, unit = _match(r"(\d+\.?\d*) *([smh]?)", text).groups()
-    return float(number) * {"": 1, "s": 1, "m": 60, "h": 3600}[unit.lower()]
+def parse_seconds(text: str) -> float:
+    """A duration such as 90, 1.5m or 1h30m. Raises ValueError."""
+    part = r"(\d+\.?\d*) *"
+    _match(rf"{part}|({part}[smhd] *){{1,4}}", text)
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+    return sum(float(n) * units[unit] for n, unit in re.findall(f"{part}([smhd]?)", text.lower()))
 
 
 def _size(text: str) -> int:
@@ -64,7 +64,7 @@ def _level(text: str) -> str:
 
 
 _lower = BeforeValidator(str.lower)
-Seconds = Annotated[float, BeforeValidator(_seconds)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 Size = Annotated[int, BeforeValidator(_size)]
 Namespace = Annotated[str, Field(pattern=_LABEL)]
 Namespaces = Annotated[frozenset[Namespace], BeforeValidator(_names)]

@@ -12,11 +12,11 @@ from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.confirm import Confirmer
 from endpointsync.cluster.freshness import QUIET_SECONDS
 from endpointsync.cluster.watch import Watcher
-from endpointsync.compute import objects
-from endpointsync.compute.cache import Store
-from endpointsync.compute.objects import Kind
-from endpointsync.dataplane.nginx import NginxError
-from endpointsync.dataplane.plane import Plane
+from endpointsync.model import objects
+from endpointsync.model.cache import Cache
+from endpointsync.model.objects import Kind
+from endpointsync.nginx.channel import NginxError
+from endpointsync.nginx.plane import Plane
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import jitter
 
@@ -29,13 +29,13 @@ class Audit:
     """The safety net under the watches and the pushes."""
 
     def __init__(
-        self, api: Api, store: Store, watchers: Mapping[Kind, Watcher], planes: list[Plane]
+        self, api: Api, cache: Cache, watchers: Mapping[Kind, Watcher], planes: list[Plane]
     ) -> None:
         self._api = api
-        self._store = store
+        self._cache = cache
         self._watchers = watchers
         self._planes = planes
-        self._confirmer = Confirmer(api, store, watchers, "audit", _SECOND_READ_SECONDS)
+        self._confirmer = Confirmer(api, cache, watchers, "audit", _SECOND_READ_SECONDS)
 
     async def run(self, interval: Callable[[], float]) -> None:
         while True:
@@ -51,7 +51,7 @@ class Audit:
                 logs.warning("the audit has stopped short", error=str(error))
 
     async def _check_kind(self, watcher: Watcher, seconds: float) -> None:
-        cached = self._store.objects[watcher.kind]
+        cached = self._cache.objects[watcher.kind]
         unlisted, differing = dict(cached), []
         kind, namespace, _ = watcher.scope
         async for items, _ in self._api.pages(

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.confirm import Confirmer
-from endpointsync.compute.backend import Backend
-from endpointsync.dataplane.plane import Plane
+from endpointsync.model.backend import Backend
+from endpointsync.nginx.plane import Plane
 from endpointsync.support.timing import Alarm, Backoff
 
 _SAMPLE = 4  # Services that are read, since a watch that has gone mute looks current
@@ -58,7 +58,7 @@ class Prover:
     async def _prove(self, sample: list[Backend]) -> bool:
         posts = [plane.last_post for plane in self._planes]
         try:
-            services = sorted({each.binding.service for each in sample if each.binding})
+            services = sorted({each.service for each in sample})
             if not await self._confirmer.services(services):
                 return False
         except ApiError as error:

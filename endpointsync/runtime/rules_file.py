@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import orjson
 
-from endpointsync.compute.rules import ConfigMap, Ingress, Rule
 from endpointsync.config.local import Local
+from endpointsync.model.rules import ConfigMap, Ingress, Rule
 from endpointsync.support.timing import paced
 
 FIRST_START_SECONDS = 60

@@ -1,4 +1,4 @@
-"""Counters and histograms; status/gauges.py has the rest. None has a label for each backend."""
+"""Counters and histograms; api/gauges.py has the rest. None has a label for each backend."""
 
 import contextlib
 import time

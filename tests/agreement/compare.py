@@ -3,7 +3,7 @@
 import collections
 from pathlib import Path
 
-from endpointsync.compute import peers
+from endpointsync.model import peers
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 EMPTY = {"no-service", "unproven"}  # in these states the controller's own list is empty

@@ -147,9 +147,9 @@ def test_the_installed_mode_holds_once_the_live_configmap_is_deleted(tmp_path, m
     variables = {each["name"]: each.get("value", "") for each in sidecar["env"]}
     base, _ = settings.from_environment(variables | {"ENDPOINTSYNC_CONFIG_DIR": str(tmp_path)})
     (tmp_path / "ENDPOINTSYNC_MODE").write_text("enforce")
-    current, _ = live.read(base, base)
+    current, _ = live.read(base, base, set())
     (tmp_path / "ENDPOINTSYNC_MODE").unlink()
-    assert (current.mode, live.read(base, current)[0].mode) == ("enforce", mode)
+    assert (current.mode, live.read(base, current, set())[0].mode) == ("enforce", mode)
 
 
 def test_removing_the_only_values_names_the_flag_that_helm_needs():

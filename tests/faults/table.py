@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-_BACKEND = "endpointsync/compute/backend.py"
+_BACKEND = "endpointsync/model/backend.py"
 _CHOOSE = "lua/endpointsync/pick/choose.lua"
 _SIMULATION = "tests/commands/test_simulation.py::test_no_seed_breaks_a_promise"
 
@@ -17,26 +17,26 @@ class Fault(NamedTuple):
 FAULTS = {
     "never-early": Fault(
         _BACKEND,
-        "self.waiting = self.awaits_service or around.rule_is_awaited or goes_on",
-        "self.waiting = True",
+        "waiting = for_service or around.rule_is_awaited or goes_on",
+        "waiting = True",
         "tests/system/test_duel.py::test_no_scenario_is_lost[0--true]",
     ),
     "pods-before-rules": Fault(
         _BACKEND,
-        "self.waiting = self.awaits_service or around.rule_is_awaited or goes_on",
-        "self.waiting = self.awaits_service",
+        "waiting = for_service or around.rule_is_awaited or goes_on",
+        "waiting = for_service",
         "tests/system/test_leaks.py::test_new_pods_are_not_reached_before_their_rules",
     ),
     "old-worker-gains-a-pod": Fault(
-        _BACKEND,
-        'self._gained(found.peers) if self.waiting else ""',
+        "endpointsync/model/pods.py",
+        'self._gained(found.peers) if waiting else ""',
         '""',
         _SIMULATION,
     ),
     "claim-before-the-post-is-read": Fault(
-        "endpointsync/dataplane/plane.py",
-        "Stance.KEEP if unread or ",
-        "Stance.KEEP if ",
+        "endpointsync/nginx/plane.py",
+        "LeaseGoal.RENEW if unread or ",
+        "LeaseGoal.RENEW if ",
         _SIMULATION,
     ),
     "expired-watch-is-never-replaced": Fault(

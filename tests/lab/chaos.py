@@ -61,7 +61,7 @@ class Chaos:
         self.posted = {app: Timeline(first) for app, first in self.written.items()}
         self.controller = threading.Lock()  # held while the controller is to post nothing
         self.suspended, self.unreachable, self.convergence = [], [], collections.defaultdict(list)
-        self.history, self.slow_restarts = [(-math.inf, "the start")], 0
+        self.history, self.lapses = [(-math.inf, "the start")], 0
         self.faults = {
             self.kill_sidecar: 3,
             self.kill_sidecars_worker: 2,
@@ -115,8 +115,12 @@ class Chaos:
         until(lambda: self.sidecar.worker != victim and self.sidecar.health() == "ok", 90)
 
     def freeze_sidecar(self):
+        self.has_frozen = True
         with self.sidecar.process.frozen():
             time.sleep(self.random.uniform(0.2, 2))
+
+    def _await_answer(self):
+        until(lambda: self.sidecar.control("state").json["lease_ms"] > 2000)
 
     def _await_lapse(self):
         until(lambda: not self.sidecar.control("state").json["lease_ms"])
@@ -135,7 +139,7 @@ class Chaos:
     def _without_apiserver(self):
         """The controller needs the API server too, so it has no news meanwhile."""
         with self.controller:
-            self.sidecar.caught_up()
+            self._await_answer()
             since = time.monotonic()
             ages = lambda: [w["age_seconds"] for w in self.sidecar.status()["watches"].values()]  # noqa: E731
             until(lambda: max(ages()) < time.monotonic() - since - 0.1, step=0.1)
@@ -162,6 +166,7 @@ class Chaos:
             until(lambda: len(self.ingress.workers() - {victim}) == 2)
 
     def freeze_worker(self):
+        self.has_frozen = True
         with self.ingress.workers_frozen([self.random.choice(sorted(self.ingress.workers()))]):
             time.sleep(self.random.uniform(0.2, 2))
 
@@ -198,7 +203,10 @@ class Chaos:
 
         kill(pod)
         until(is_out, _CONVERGE_SECONDS)
-        self.random.choice((self.reload_nginx, self.kill_worker, self.freeze_sidecar))()
+        with self.controller:
+            self._await_answer()
+            self.freeze_sidecar()
+        self.random.choice((self.reload_nginx, self.kill_worker))()
         for response in self.ingress.responses(app.host):
             good = response.status == 200 and pod not in response.tried
             self.ejection_tally["good" if good else "sent to an ejected pod"] += 1
@@ -208,7 +216,7 @@ class Chaos:
 
     def inject(self, fault):
         floor = self.sidecar.control("state").json["floor"]
-        began, self.ended = time.monotonic(), None
+        began, self.ended, self.has_frozen = time.monotonic(), None, False
         self.history.append((began, fault.__name__))
         fault()
         ended, goals = self.ended or time.monotonic(), dict(self.written)
@@ -226,15 +234,11 @@ class Chaos:
             self.convergence[fault.__name__].append(time.monotonic() - ended)
         except TimeoutError:
             self.convergence[fault.__name__].append(math.inf)
-        # On a busy machine, a restart that was meant to be quick can outlast the lease too.
+        # The controller posts every second, so a sidecar that stands for 2 s loses its lease.
         lapsed = self.sidecar.control("state").json["floor"] != floor
-        slow = (
-            fault in (self.kill_sidecar, self.kill_sidecars_worker)
-            and lapsed
-            and ended - began > LEASE - 1
-        )
-        self.slow_restarts += slow
-        if slow or fault.__name__.endswith("past_lease") or fault == self.restart_nginx:
+        stops_pushes = "sidecar" in fault.__name__ or self.has_frozen
+        self.lapses += lapsed and not fault.__name__.endswith("past_lease")
+        if (lapsed and stops_pushes) or fault == self.restart_nginx:
             self.suspended.append((began, time.monotonic()))
 
     def run(self, count, seconds):
@@ -311,7 +315,7 @@ def main():
     print(f"\n{lab_package.describe()}\n\n{'fault':<32}{'times':>6}{'longest to converge':>22}")
     for name, times in sorted(chaos.convergence.items()):
         print(f"{name.replace('_', ' '):<32}{len(times):>6}{max(times):>20.2f} s")
-    print(f"{chaos.slow_restarts} quick restarts of the sidecar outlasted its lease of {LEASE} s")
+    print(f"{chaos.lapses} brief faults left a post unanswered, and so ended the lease")
     print(f"\n{sum(chaos.written.values()) - sum(_FIRST)} changes. Requests:")
     for verdict in (
         "sent to a removed address",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.events import Event
-from endpointsync.compute.objects import SERVICE_LABEL
+from endpointsync.model.objects import SERVICE_LABEL
 
 _LATENCY = 0.004
 

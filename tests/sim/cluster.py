@@ -2,7 +2,7 @@
 
 import itertools
 
-from endpointsync.compute.objects import Kind
+from endpointsync.model.objects import Kind
 from tests.lab.apps import DRAINING, READY, STOPPING, UNREADY, ingress_body, slice_body
 
 _CONDITIONS = {"ready": READY, "unready": UNREADY, "draining": DRAINING, "stopping": STOPPING}

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from endpointsync.compute.objects import Kind
+from endpointsync.model.objects import Kind
 from tests.sim.nginx import Posted
 
 _RATE_SECONDS = 3.3

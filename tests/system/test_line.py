@@ -4,7 +4,7 @@ import contextlib
 import json
 import socket
 
-from endpointsync.dataplane.nginx import PROTOCOL
+from endpointsync.nginx.channel import PROTOCOL
 from tests.lab.apps import A, B, C, address
 from tests.lab.process import until
 

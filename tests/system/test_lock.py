@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpointsync.compute import peers
-from endpointsync.dataplane.nginx import PROTOCOL
+from endpointsync.model import peers
+from endpointsync.nginx.channel import PROTOCOL
 from tests.fuzz import FUZZ, JSON
 from tests.lab.apps import A, B, C
 from tests.lab.process import until

@@ -168,18 +168,11 @@ def test_metrics_count_what_happened(lab, ingress, sidecar, start):
     body = {"metadata": {"annotations": stamp}, "endpoints": [endpoint(B)]}
     lab.cluster.patch("EndpointSlice", "shop", "web-1", body)
     sidecar.acknowledged(app.backend, B)
-    for _ in range(7):
-        ingress.get(app.host)
-    until(lambda: sidecar.metric("rescued_requests_total") == 7)
     assert sidecar.metric("event_to_ack_seconds_count") == 1
     assert sidecar.metric("trigger_to_ack_seconds_sum") > 86400
     assert sidecar.metric("backends", state="controller", reason="service-upstream") == 1
     assert sidecar.metric("pushes_total", result="applied") == 2
     assert 0 < sidecar.metric("dict_used_bytes") < sidecar.metric("dict_capacity_bytes") == 32 << 20
-    ingress.sync()
-    before = sidecar.control("state").json["rescued"]
-    ingress.served(app.host)
-    assert sidecar.control("state").json["rescued"] == before
 
 
 def test_a_taken_health_port_does_not_stop_the_sync(lab, ingress, sidecar):

@@ -15,14 +15,14 @@ import random
 
 import pytest
 
-from endpointsync.compute import objects
-from endpointsync.compute.cache import Store
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Options
-from endpointsync.compute.snapshot import Snapshot
-from endpointsync.dataplane.nginx import Channel, NginxError
-from endpointsync.dataplane.plane import Plane
-from endpointsync.dataplane.push import Stance
+from endpointsync.model import objects
+from endpointsync.model.cache import Cache
+from endpointsync.model.objects import Kind
+from endpointsync.model.resolve import Options
+from endpointsync.model.snapshot import Snapshot
+from endpointsync.nginx.channel import Channel, NginxError
+from endpointsync.nginx.plane import Plane
+from endpointsync.nginx.push import LeaseGoal
 from tests.lab.apps import address, address_number, slice_body
 
 pytestmark = pytest.mark.timeout(600)
@@ -87,8 +87,10 @@ class Walk:
         raws[Kind.SLICE] = slice_body("shop", app.name, f"{app.name}-1", pods, app.slice_ports)
         for kind, raw in raws.items():
             key = f"shop/{raw['metadata']['name']}"
-            for service in plane.snapshot.store.put(kind, key, objects.parse(kind, raw, key, "1")):
-                plane.snapshot.touch(kind, service, 0)
+            for service in plane.snapshot.cache.put(
+                kind, key, objects.parse(kind, raw, key, "1", "")
+            ):
+                plane.snapshot.touch(kind, service, 0, "")
 
     async def slice_event(self):
         app = self.random.choice(self.apps)
@@ -127,8 +129,8 @@ class Walk:
     async def second_writer(self):
         if len(self.writers) == 2:
             self.writers.pop(0)
-        snapshot = Snapshot(Store(), Options(), stream=False)
-        plane = Plane("http", snapshot, FaultyChannel(self), lambda: Stance.HOLD)
+        snapshot = Snapshot(Cache(), Options(), stream=False)
+        plane = Plane("http", snapshot, FaultyChannel(self), lambda: LeaseGoal.CLAIM, lambda: None)
         plane.pusher.lease_seconds = 300
         for app in self.apps:
             self.tell(plane, app)

@@ -13,8 +13,8 @@ import pytest
 import yaml
 from aiohttp import web as server
 
+from endpointsync.api.waiting import others
 from endpointsync.config.local import Address
-from endpointsync.status.waiting import others
 from tests.lab import CHART, ROOT, TOOLS, web
 from tests.lab.apps import DRAINING, A, B, C, D, endpoint
 from tests.lab.cluster import path

@@ -8,8 +8,8 @@ import time
 from endpointsync.cluster import connection
 from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.events import Event
-from endpointsync.compute.objects import Kind
-from endpointsync.dataplane.nginx import NginxError, Reply
+from endpointsync.model.objects import Kind
+from endpointsync.nginx.channel import NginxError, Reply
 
 
 class Nginx:
@@ -40,7 +40,7 @@ class Nginx:
             self.ends_at = time.monotonic() + message.get("lease_ms", 0) / 1000
         left = max(0, int((self.ends_at - time.monotonic()) * 1000))
         posts = len(self.posts)
-        reply = Reply(True, "0", self.writer, 1, 0, left, str(posts), *[0] * 6, [])
+        reply = Reply(True, "0", self.writer, 1, 0, left, str(posts), *[0] * 5, [])
         reply.errors, reply.posts, reply.running_mark = self.errors, posts, posts
         return reply
 
@@ -48,7 +48,7 @@ class Nginx:
         pass
 
     async def last_post(self):
-        return self.posts[-1]
+        return self.posts[-1].encode()
 
     async def entries(self):
         if self.unreadable:

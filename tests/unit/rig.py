@@ -6,8 +6,9 @@ import time
 from endpointsync.cluster import connection
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.own_pod import Controller
-from endpointsync.compute.objects import Kind
 from endpointsync.config.settings import Settings
+from endpointsync.model.objects import Kind
+from endpointsync.observe.timeline import Timeline
 from endpointsync.runtime import engine
 from tests.lab.apps import A, ingress_body, slice_body
 from tests.unit import fakes
@@ -31,7 +32,7 @@ class Rig:
 
     def restart(self):
         self.engine = engine.Engine(
-            self.server, Controller(None, "", "", None, None, ""), self.settings
+            self.server, Controller(None, "", "", None, None, ""), self.settings, Timeline()
         )
 
     def configure(self, **settings):

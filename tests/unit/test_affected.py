@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from endpointsync.compute import keys, rules
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.rulebook import ClassFlags, Rulebook
+from endpointsync.model import keys, rules
+from endpointsync.model.objects import Kind
+from endpointsync.model.rulebook import ClassFlags, Rulebook
 from tests.lab import ROOT
 from tests.lab.apps import PREFIX, ingress_body
 

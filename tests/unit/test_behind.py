@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from endpointsync.cluster.events import Event
-from endpointsync.compute.backend import Backend
-from endpointsync.compute.objects import Kind
-from endpointsync.dataplane.outbox import Outbox
+from endpointsync.model.backend import Backend
+from endpointsync.model.objects import Kind
+from endpointsync.nginx.outbox import Outbox
 from tests.lab.apps import DRAINING, UNREADY, A, B, C, address, endpoint, slice_body
 from tests.unit.clock import running
 from tests.unit.rig import Rig
@@ -91,7 +91,7 @@ def world_of(count, pods):
 
 def test_a_post_is_answered_only_with_the_last_outdated_entry():
     world = world_of(300, lambda _: [A])
-    outbox = Outbox(world.snapshot)
+    outbox = Outbox(world.snapshot, list)
     assert not outbox.leaves_outdated(outbox.heartbeat(0))  # nginx has no entry at all
     while world.snapshot.pending:
         outbox.accept(outbox.take(0), [], 0)

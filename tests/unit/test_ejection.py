@@ -7,12 +7,12 @@ import time
 
 import pytest
 
-from endpointsync.compute.ejection import Answer
-from endpointsync.dataplane.plane import Plane
-from endpointsync.dataplane.push import Stance
-from endpointsync.ejection import examiner, probe, reports
-from endpointsync.ejection.ejector import Ejector, Role
-from endpointsync.ejection.reports import Report
+from endpointsync.eject import connect, examiner, suspects
+from endpointsync.eject.ejector import Ejector, Role
+from endpointsync.eject.suspects import Suspect
+from endpointsync.model.ejection import ConnectResult
+from endpointsync.nginx.plane import Plane
+from endpointsync.nginx.push import LeaseGoal
 from tests.lab.apps import A, B, C, address
 from tests.unit.clock import running
 from tests.unit.fakes import Nginx
@@ -25,17 +25,21 @@ WORKER_SECONDS = {True: 0.1, False: 0.3}  # for a report of a failure, and of a 
 class Rig:
     def __init__(self, monkeypatch, tmp_path):
         self.world, self.nginx, self.role = World(), Nginx(), Role.ENFORCE
-        self.plane = Plane("http", self.world.snapshot, self.nginx, lambda: Stance.HOLD)
+        self.plane = Plane(
+            "http", self.world.snapshot, self.nginx, lambda: LeaseGoal.CLAIM, lambda: None
+        )
         self.ejector = Ejector(self.plane, tmp_path, lambda: self.role)
-        self.answers = collections.defaultdict(lambda: Answer.ACCEPTED)  # by address
+        self.answers = collections.defaultdict(lambda: ConnectResult.ACCEPTED)  # by address
         self.connects, self.lost_syns = [], 0
-        monkeypatch.setattr(probe, "connect", self._connect)
-        monkeypatch.setattr(reports, "listen", self._listen)
+        monkeypatch.setattr(connect, "connect", self._connect)
+        monkeypatch.setattr(suspects, "listen", self._listen)
 
     async def _connect(self, peer):
         self.connects.append((time.monotonic(), pod := peer.partition(":")[0]))
         answer, self.lost_syns = self.answers[pod], self.lost_syns - 1
-        await asyncio.sleep(3600 if answer is Answer.SILENT or self.lost_syns >= 0 else 0.001)
+        await asyncio.sleep(
+            3600 if answer is ConnectResult.SILENT or self.lost_syns >= 0 else 0.001
+        )
         return answer
 
     @contextlib.contextmanager
@@ -59,7 +63,7 @@ class Rig:
         await asyncio.sleep(0)
 
     def report(self, pod, failed=True):
-        self._take(Report(NAME, f"{pod}:1053", failed))
+        self._take(Suspect(NAME, f"{pod}:1053", failed))
 
     @property
     def out(self):
@@ -73,9 +77,9 @@ class Rig:
             await asyncio.sleep(0.01)
         return time.monotonic() - began
 
-    async def kill(self, pod, answer=Answer.REFUSED):
+    async def kill(self, pod, answer=ConnectResult.REFUSED):
         """Returns the time from the first request that meets it until it is out."""
-        self.answers[pod], failed = answer, answer is not Answer.SILENT
+        self.answers[pod], failed = answer, answer is not ConnectResult.SILENT
         self.report(pod, failed)
         return WORKER_SECONDS[failed] + await self.seconds_until(self.out | {pod})
 
@@ -88,7 +92,8 @@ def rig(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("answer", "seconds"), [(Answer.REFUSED, 0.3), (Answer.SILENT, 2), (Answer.UNREACHABLE, 0.3)]
+    ("answer", "seconds"),
+    [(ConnectResult.REFUSED, 0.3), (ConnectResult.SILENT, 2), (ConnectResult.UNREACHABLE, 0.3)],
 )
 async def test_a_dead_pod_is_out_and_back_in_time(rig, answer, seconds):
     async with rig.running():
@@ -104,7 +109,7 @@ async def test_a_dead_pod_is_out_and_back_in_time(rig, answer, seconds):
 
 async def test_a_pod_that_was_only_slow_a_moment_ago_is_out_in_time_too(rig):
     async with rig.running():
-        for pod, answer, seconds in ((A, Answer.REFUSED, 0.3), (B, Answer.SILENT, 2)):
+        for pod, answer, seconds in ((A, ConnectResult.REFUSED, 0.3), (B, ConnectResult.SILENT, 2)):
             rig.report(pod, failed=False)
             await asyncio.sleep(0.01)
             assert await rig.kill(pod, answer) < seconds
@@ -129,7 +134,7 @@ async def test_a_flapping_pod_returns_at_once_when_the_others_die(rig):
             await rig.seconds_until(set())
             await rig.kill(A)
             del rig.answers[A]
-        rig.answers[B] = rig.answers[C] = Answer.REFUSED
+        rig.answers[B] = rig.answers[C] = ConnectResult.REFUSED
         rig.report(B)
         assert await rig.seconds_until(set()) < 2
 
@@ -145,7 +150,9 @@ async def test_lost_syns_eject_nothing(rig, lost):
         )
 
 
-@pytest.mark.parametrize("answer", [Answer.SILENT, Answer.REFUSED, Answer.UNREACHABLE])
+@pytest.mark.parametrize(
+    "answer", [ConnectResult.SILENT, ConnectResult.REFUSED, ConnectResult.UNREACHABLE]
+)
 @pytest.mark.parametrize("seconds", [0.0005, 0.1, 0.3, 0.45, 0.6, 5])
 async def test_an_outage_of_our_own_network_ejects_nothing(rig, answer, seconds):
     async with rig.running():
@@ -160,7 +167,7 @@ async def test_an_outage_of_our_own_network_ejects_nothing(rig, answer, seconds)
 
 async def test_a_fault_on_our_side_is_no_verdict(rig):
     async with rig.running():
-        rig.answers[A] = Answer.UNKNOWN
+        rig.answers[A] = ConnectResult.UNKNOWN
         rig.report(A)
         await asyncio.sleep(5)
         assert not rig.out and {pod for _, pod in rig.connects} == {A}
@@ -168,10 +175,10 @@ async def test_a_fault_on_our_side_is_no_verdict(rig):
 
 async def test_two_of_three_can_be_out_but_never_the_last(rig):
     async with rig.running():
-        rig.answers[B] = Answer.SILENT
-        await rig.kill(A, Answer.SILENT)
-        await rig.kill(B, Answer.SILENT)
-        rig.answers[C] = Answer.SILENT
+        rig.answers[B] = ConnectResult.SILENT
+        await rig.kill(A, ConnectResult.SILENT)
+        await rig.kill(B, ConnectResult.SILENT)
+        rig.answers[C] = ConnectResult.SILENT
         rig.report(C)
         await asyncio.sleep(5)
         assert rig.out == {A, B}
@@ -191,7 +198,7 @@ async def test_a_pod_that_leaves_the_list_is_probed_no_more(rig):
 
 async def test_a_pause_during_an_examination_ends_it(rig):
     async with rig.running():
-        rig.answers[A] = Answer.SILENT
+        rig.answers[A] = ConnectResult.SILENT
         rig.report(A)
         await asyncio.sleep(0.6)
         rig.role = Role.OFF
@@ -207,7 +214,7 @@ async def test_probes_are_bounded_however_many_pods_are_suspect(rig, dead_share)
     rig.world.pods("a/dns", pods)
     for number in range(8):
         rig.add([address(2000 + number)], f"other{number}")
-    rig.answers.update(dict.fromkeys(pods[: int(1000 * dead_share)], Answer.SILENT))
+    rig.answers.update(dict.fromkeys(pods[: int(1000 * dead_share)], ConnectResult.SILENT))
     async with rig.running():
         for _ in range(100):
             for pod in pods:
@@ -229,7 +236,7 @@ async def test_slow_pods_do_not_keep_a_dead_one_from_its_examination(rig):
 
     async with rig.running(), running(keep_reporting()):
         await asyncio.sleep(10.05)
-        assert await rig.kill(A, Answer.SILENT) < 2
+        assert await rig.kill(A, ConnectResult.SILENT) < 2
 
 
 def test_a_udp_backend_keeps_a_pod_that_refuses_tcp():
@@ -239,5 +246,5 @@ def test_a_udp_backend_keeps_a_pod_that_refuses_tcp():
     for name in ("tcp-a-dns-53", "udp-a-dns-53"):
         world.post(name, SPEC, A, B)
     world.snapshot.allow_ejections(True, 0)
-    assert world.snapshot.eject(f"{A}:1053", Answer.REFUSED, 0) == ["tcp-a-dns-53"]
-    assert world.snapshot.eject(f"{A}:2053", Answer.REFUSED, 0) == []
+    assert world.snapshot.eject(f"{A}:1053", ConnectResult.REFUSED, 0) == ["tcp-a-dns-53"]
+    assert world.snapshot.eject(f"{A}:2053", ConnectResult.REFUSED, 0) == []

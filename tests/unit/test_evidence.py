@@ -3,7 +3,7 @@
 import pytest
 
 from endpointsync.cluster.freshness import Freshness
-from endpointsync.compute.history import History, Verdict
+from endpointsync.model.history import History, Verdict
 
 LEVEL, LATE, NEWS = Verdict
 
@@ -12,7 +12,7 @@ def history_of(lists):
     history = History()
     history.posted(lists[0], 0)
     for each in lists:
-        history.record(each, 0, 0)
+        history.add(each, 0, 0)
     return history
 
 

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from endpointsync.compute.evidence import Evidence, Progress
-from endpointsync.compute.waits import NO_BACKEND, Edit, Waits
+from endpointsync.model.evidence import Evidence, Progress
+from endpointsync.model.waits import NO_BACKEND, Edit, Waits
 
 
 class Story:

@@ -12,9 +12,9 @@ from endpointsync.cluster import events
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.events import BrokenStream, Event, EventReader
 from endpointsync.cluster.mirror import Listing, Mirror
-from endpointsync.compute import catalog, objects
-from endpointsync.compute.cache import Store
-from endpointsync.compute.objects import Kind
+from endpointsync.model import catalog, objects
+from endpointsync.model.cache import Cache
+from endpointsync.model.objects import Kind
 from tests.fuzz import FUZZ, JSON
 from tests.lab.apps import A, endpoint, ingress_body, slice_body
 
@@ -89,16 +89,16 @@ def test_damaged_bytes_read_the_same_in_any_chunks(at, removed, inserted, size):
 )
 def test_a_damaged_event_leaves_other_objects_alone(data, sample):
     kind, raw = sample
-    store = Store()
-    bystander = objects.parse(kind, raw, "other/one", "1")
-    store.put(kind, "other/one", bystander)
+    cache = Cache()
+    bystander = objects.parse(kind, raw, "other/one", "1", "")
+    cache.put(kind, "other/one", bystander)
     kinds = st.sampled_from(["ADDED", "DELETED", "BOOKMARK", "ERROR"])
     event = damage(data, {"type": data.draw(kinds), "object": raw})
     with contextlib.suppress(BrokenStream, ApiError):
         for each in EventReader().feed(json.dumps(event).encode() + b"\n"):
-            Mirror(kind, store, lambda *_: None, None).apply(each)
-    assert store.objects[kind]["other/one"] is bystander
-    assert all(each.readable or each.problem for each in store.objects[kind].values())
+            Mirror(kind, cache, lambda *_: None, None).apply(each)
+    assert cache.objects[kind]["other/one"] is bystander
+    assert all(each.readable or each.problem for each in cache.objects[kind].values())
 
 
 def at(name, resource_version):
@@ -106,8 +106,8 @@ def at(name, resource_version):
 
 
 async def test_neither_a_listing_nor_an_event_takes_an_object_backwards():
-    store, listing = Store(), Listing()
-    mirror = Mirror(Kind.SLICE, store, lambda *_: None, "")
+    cache, listing = Cache(), Listing()
+    mirror = Mirror(Kind.SLICE, cache, lambda *_: None, "")
     listing.position = "10"
     with mirror.recording() as delivered:
         mirror.apply(Event("ADDED", at("gone-by-10", 3)))
@@ -116,7 +116,7 @@ async def test_neither_a_listing_nor_an_event_takes_an_object_backwards():
         mirror.apply(Event("DELETED", at("deleted-later", 12)))
         await mirror.swap_in(listing, delivered)
     assert not mirror.apply(Event("MODIFIED", at("x", 8)))
-    cached = store.objects[Kind.SLICE]
+    cached = cache.objects[Kind.SLICE]
     assert {k: v.resource_version for k, v in cached.items()} == {
         "a/changed-later": "11",
         "a/x": "9",
@@ -130,7 +130,7 @@ BACKEND = {"name": "one", "service": SERVICE, "endpoints": [{"address": A, "port
 @given(st.data())
 def test_a_damaged_backend_leaves_the_others_alone(data):
     backends = [damage(data, BACKEND) | {"name": "damaged"}, BACKEND]
-    _, good = catalog.read(json.dumps(backends), {})
+    _, good = read_post(json.dumps(backends), {})
     assert (good.peers, good.reason) == (f"{A}:80", None)
 
 
@@ -139,14 +139,14 @@ def test_only_changed_backends_are_decoded_again():
         return json.dumps(backends, separators=(",", ":"))
 
     other = BACKEND | {"name": "two"}
-    known = {each.name: each for each in catalog.read(post(BACKEND, other), {})}
+    known = {each.name: each for each in read_post(post(BACKEND, other), {})}
     moved = other | {"endpoints": [{"address": A, "port": "81"}]}
-    changed, same = catalog.read(post(moved, BACKEND), known)
+    changed, same = read_post(post(moved, BACKEND), known)
     assert same is known["one"] and changed.peers == f"{A}:81"
-    assert list(catalog.read("[]", known)) == []
+    assert list(read_post("[]", known)) == []
     for text in ("nil", "{}", "[1]", post(BACKEND)[:-1], post(BACKEND, other).replace("},{", "}{")):
         with pytest.raises(ValueError):
-            list(catalog.read(text, known))
+            list(read_post(text, known))
 
 
 @pytest.mark.parametrize("pods", [1, 5000])
@@ -155,10 +155,14 @@ def test_a_backend_of_any_length_and_script_is_read_whole(pods):
     policy = {"header": "h", "headerValue": "größe 大"}
     canary = BACKEND | {"endpoints": endpoints, "noServer": True, "trafficShapingPolicy": policy}
     text = json.dumps([canary, BACKEND | {"name": "ü"}], ensure_ascii=False, separators=(",", ":"))
-    first, second = catalog.read(bytearray(text.encode()), {})
+    first, second = read_post(text, {})
     assert len(first.peers.split()) == pods and "größe 大" in first.canary
     assert (second.name, second.peers) == ("ü", f"{A}:80")
-    again = list(catalog.read(text, {"one": first, "ü": second}))
+    again = list(read_post(text, {"one": first, "ü": second}))
     assert again[0] is first and again[1] is second
     with pytest.raises(ValueError):
-        list(catalog.read(text[: len(text) // 2], {}))
+        list(read_post(text[: len(text) // 2], {}))
+
+
+def read_post(text, known):
+    return catalog.read(bytearray(text.encode()), known)

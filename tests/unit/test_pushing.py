@@ -5,12 +5,12 @@ import math
 
 import pytest
 
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.reasons import Reason
-from endpointsync.dataplane.lease import Lease, Phase
-from endpointsync.dataplane.outbox import UNSURE, Outbox
-from endpointsync.dataplane.plane import Plane
-from endpointsync.dataplane.push import Stance
+from endpointsync.model.objects import Kind
+from endpointsync.model.reasons import Reason
+from endpointsync.nginx.lease import Lease, Phase
+from endpointsync.nginx.outbox import UNSURE, Outbox
+from endpointsync.nginx.plane import Plane
+from endpointsync.nginx.push import LeaseGoal
 from tests.lab.apps import A, B, C, address
 from tests.unit.clock import running
 from tests.unit.fakes import Nginx
@@ -76,7 +76,7 @@ def test_only_a_first_claim_takes_a_live_lease_over():
 )
 def test_pushes_are_spaced_by_what_a_rebuild_costs(size, definition, due):
     world = world_with(map(address, range(size)), **definition)
-    outbox = Outbox(world.snapshot)
+    outbox = Outbox(world.snapshot, list)
     outbox.accept(outbox.take(0), [], 0)
     world.pods("a/dns", map(address, range(1, size + 1)))
     assert outbox.next_due() == pytest.approx(due)
@@ -90,7 +90,7 @@ def test_changes_that_pile_up_leave_together_in_bounded_pieces():
         spec = SPEC | {"clusterIP": address(number)}
         world.service(f"a/s{number}", spec)
         world.post(f"a-s{number}-53", spec)
-    outbox, sizes = Outbox(world.snapshot), []
+    outbox, sizes = Outbox(world.snapshot, list), []
     while (batch := outbox.take(0)).entries:
         sizes.append(len(outbox.accept(batch, [], 0)))
     assert sizes == [250, 50]
@@ -98,7 +98,7 @@ def test_changes_that_pile_up_leave_together_in_bounded_pieces():
 
 def test_a_change_during_a_push_goes_in_the_next():
     world = world_with([A])
-    outbox = Outbox(world.snapshot)
+    outbox = Outbox(world.snapshot, list)
     batch = outbox.take(0)
     world.pods("a/dns", [B])
     outbox.accept(batch, [], 0)
@@ -108,7 +108,7 @@ def test_a_change_during_a_push_goes_in_the_next():
 
 def test_a_push_without_a_reply_is_repeated_even_if_the_list_has_changed_back():
     world = world_with([A])
-    outbox = Outbox(world.snapshot)
+    outbox = Outbox(world.snapshot, list)
     outbox.accept(outbox.take(0), [], 0)
     world.pods("a/dns", [B])
     outbox.take(0)
@@ -118,7 +118,7 @@ def test_a_push_without_a_reply_is_repeated_even_if_the_list_has_changed_back():
 
 
 def test_an_entry_without_room_is_tried_again_after_five_seconds():
-    outbox = Outbox(world_with([A]).snapshot)
+    outbox = Outbox(world_with([A]).snapshot, list)
     assert outbox.accept(outbox.take(0), [NAME], 0) == []
     outbox.refuse(NAME, Reason.NO_ROOM, 0)
     assert not outbox.take(4.9).entries
@@ -126,10 +126,12 @@ def test_an_entry_without_room_is_tried_again_after_five_seconds():
     assert NAME in outbox.acknowledged and not outbox.refused
 
 
-@pytest.mark.parametrize(("stance", "requests"), [(Stance.HOLD, ["push"]), (Stance.WATCH, [])])
-async def test_a_change_wakes_only_a_pusher_with_a_lease(stance, requests):
+@pytest.mark.parametrize(
+    ("goal", "requests"), [(LeaseGoal.CLAIM, ["push"]), (LeaseGoal.RELEASE, [])]
+)
+async def test_a_change_wakes_only_a_pusher_with_a_lease(goal, requests):
     world, nginx = world_with([A]), nginx_with_a_post()
-    plane = Plane("http", world.snapshot, nginx, lambda: stance)
+    plane = Plane("http", world.snapshot, nginx, lambda: goal, lambda: None)
     async with running(plane.pusher.run(), plane.follow_catalog()):
         await asyncio.sleep(5.5)
         nginx.routes.clear()
@@ -142,7 +144,7 @@ async def test_a_change_wakes_only_a_pusher_with_a_lease(stance, requests):
 async def test_a_lease_whose_entries_cannot_be_read_ends_and_is_claimed_anew():
     nginx = nginx_with_a_post()
     nginx.unreadable = True
-    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: Stance.HOLD)
+    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: LeaseGoal.CLAIM, lambda: None)
     async with running(plane.pusher.run(), plane.follow_catalog()):
         await asyncio.sleep(9)
         assert (nginx.routes.count("claim"), nginx.routes.count("push")) == (1, 1)
@@ -161,7 +163,7 @@ def test_large_backends_share_one_budget(count, longest):
         world.service(f"a/s{number}", spec)
         world.pods(f"a/s{number}", map(address, range(1000)))
         world.post(f"a-s{number}-53", spec)
-    outbox = Outbox(world.snapshot)
+    outbox = Outbox(world.snapshot, list)
     while (batch := outbox.take(0)).entries:
         outbox.accept(batch, [], 0)
     world.pods(f"a/s{count - 1}", map(address, range(1, 1001)))
@@ -171,11 +173,11 @@ def test_large_backends_share_one_budget(count, longest):
     assert outbox.next_due() == pytest.approx(3.05)  # the others have gone quiet
 
 
-@pytest.mark.parametrize(("stance", "lasts"), [(Stance.KEEP, True), (Stance.WATCH, False)])
-async def test_a_start_extends_the_lease_that_it_will_inherit(stance, lasts):
+@pytest.mark.parametrize(("goal", "lasts"), [(LeaseGoal.RENEW, True), (LeaseGoal.RELEASE, False)])
+async def test_a_start_extends_the_lease_that_it_will_inherit(goal, lasts):
     nginx = nginx_with_a_post()
     await nginx.call("claim", {"writer": "the last", "lease_ms": 10_000, "answered": 2})
-    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: stance)
+    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: goal, lambda: None)
     async with running(plane.pusher.run()):
         await asyncio.sleep(25)
     assert bool(plane.nginx_state.lease_ms) == lasts

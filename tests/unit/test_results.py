@@ -3,10 +3,10 @@
 import pytest
 
 from endpointsync.cluster.mirror import Listing, Mirror
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Options
-from endpointsync.compute.result import Fresh, Left, Waiting
-from endpointsync.compute.snapshot import Sight
+from endpointsync.model.backend import Following, Left, Waiting
+from endpointsync.model.objects import Kind
+from endpointsync.model.resolve import Options
+from endpointsync.model.snapshot import BlindSpots
 from tests.lab.apps import DRAINING, STOPPING, UNREADY, A, B, C, D, endpoint, slice_body
 from tests.unit.world import PORTS, SLICE_PORTS, SPEC, World
 
@@ -39,11 +39,11 @@ def last_resort(world):
 def test_a_backend_is_fresh_waiting_or_left():
     world = serving(A)
     backend = world.snapshot.backends[WEB]
-    assert isinstance(backend.result, Fresh)
+    assert isinstance(backend.state, Following)
     world.service("a/web", None)
-    assert isinstance(backend.result, Waiting) and world.snapshot.awaited(WEB) == "service a/web"
+    assert isinstance(backend.state, Waiting) and world.snapshot.awaited(WEB) == "service a/web"
     world.post(WEB, None)
-    assert backend.result == Left("no-service") and not world.snapshot.store.dropped
+    assert backend.state == Left("no-service") and not world.snapshot.cache.dropped
 
 
 def test_the_last_resort_is_what_is_still_in_the_slices():
@@ -56,7 +56,7 @@ def test_the_last_resort_is_what_is_still_in_the_slices():
     world.pods("a/web", [])
     assert last_resort(world) == set()
     world.post(WEB, SPEC)
-    assert not world.snapshot.store.dropped
+    assert not world.snapshot.cache.dropped
 
 
 def test_a_pod_on_an_earlier_port_is_a_last_resort():
@@ -119,7 +119,7 @@ def test_a_rule_that_arrives_during_a_wait_takes_back_what_came_in_after_it():
     world = serving(A)
     world.resource_version = 20
     world.pods("a/web", [A, B])
-    world.snapshot.set_sight(Sight(unseen="the watch of ingresses"), 0)
+    world.snapshot.set_blind_spots(BlindSpots(rules="the watch of ingresses"), 0)
     world.resource_version = 10
     world.edit(WEB)
     assert in_use(world) == {A}
@@ -248,8 +248,8 @@ def test_a_kept_pod_follows_its_readiness_in_a_renamed_service():
 
 async def test_a_listing_that_brings_a_deletion_and_a_reuse_at_once_drops_the_address():
     world = serving(A)
-    touch = lambda kind, service, _: world.snapshot.touch(kind, service, 0)  # noqa: E731
-    mirror, listing = Mirror(Kind.SLICE, world.snapshot.store, touch, ""), Listing()
+    touch = lambda kind, service, _: world.snapshot.touch(kind, service, 0, "")  # noqa: E731
+    mirror, listing = Mirror(Kind.SLICE, world.snapshot.cache, touch, ""), Listing()
     raw = slice_body("b", "other", "other-1", [A], [])
     listing.position = raw["metadata"]["resourceVersion"] = "99"
     await mirror.add_page(listing, [raw])
@@ -280,7 +280,7 @@ def test_while_blind_a_listed_pod_is_a_last_resort_unless_another_has_had_its_ad
     for pods in ([B], []):
         world.pods("b/other", pods)
     for blind, expected in ((True, {A}), (False, set())):
-        world.snapshot.set_sight(Sight(blind), 0)
+        world.snapshot.set_blind_spots(BlindSpots(blind), 0)
         assert last_resort(world) == expected
 
 
@@ -302,7 +302,7 @@ def test_an_address_that_may_have_changed_hands_unseen_stays_only_while_it_is_li
     if cause == "down":
         later = serving(A, B)
     else:
-        later.snapshot.set_sight(Sight(blind=True), 0)
+        later.snapshot.set_blind_spots(BlindSpots(pods=True), 0)
     later.edit(WEB)
     later.pods("a/web", [A])
     if cause == "down":
@@ -341,11 +341,11 @@ def test_a_wait_keeps_no_early_pod_that_nginx_does_not_have():
 def test_every_backend_waits_while_rules_may_change_unseen():
     world = serving(A)
     revision = world.snapshot.revision
-    world.snapshot.set_sight(Sight(unseen="the watch of ingresses"), 0)
+    world.snapshot.set_blind_spots(BlindSpots(rules="the watch of ingresses"), 0)
     assert world.snapshot.revision == revision  # a backend at rest needs no push
     world.pods("a/web", [A, B])
     assert in_use(world) == {A}
-    world.snapshot.set_sight(Sight(), 0)
+    world.snapshot.set_blind_spots(BlindSpots(), 0)
     world.refresh_due()
     assert in_use(world) == {A, B}
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from endpointsync.cluster.api import ApiError
-from endpointsync.compute.objects import Kind
+from endpointsync.model.objects import Kind
 from endpointsync.runtime import rules_file
 from tests.lab.apps import A, B, C
 from tests.unit.clock import running

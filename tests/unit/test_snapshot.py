@@ -1,8 +1,8 @@
-"""The logic between the store and the pusher, which HTTP, TCP and UDP share."""
+"""The logic between the cache and the pusher, which HTTP, TCP and UDP share."""
 
 import pytest
 
-from endpointsync.compute import backend
+from endpointsync.model import backend
 from tests.lab.apps import A, B, C
 from tests.unit.world import SPEC, World
 

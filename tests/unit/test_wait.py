@@ -7,22 +7,23 @@ import time
 
 import pytest
 
+from endpointsync.api.waiting import backend as wait_backend
+from endpointsync.api.waiting import checker as wait_lookout
+from endpointsync.api.waiting import others as wait_others
+from endpointsync.api.waiting import query as wait_query
+from endpointsync.api.waiting.here import NoSuchBackend
+from endpointsync.api.waiting.query import WaitError
+from endpointsync.api.waiting.route import WaitRoute
 from endpointsync.cluster import connection
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.own_pod import Controller, Pod
-from endpointsync.compute.ejection import Answer
-from endpointsync.compute.objects import Kind
-from endpointsync.config.live import is_paused, pause_file
+from endpointsync.config.local import is_paused, pause_file
 from endpointsync.config.settings import Settings
-from endpointsync.dataplane.nginx import NginxError
+from endpointsync.model.ejection import ConnectResult
+from endpointsync.model.objects import Kind
+from endpointsync.nginx.channel import NginxError
+from endpointsync.observe.timeline import Timeline
 from endpointsync.runtime import engine
-from endpointsync.status.waiting import backend as wait_backend
-from endpointsync.status.waiting import lookout as wait_lookout
-from endpointsync.status.waiting import others as wait_others
-from endpointsync.status.waiting import query as wait_query
-from endpointsync.status.waiting.here import NoSuchBackend
-from endpointsync.status.waiting.query import WaitError
-from endpointsync.status.waiting.route import Waits
 from tests.lab.apps import (
     DRAINING,
     STOPPING,
@@ -64,7 +65,7 @@ class Rig:
     def __init__(self, monkeypatch, directory):
         self.server, self.nginx = fakes.Server(), SlowNginx()
         self.settings = Settings(lua_dir=directory)
-        self.engine, self.waits = None, Waits(self)
+        self.engine, self.waits = None, WaitRoute(self)
         self._specs, self._posted = {}, {}
         monkeypatch.setattr(connection, "Connection", fakes.Connection)
         monkeypatch.setattr(engine, "Channel", lambda *_: self.nginx)
@@ -104,7 +105,7 @@ class Rig:
     async def running(self, **settings):
         self.configure(**settings)
         controller = Controller(None, "", "", None, None, "", pod=Pod("ingress", "our-uid", (US,)))
-        self.engine = engine.Engine(self.server, controller, self.settings)
+        self.engine = engine.Engine(self.server, controller, self.settings, Timeline())
         async with running(self.engine.run()):
             await asyncio.sleep(5)
             yield
@@ -121,7 +122,7 @@ class Rig:
         except NoSuchBackend:
             status, answer = 404, {}
         seconds = time.monotonic() - began
-        await asyncio.sleep(0.001)  # for the lookout to end
+        await asyncio.sleep(0.001)  # for the checker to end
         return answer | {"status": status, "seconds": seconds}
 
     async def begin(self, **parameters):
@@ -257,7 +258,7 @@ async def test_a_terminating_pod_is_out_and_the_answer_says_what_it_still_gets(
 async def test_an_ejected_pod_is_neither_in_nor_out(rig):
     async with rig.running():
         rig.planes[0].allow_ejections(True)
-        rig.planes[0].eject(f"{A}:8080", Answer.REFUSED)
+        rig.planes[0].eject(f"{A}:8080", ConnectResult.REFUSED)
         await asyncio.sleep(0.1)
         assert (await rig.positions(A), await rig.positions(B)) == ([], ["in"])
 

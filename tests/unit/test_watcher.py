@@ -9,7 +9,7 @@ import pytest
 
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.events import Event
-from endpointsync.compute.objects import Kind
+from endpointsync.model.objects import Kind
 from endpointsync.runtime import memory
 from tests.lab.apps import A, B, C, address, slice_body
 from tests.unit.clock import running
@@ -32,7 +32,7 @@ def is_searched_for_cycles(thing):
 async def test_the_collector_leaves_the_cache_alone_until_the_engine_has_gone(rig):
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
-        service = rig.engine.store.service("a/web")
+        service = rig.engine.cache.service("a/web")
         assert rig.held == A and gc.isenabled() and not is_searched_for_cycles(service)
     with memory.loading():
         assert is_searched_for_cycles(service)

@@ -2,12 +2,12 @@
 
 import json
 
-from endpointsync.compute import catalog, objects
-from endpointsync.compute.cache import Store
-from endpointsync.compute.objects import Kind
-from endpointsync.compute.resolve import Options
-from endpointsync.compute.snapshot import Snapshot
-from endpointsync.compute.waits import Edit
+from endpointsync.model import catalog, objects
+from endpointsync.model.cache import Cache
+from endpointsync.model.objects import Kind
+from endpointsync.model.resolve import Options
+from endpointsync.model.snapshot import Snapshot
+from endpointsync.model.waits import Edit
 from tests.lab.apps import slice_body
 
 PORTS = [
@@ -20,18 +20,18 @@ SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
 
 class World:
     def __init__(self, stream=False):
-        self.snapshot = Snapshot(Store(), Options(), stream)
+        self.snapshot = Snapshot(Cache(), Options(), stream)
         self.resource_version = 0
 
     def put(self, kind, key, raw):
         self.resource_version += 1
-        parsed = raw and objects.parse(kind, raw, key, str(self.resource_version))
-        store = self.snapshot.store
-        old = store.objects[kind].get(key)
-        for service in store.put(kind, key, parsed):
-            self.snapshot.touch(kind, service, 0)
-        for service in store.turned_up(old, parsed):
-            self.snapshot.touch(kind, service, 0)
+        parsed = raw and objects.parse(kind, raw, key, str(self.resource_version), "")
+        cache = self.snapshot.cache
+        old = cache.objects[kind].get(key)
+        for service in cache.put(kind, key, parsed):
+            self.snapshot.touch(kind, service, 0, "")
+        for service in cache.turned_up(old, parsed):
+            self.snapshot.touch(kind, service, 0, "")
 
     def edit(self, *names):
         """An Ingress changes, so that these backends wait."""
@@ -57,11 +57,11 @@ class World:
     def post(self, name, spec, *pods, port=1053, is_refuted=True, **more):
         listed = [{"address": pod, "port": str(port)} for pod in pods]
         text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed, **more}])
-        self.snapshot.define(next(catalog.read(text, {})), 0)
+        self.snapshot.define(next(catalog.read(text.encode(), {})), 0)
         if is_refuted:
             self.snapshot.refute(self.snapshot.posts + 1)
             self.refresh_due()
 
     def outcome(self, name):
         found = self.snapshot.backends[name]
-        return found.entry.peers if found.entry else found.reason
+        return found.entry.peers if found.entry else found.state.reason

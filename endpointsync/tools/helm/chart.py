@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.dataplane.snippets import include_line
+from endpointsync.nginx.snippets import include_line
 from endpointsync.tools.helm.yaml_read import Bare, at, overlay
 
 LISTS = ("extraVolumes", "extraVolumeMounts", "extraInitContainers", "extraContainers")

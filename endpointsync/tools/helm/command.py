@@ -32,15 +32,15 @@ def _put(parent: Any, keys: tuple[str | int, ...], value: Any) -> Any:
 @contextlib.contextmanager
 def _changing(documents: list[Any], place: Place) -> Iterator[dict[str, Any]]:
     """Gives the chart's values, and afterwards puts them back."""
-    holder = place.holder
-    held, *empty = places.held_documents(documents, holder)
+    wrapper = place.wrapper
+    held, *empty = places.held_documents(documents, wrapper)
     yield (values := deepcopy(at(held, *place.keys) or {}))
     held = _put(held, place.keys, values)
     for part, key in warnings.large_numbers(held):
         warn(f"Helm reads {key}: {part[key]} as a float; put it in quotes")
-    if holder.is_text:
-        held = yaml_edit.edit(at(documents, *holder.keys) or "", [held, *empty])
-    _put(documents, holder.keys, held)
+    if wrapper.is_text:
+        held = yaml_edit.edit(at(documents, *wrapper.keys) or "", [held, *empty])
+    _put(documents, wrapper.keys, held)
 
 
 def _without_empties(value: Any) -> Any:
@@ -55,8 +55,8 @@ def _users_own(computed: Any, values: dict[str, Any]) -> Any:
 
 
 def _install(values: dict[str, Any], computed: Any, place: Place, options: Namespace) -> None:
-    holder, before = place.holder, _users_own(computed, values)
-    effective = chart.effective(place.values, computed, holder.parameters, place.keys)
+    wrapper, before = place.wrapper, _users_own(computed, values)
+    effective = chart.effective(place.values, computed, wrapper.parameters, place.keys)
     is_first = not ours.is_installed(effective)
     if obstacle := chart.obstacle(effective):
         if is_first:
@@ -67,14 +67,14 @@ def _install(values: dict[str, Any], computed: Any, place: Place, options: Names
         raise CommandError("cannot add ours without changing some of your values")
     if is_first and not options.mode:
         warn("it starts in shadow mode, which changes no traffic; later, add --mode enforce")
-    if is_first and not computed and holder.unseen:
-        warn(f"these lists and snippets replace any in {holder.unseen}")
+    if is_first and not computed and wrapper.unseen:
+        warn(f"these lists and snippets replace any in {wrapper.unseen}")
     elif is_first and not computed and place.keys:
         warn(
             "unless this is the umbrella chart's own values.yaml, these lists and snippets replace"
             " any in it; to keep them, append the output of `helm get values --all`"
         )
-    version = "" if place.keys else holder.version
+    version = "" if place.keys else wrapper.version
     for warning in warnings.about(overlay(effective, values), sidecar, version):
         warn(warning)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.tools.helm import holders, warn
+from endpointsync.tools.helm import warn, wrappers
 from endpointsync.tools.helm.yaml_read import MOST_BYTES, at, load, overlay
 
 # What `helm get values` prints first, without and with --all.
@@ -46,9 +46,9 @@ def _load(text: str, name: str) -> list[Any]:
     documents = load(text, name)
     if any(at(each, "sops", "mac") for each in documents):
         raise CommandError(f"{name} is encrypted with SOPS; decrypt it, run this, and encrypt it")
-    if len(list(filter(None, documents))) > 1 and not any(map(holders.is_resource, documents)):
+    if len(list(filter(None, documents))) > 1 and not any(map(wrappers.is_resource, documents)):
         raise CommandError(
-            holders.other_kind(documents)
+            wrappers.other_kind(documents)
             or f"{name} has several documents, of which Helm 3 reads the first and Helm 4 all;"
             " delete those without effect, and name the others as separate files"
         )
@@ -78,7 +78,7 @@ def read(files: list[str]) -> Input:
         )
     first, documents = layers[0], [each for layer in layers for each in layer.documents]
     if len(layers) > 1:
-        if any(map(holders.is_resource, documents)):
+        if any(map(wrappers.is_resource, documents)):
             raise CommandError("a file of Kubernetes resources cannot be merged with other files")
         index = next((index for index, each in enumerate(first.documents) if each), 0)
         first.documents[index] = _merged(documents)

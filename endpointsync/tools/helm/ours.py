@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.dataplane.snippets import has_include, include_line
+from endpointsync.nginx.snippets import has_include, include_line
 from endpointsync.tools.helm import chart
 from endpointsync.tools.helm.yaml_read import Bare, Map, at, load, template_advice
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.tools.helm import holders
-from endpointsync.tools.helm.holders import Holder
+from endpointsync.tools.helm import wrappers
 from endpointsync.tools.helm.ours import is_installed
+from endpointsync.tools.helm.wrappers import Wrapper
 from endpointsync.tools.helm.yaml_read import at, load, overlay
 
 _CHART = "ingress-nginx"
@@ -29,22 +29,22 @@ _NO_CONTROLLER = (
 class Place:
     """Where the chart's values are or, unless it is certain, where the user may say they are."""
 
-    holder: Holder
-    keys: tuple[str, ...]  # from the holder's values, through any umbrella charts
+    wrapper: Wrapper
+    keys: tuple[str, ...]  # from the wrapper's values, through any umbrella charts
     values: Any  # what is there, with the computed values beneath
     is_certain: bool
 
     @property
     def name(self) -> str:
-        return ".".join(filter(None, [self.holder.name, *self.keys])) or "."
+        return ".".join(filter(None, [self.wrapper.name, *self.keys])) or "."
 
 
-def held_documents(documents: list[Any], holder: Holder) -> list[Any]:
+def held_documents(documents: list[Any], wrapper: Wrapper) -> list[Any]:
     """The first has the values."""
-    values = at(documents, *holder.keys)
-    found = load(values, holder.name) if holder.is_text and isinstance(values, str) else [values]
+    values = at(documents, *wrapper.keys)
+    found = load(values, wrapper.name) if wrapper.is_text and isinstance(values, str) else [values]
     if any(found[1:]) or not isinstance(found[0], dict | None):
-        raise CommandError(f"{holder.name} does not hold one map of Helm values")
+        raise CommandError(f"{wrapper.name} does not hold one map of Helm values")
     return found
 
 
@@ -53,25 +53,25 @@ def _shows_the_chart(values: Any) -> bool:
     return has_key or is_installed(values)
 
 
-def _places(holder: Holder, keys: tuple[str, ...], values: dict[str, Any]) -> Iterator[Place]:
+def _places(wrapper: Wrapper, keys: tuple[str, ...], values: dict[str, Any]) -> Iterator[Place]:
     subcharts = [
         place
         for key, child in values.items()
         if key not in _TOP_KEYS and isinstance(child, dict | None)
-        for place in _places(holder, (*keys, key), child or {})
+        for place in _places(wrapper, (*keys, key), child or {})
     ]
     has_controller, has_only_its_keys = "controller" in values, values.keys() <= _TOP_KEYS
-    if keys or not holder.name:
+    if keys or not wrapper.name:
         is_named = has_only_its_keys and (not keys or keys[-1].endswith(_CHART))
         is_possible = has_controller
     else:
-        is_named = _CHART in holder.chart and (has_controller or not subcharts)
+        is_named = _CHART in wrapper.chart and (has_controller or not subcharts)
         # A fork or a mirror has another name. nginx-ingress is another project's chart.
-        is_like_it = "nginx" in holder.name + holder.chart + holder.directory
-        is_possible = has_controller and is_like_it and "nginx-ingress" not in holder.chart
+        is_like_it = "nginx" in wrapper.name + wrapper.chart + wrapper.directory
+        is_possible = has_controller and is_like_it and "nginx-ingress" not in wrapper.chart
     is_certain = is_named or _shows_the_chart(values)
-    if is_installed(values) or ((is_certain or is_possible) and not holder.obstacle):
-        yield Place(holder, keys, values, is_certain)
+    if is_installed(values) or ((is_certain or is_possible) and not wrapper.obstacle):
+        yield Place(wrapper, keys, values, is_certain)
     yield from subcharts
 
 
@@ -91,12 +91,14 @@ def _named(places: list[Place], name: str) -> Place:
 
 
 def choose(documents: list[Any], computed: Any, paths: list[str], removing: bool) -> list[Place]:
-    found, places = list(holders.find(documents)), list[Place]()
-    for holder in found:
-        places += _places(holder, (), overlay(computed, held_documents(documents, holder)[0] or {}))
+    found, places = list(wrappers.find(documents)), list[Place]()
+    for wrapper in found:
+        places += _places(
+            wrapper, (), overlay(computed, held_documents(documents, wrapper)[0] or {})
+        )
     if not places:
         advice = "\n".join(f"{h.name.partition(':')[0]} {h.advice}" for h in found if h.name)
-        raise CommandError(advice or holders.other_kind(documents) or _NO_CONTROLLER)
+        raise CommandError(advice or wrappers.other_kind(documents) or _NO_CONTROLLER)
     if paths:
         return [_named(places, name) for name in dict.fromkeys(paths)]
     if removing:
@@ -110,10 +112,10 @@ def choose(documents: list[Any], computed: Any, paths: list[str], removing: bool
     doubts = [] if is_sure else ["cannot be sure which values are ingress-nginx's"]
     doubts += sorted(
         {
-            f"our lists and snippets would replace any in {place.holder.unseen}; if it has extra"
+            f"our lists and snippets would replace any in {place.wrapper.unseen}; if it has extra"
             " volumes, mounts, containers or a snippet, run this on that file instead"
             for place in places
-            if place.holder.unseen and not (computed or is_installed(place.values))
+            if place.wrapper.unseen and not (computed or is_installed(place.values))
         }
     )
     if doubts:

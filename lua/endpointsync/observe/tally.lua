@@ -5,7 +5,7 @@ local store = require("cjson.endpointsync.shared.store")
 local FLUSH_SECONDS = 0.2
 local SENT, FAILED, SPARED = 2, 3, 4 -- places in a row, after the backend's name
 
-local rows, rescued, flush_is_due = {}, 0, false
+local rows, flush_is_due = {}, false
 
 local _M = {}
 
@@ -17,8 +17,7 @@ local function flush()
   if listed[1] then
     store.leave_tally(cjson.encode(listed))
   end
-  store.count("rescued", rescued)
-  rows, rescued, flush_is_due = {}, 0, false
+  rows, flush_is_due = {}, false
 end
 
 local function flush_soon()
@@ -32,12 +31,6 @@ local function add(backend, place, amount)
   local row = rows[backend] or { backend, 0, 0, 0 }
   rows[backend] = row
   row[place] = row[place] + amount
-  flush_soon()
-end
-
--- A request has met a backend in which the controller lists a pod that we have taken out.
-function _M.rescued()
-  rescued = rescued + 1
   flush_soon()
 end
 

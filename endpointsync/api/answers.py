@@ -1,0 +1,34 @@
+"""What the routes' handlers share."""
+
+import difflib
+import ipaddress
+
+import orjson
+from aiohttp import web
+
+from endpointsync.api import health
+from endpointsync.nginx.plane import Plane
+from endpointsync.runtime.sidecar import Sidecar
+
+
+def as_json(document: object, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(document), status=status, content_type="application/json")
+
+
+def is_local(request: web.Request) -> bool:
+    return bool(request.remote) and ipaddress.ip_address(request.remote or "").is_loopback
+
+
+def plane_of(sidecar: Sidecar, name: str) -> Plane | None:
+    return next((plane for plane in sidecar.planes if name in plane.snapshot.backends), None)
+
+
+def unknown(sidecar: Sidecar, name: str, request: web.Request) -> web.Response:
+    if not sidecar.planes or not all(plane.catalog_id for plane in sidecar.planes):
+        return as_json({"error": f"no backends are known: {health.problem(sidecar)}"}, 503)
+    message = f"nginx has no backend {name!r}; names are <namespace>-<service>-<port>"
+    if is_local(request):
+        alike = (n for p in sidecar.planes for n in p.snapshot.backends if n[:3] == name[:3])
+        if nearest := difflib.get_close_matches(name, list(alike)[:2000], 3):
+            message += f", such as {', '.join(nearest)}"
+    return as_json({"error": message}, 404)

@@ -1,0 +1,64 @@
+"""The document behind /backends."""
+
+from collections.abc import Mapping
+
+from endpointsync.api import health, report
+from endpointsync.api.report import Document
+from endpointsync.api.search import Found
+from endpointsync.model import peers
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.support.timing import paced
+
+MOST_ROWS = 5000  # in one answer, because the command that reads it shares our memory limit
+STATES = ("held", "observed", "controller")
+
+
+def everything(sidecar: Sidecar) -> list[Found]:
+    return [Found(plane, name) for plane in sidecar.planes for name in plane.snapshot.backends]
+
+
+def _row(found: Found) -> Document:
+    backend = found.backend
+    state, reason = report.state_of(found.plane, found.name, found.plane.holding)
+    return {
+        "backend": found.name,
+        "plane": found.plane.name,
+        "service": backend.service or None,
+        "state": state,
+        "reason": reason,
+        "canary": backend.definition.canary is not None,
+        "ours": len(backend.entry.usable) if backend.entry else None,
+        "controller": peers.size(backend.definition.peers),
+        "differs": report.differs(backend),
+    }
+
+
+def _passes(row: Document, filters: Mapping[str, str]) -> bool:
+    namespace = filters.get("namespace", "").strip().lower()
+    if row["service"]:
+        is_inside = row["service"].startswith(f"{namespace}/")
+    else:
+        is_inside = row["backend"][4 if row["plane"] == "stream" else 0 :].startswith(
+            namespace + "-"
+        )
+    ready = row["controller"] if row["ours"] is None else row["ours"]
+    return (
+        (is_inside or not namespace)
+        and (filters.get("state") or row["state"]) == row["state"]
+        and (ready == 0 or not filters.get("empty"))
+        and (row["differs"] or not filters.get("differing"))
+    )
+
+
+async def listing(sidecar: Sidecar, found: list[Found], filters: Mapping[str, str]) -> Document:
+    rows, matching, total = [], 0, 0
+    async for each in paced(sorted(found, key=lambda each: each.name)):
+        snapshot = each.plane.snapshot
+        if each.name in snapshot.backends and each.name not in snapshot.departed:
+            total += 1
+            if _passes(row := _row(each), filters):
+                matching += 1
+                if matching <= MOST_ROWS:
+                    rows.append(row)
+    problem = health.problem(sidecar)
+    return {"problem": problem, "backends": rows, "matching": matching, "total": total}

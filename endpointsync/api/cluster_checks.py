@@ -1,0 +1,96 @@
+"""The checks of `doctor` that need the API server. The sidecar makes them, as it has the client."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from endpointsync.api.check import Check, check
+from endpointsync.cluster import own_pod
+from endpointsync.cluster.api import Api, ApiError, collection
+from endpointsync.cluster.own_pod import Controller
+from endpointsync.config.settings import Settings
+from endpointsync.model.objects import Kind
+from endpointsync.nginx import channel
+from endpointsync.nginx.snippets import has_include, include_line
+
+_OLDEST, _NEWEST = (1, 9), (1, 15)
+
+
+async def _permissions(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
+    fix = "run under the controller's ServiceAccount; with a scoped one, see WATCH_NAMESPACE"
+    for scope in found.scopes:
+        kind, problem = scope.kind, ""
+        path = collection(kind, scope.namespace)
+        try:
+            page, _ = await api.get(f"list {kind.plural}", path, {"limit": "1", **scope.selectors})
+            watch = {"watch": "true", "resourceVersion": page["metadata"]["resourceVersion"]}
+            async with api.open(f"watch {kind.plural}", path, watch | scope.selectors, 10):
+                pass
+        except ApiError as error:
+            problem = str(error)
+        if problem and kind is Kind.CLASS:
+            yield Check("permissions", "warning", f"{problem}; every class counts", fix)
+        elif problem and not (kind.gives_lists or settings.rules_first):
+            yield Check("permissions", "skipped", problem)
+        else:
+            problem += "; every backend waits for its rules" * bool(
+                problem and not kind.gives_lists
+            )
+            yield check("permissions", problem, f"may list and watch {kind.plural}", fix)
+
+
+def _rules(found: Controller) -> Iterator[Check]:
+    if not (found.configmap or found.has_no_configmap):
+        detail = "the controller's --configmap is not known, so no backend waits for a change in it"
+        fix = "set ENDPOINTSYNC_CONTROLLER_CONFIGMAP to its namespace/name"
+        yield Check("configmap", "warning", detail, fix)
+
+
+async def _snippets(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
+    namespace, _, name = (found.configmap or "").partition("/")
+    try:
+        if not name:
+            raise ApiError("the controller's --configmap is not known")
+        path = f"/api/v1/namespaces/{namespace}/configmaps/{name}"
+        data = (await api.get("get configmaps", path))[0].get("data") or {}
+    except ApiError as error:
+        yield Check("snippets", "skipped", str(error))
+        return
+    for plane in channel.urls(settings):
+        key, line = f"{plane}-snippet", include_line(plane)
+        problem = "" if has_include(data.get(key, ""), plane) else f"{key} lacks our include"
+        fix = f"add `{line}` to {key} in the ConfigMap {found.configmap}"
+        yield check("snippets", problem, f"{key} includes ours", fix)
+
+
+def _controller(found: Controller) -> Iterator[Check]:
+    fix = "set POD_NAME and POD_NAMESPACE, or ENDPOINTSYNC_TOPOLOGY_ROUTING and ENDPOINTSYNC_ZONE"
+    if found.zone is None and not found.note:
+        yield Check("controller flags", "skipped", "unknown; ENDPOINTSYNC_TOPOLOGY_ROUTING")
+    else:
+        unknown = found.note if found.zone is None else ""
+        watches = f"watches {found.namespace or 'every namespace'}"
+        yield check("controller flags", unknown, watches, fix)
+    if found.version is None:
+        yield Check("controller version", "skipped", "unknown; ENDPOINTSYNC_CONTROLLER_VERSION")
+        return
+    version = ".".join(map(str, found.version))
+    untested = "" if _OLDEST <= found.version[:2] <= _NEWEST else f"{version} is not tested"
+    yield check("controller version", untested, version, "use ingress-nginx 1.9 to 1.15")
+
+
+async def examine(settings: Settings) -> dict[str, Any]:
+    """Uses a client of its own, so that it takes no connection from the watches."""
+    checks: list[Check] = []
+    nginx_url, api = settings.nginx_url, Api()
+    try:
+        found = await own_pod.discover(api, settings)
+        nginx_url = found.nginx_url
+        checks += [*_controller(found), *_rules(found)]
+        checks += [each async for each in _permissions(api, found, settings)]
+        checks += [each async for each in _snippets(api, found, settings)]
+    except ApiError as error:
+        fix = "mount the ServiceAccount's token, and let the pod reach the API server"
+        checks.append(Check("api server", "failed", str(error), fix))
+    finally:
+        await api.close()
+    return {"nginx_url": nginx_url, "checks": [each._asdict() for each in checks]}

@@ -1,0 +1,89 @@
+"""The metrics that are read from the sidecar's state at each scrape."""
+
+import collections
+import math
+import time
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from endpointsync.api import health, report
+from endpointsync.model.reasons import Reason
+from endpointsync.runtime.sidecar import Sidecar
+
+_MOST_AWAITED = 20
+# name: (meaning, labels). A name that ends in _total is a counter that nginx keeps.
+_FAMILIES = {
+    "info": ("The version and the mode, or paused.", ["version", "mode"]),
+    "healthy": ("Whether nothing keeps nginx from following the cluster.", []),
+    "setting_problems": ("Settings that are being ignored.", []),
+    "watch_age_seconds": ("Time since the view was last proven current.", ["kind"]),
+    "backends": ("Backends by whose list they have, and why.", ["plane", "state", "reason"]),
+    "backends_waiting": (
+        "Backends that wait for rules, for the objects that most of them wait for.",
+        ["plane", "object"],
+    ),
+    "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
+    "controller_behind_seconds": ("The age of the oldest change that is not posted.", ["plane"]),
+    "ejected_seconds": (
+        "For each pod that is ejected, or would be in shadow mode, the time since.",
+        ["plane", "backend", "peer", "cause", "mode"],
+    ),
+    "lease_age_seconds": ("Time since the lease was last renewed.", ["plane"]),
+    "dict_capacity_bytes": ("The size of our shared dict.", ["plane"]),
+    "dict_used_bytes": ("The pages in use in our shared dict.", ["plane"]),
+    "lua_errors_total": ("Errors in our Lua module.", ["plane"]),
+}
+
+
+class Gauges(Collector):
+    """Turns the sidecar's state into samples."""
+
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+
+    def collect(self) -> list[Metric]:
+        families = {
+            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                f"endpointsync_{name}", meaning, labels=labels
+            )
+            for name, (meaning, labels) in _FAMILIES.items()
+        }
+        for name, labels, value in self._samples():
+            if math.isfinite(value):
+                families[name].add_metric(labels, value)
+        return list(families.values())
+
+    def _samples(self) -> Iterator[tuple[str, list[str], float]]:
+        sidecar, now = self._sidecar, time.monotonic()
+        yield "info", [report.VERSION, "paused" if sidecar.paused else sidecar.settings.mode], 1
+        yield "healthy", [], not health.problem(sidecar)
+        yield "setting_problems", [], len(sidecar.setting_problems + sidecar.ignored_variables)
+        if sidecar.engine is None:
+            return
+        for kind, watcher in sidecar.engine.watchers.items():
+            yield "watch_age_seconds", [kind.plural], now - watcher.proven_at
+        for plane in sidecar.engine.planes:
+            states = dict(report.states(plane))
+            for (state, reason), count in collections.Counter(states.values()).items():
+                yield "backends", [plane.name, state, reason or ""], count
+            waiting = (name for name, (_, reason) in states.items() if reason is Reason.WAITING)
+            awaited = collections.Counter(map(plane.snapshot.awaited, waiting))
+            for label, count in awaited.most_common(_MOST_AWAITED):
+                yield "backends_waiting", [plane.name, label], count
+            yield "backends_differing", [plane.name], len(report.differing(plane))
+            if report.is_comparable(sidecar, plane):
+                yield (
+                    "controller_behind_seconds",
+                    [plane.name],
+                    report.behind_seconds(sidecar, plane),
+                )
+            for each in report.ejections(plane):
+                labels = [plane.name, each["backends"][0], each["peer"], each["cause"]]
+                yield "ejected_seconds", [*labels, sidecar.settings.mode], each["age_seconds"]
+            yield "lease_age_seconds", [plane.name], now - plane.renewed_at
+            if reply := plane.nginx_state:
+                yield "dict_capacity_bytes", [plane.name], reply.dict_bytes
+                yield "dict_used_bytes", [plane.name], reply.dict_bytes - reply.dict_free_bytes
+                yield "lua_errors_total", [plane.name], reply.errors

@@ -1,0 +1,83 @@
+"""Whether our view of the cluster is fresh and nginx has all of it, and if not, why."""
+
+import asyncio
+import time
+
+from endpointsync.model.reasons import MEANING
+from endpointsync.nginx.plane import Plane
+from endpointsync.runtime.engine import Engine
+from endpointsync.runtime.sidecar import Sidecar
+
+_SETTLE_SECONDS = 1.0
+_LUA_FAULT_SECONDS = 30  # for which one counts
+
+
+def _view_problem(engine: Engine) -> str:
+    for kind, watcher in engine.watchers.items():
+        if watcher.error:
+            return watcher.error
+        if watcher.freshness.needs_listing:
+            return f"listing {kind.plural}"
+    if engine.is_slow:
+        return "the API server answers too slowly for us to stay ahead of the controller"
+    if engine.stale:
+        return (
+            f"stale: the API server was last heard {time.monotonic() - engine.proven_at:.0f} s ago"
+        )
+    return ""
+
+
+def _plane_problem(plane: Plane, enforcing: bool) -> str:
+    if plane.error:
+        return plane.error
+    if time.monotonic() - plane.lua_failed_at < _LUA_FAULT_SECONDS:
+        return "our Lua is failing, and leaves those requests to stock; see nginx's log"
+    if not plane.catalog_id:
+        return "reading the controller's backends"
+    if not enforcing:
+        return ""
+    if not plane.holding:
+        if plane.taken_by_other:
+            return "another writer holds the lease"
+        if plane.snapshot.doubted:
+            return "the controller may have newer lists, and we have yet to prove ours"
+        return "taking the lease"
+    for name, reason in plane.refused.items():
+        return f"{name}: {MEANING[reason]}"
+    return ""
+
+
+def problem(sidecar: Sidecar) -> str:
+    """Empty if all is well, apart from changes that are on their way."""
+    if sidecar.paused:
+        return "paused"
+    if sidecar.engine is None:
+        return sidecar.idle_because
+    if found := _view_problem(sidecar.engine):
+        return found
+    if sidecar.settings.rules_first and (found := sidecar.engine.rules.error):
+        return f"{found}; every backend waits for its rules"
+    for plane in sidecar.engine.planes:
+        if found := _plane_problem(plane, sidecar.settings.mode == "enforce"):
+            return f"{plane.name}: {found}"
+    return next((each.error for each in sidecar.engine.ejectors if each.error), "")
+
+
+async def settled_problem(sidecar: Sidecar) -> str:
+    """Like problem(), but also waits for nginx to acknowledge every change made before the call."""
+    planes = sidecar.engine.planes if sidecar.engine and sidecar.settings.mode == "enforce" else []
+    goals = {plane: plane.snapshot.revision for plane in planes}
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while not (found := problem(sidecar)):
+        behind = sum(
+            change.revision <= goal
+            for plane, goal in goals.items()
+            for change in plane.snapshot.pending.values()
+        )
+        behind += sum(len(plane.snapshot.due) for plane in planes)
+        if not behind:
+            return ""
+        if time.monotonic() > deadline:
+            return f"nginx has yet to acknowledge {behind} backends"
+        await asyncio.sleep(0.005)
+    return found

@@ -1,0 +1,143 @@
+"""The health endpoint. Routes that can show pod addresses answer only callers on loopback."""
+
+import asyncio
+import contextlib
+import ipaddress
+import json
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from endpointsync.api import backends, cluster_checks, health, past, report, search
+from endpointsync.api.answers import as_json, is_local, unknown
+from endpointsync.api.explain import explain
+from endpointsync.api.gauges import Gauges
+from endpointsync.api.waiting.route import WaitRoute
+from endpointsync.config.settings import parse_seconds
+from endpointsync.model.objects import Kind
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.support import logs, metrics
+
+_OPEN_ROUTES = frozenset({"/livez", "/healthz", "/metrics", "/wait"})
+_MOST_EXPLAINED = 20
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def _period(request: web.Request, default: str) -> float:
+    text = request.query.get("since", default).strip().lower()
+    with contextlib.suppress(ValueError):
+        if text[-1:].isalpha() and len(text) <= 30:  # a bare number could be meant as minutes
+            return parse_seconds(text)
+    problem = {"error": f"since is {text[:30]!r}, but must be a time such as 90s, 15m or 2d"}
+    raise web.HTTPBadRequest(text=json.dumps(problem), content_type="application/json")
+
+
+@web.middleware
+async def _keep_local(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if request.path in _OPEN_ROUTES or is_local(request):
+        return await handler(request)
+    return as_json({"error": "this route answers only on loopback"}, 403)
+
+
+class Routes:
+    """The HTTP server, with a method for each route."""
+
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+        self._waits = WaitRoute(sidecar)
+        metrics.REGISTRY.register(Gauges(sidecar))
+
+    async def serve(self) -> None:
+        app = web.Application(middlewares=[_keep_local, self._catch_up])
+        present = self.livez, self.healthz, self.status, self.metrics, self.diff, self.backends
+        for route in (*present, self.explain, self.history, self.report):
+            app.router.add_get(f"/{route.__name__}", route)
+        app.router.add_get("/cluster-checks", self.check_cluster)
+        app.router.add_get("/wait", self._waits.handle)
+        runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
+        )
+        await runner.setup()
+        try:
+            address = self._sidecar.settings.health_addr
+            await web.TCPSite(runner, *address).start()
+            if not (ipaddress.ip_address(address.host).is_loopback or address.host == "0.0.0.0"):
+                await web.TCPSite(runner, "127.0.0.1", address.port).start()
+            logs.info("serving health", address=str(address))
+            await asyncio.Future()
+        finally:
+            await runner.cleanup()
+
+    @web.middleware
+    async def _catch_up(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in ("/livez", "/healthz", "/wait"):
+            await self._sidecar.timeline.catch_up()
+        return await handler(request)
+
+    async def livez(self, _: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def healthz(self, _: web.Request) -> web.Response:
+        problem = await health.settled_problem(self._sidecar)
+        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
+
+    async def status(self, _: web.Request) -> web.Response:
+        return as_json(report.status(self._sidecar))
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        body = generate_latest(metrics.REGISTRY)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def diff(self, _: web.Request) -> web.Response:
+        return as_json(report.diff(self._sidecar))
+
+    async def check_cluster(self, _: web.Request) -> web.Response:
+        return as_json(await cluster_checks.examine(self._sidecar.settings))
+
+    async def explain(self, request: web.Request) -> web.Response:
+        what = search.clean(request.query.get("what") or request.query.get("backend", ""))
+        found = search.with_relatives(search.find(self._sidecar, what))
+        if not found:
+            return self._unknown(what, request)
+        first, *others = (explain(self._sidecar, *each) for each in found[:_MOST_EXPLAINED])
+        left_out = [each.name for each in found[_MOST_EXPLAINED:]]
+        problem = health.problem(self._sidecar)
+        return as_json(first | {"also": others, "left_out": left_out, "problem": problem})
+
+    async def backends(self, request: web.Request) -> web.Response:
+        what = search.clean(request.query.get("what", ""))
+        if request.query.get("state", "") not in ("", *backends.STATES):
+            return as_json({"error": f"state must be one of {', '.join(backends.STATES)}"}, 400)
+        found = search.find(self._sidecar, what) if what else backends.everything(self._sidecar)
+        if not found and (what or health.problem(self._sidecar)):
+            return self._unknown(what, request)
+        return as_json(await backends.listing(self._sidecar, found, request.query))
+
+    async def history(self, request: web.Request) -> web.Response:
+        seconds, what = _period(request, "15m"), search.clean(request.query.get("what", ""))
+        document = past.history(self._sidecar, what, seconds)
+        return as_json(document) if document else self._unknown(what, request)
+
+    async def report(self, request: web.Request) -> web.Response:
+        seconds = _period(request, "1h")
+        if engine := self._sidecar.engine:
+            await engine.request_counter.exchange()
+        await self._sidecar.timeline.catch_up()
+        return as_json(past.summary(self._sidecar, seconds))
+
+    def _unknown(self, what: str, request: web.Request) -> web.Response:
+        engine = self._sidecar.engine
+        if engine and all(plane.catalog_id for plane in engine.planes):
+            if search.as_address(what):
+                return as_json({"error": f"no backend has the address {what}"}, 404)
+            if "/" in what:
+                return as_json({"error": f"nginx has no backend for a Service {what!r}"}, 404)
+            if "." in what:
+                why = (
+                    engine.rules.watchers[Kind.INGRESS].error
+                    or "no Ingress that nginx has loaded names it"
+                )
+                return as_json({"error": f"cannot find the host {what!r}: {why}"}, 404)
+        return unknown(self._sidecar, what, request)

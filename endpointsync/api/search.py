@@ -1,0 +1,112 @@
+"""From what an operator knows to backends: a name, a host, `namespace/service` or an address."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+from endpointsync.model import peers
+from endpointsync.model.backend import Backend
+from endpointsync.model.objects import Kind
+from endpointsync.model.rules import Ingress
+from endpointsync.nginx.plane import Plane
+from endpointsync.runtime.sidecar import Sidecar
+
+
+class Found(NamedTuple):
+    plane: Plane
+    name: str
+
+    @property
+    def backend(self) -> Backend:
+        return self.plane.snapshot.backends[self.name]
+
+
+def clean(what: str) -> str:
+    """As it may have been pasted: of a URL, or of a host or address with a port, only the host."""
+    what = what.strip().strip("\"'").lower()
+    if url := re.match(r"https?://([^/?#]*)", what):
+        what = url[1]
+    if with_port := re.fullmatch(r"\[(.+)\](?::\d+)?|([^:]+):\d+", what):
+        what = with_port[1] or with_port[2]
+    return as_address(what) or what.removesuffix(".")
+
+
+def as_address(what: str) -> str | None:
+    try:
+        return str(ipaddress.ip_address(what))
+    except ValueError:
+        return None
+
+
+def _by_address(plane: Plane, address: str) -> list[str]:
+    cache = plane.snapshot.cache
+    services = {
+        each.service
+        for each in cache.objects[Kind.SLICE].values()
+        if each.service
+        and any(endpoint.address == address for endpoint in getattr(each, "endpoints", ()))
+    }
+
+    def lists(listed: str) -> bool:
+        return address in listed and bool(peers.with_addresses(listed, address))
+
+    return [
+        name
+        for name, backend in plane.snapshot.backends.items()
+        if backend.service in services
+        or lists(backend.definition.peers)
+        or lists(backend.entry.peers if backend.entry else "")
+    ]
+
+
+def _by_service(plane: Plane, service: str) -> list[str]:
+    """Also the backends that we leave to the controller, and so have bound to no Service."""
+    stem = re.compile(rf"((tc|ud)p-)?{re.escape(service.replace('/', '-'))}-[^-]+")
+    return [
+        name
+        for name, backend in plane.snapshot.backends.items()
+        if backend.service == service or (not backend.binding and stem.fullmatch(name))
+    ]
+
+
+def _by_host(plane: Plane, host: str) -> list[str]:
+    objects = plane.snapshot.cache.objects[Kind.INGRESS].values()
+    ingresses = [each for each in objects if isinstance(each, Ingress)]
+    for wanted in (host, "*." + host.partition(".")[2]):
+        if names := [name for each in ingresses for name in each.backends_of(wanted)]:
+            return [name for name in dict.fromkeys(names) if name in plane.snapshot.backends]
+    return []
+
+
+def _in_plane(plane: Plane, what: str) -> list[str]:
+    if what in plane.snapshot.backends:
+        return [what]
+    if as_address(what):
+        return _by_address(plane, what)
+    return _by_service(plane, what) if "/" in what else _by_host(plane, what)
+
+
+def find(sidecar: Sidecar, what: str) -> list[Found]:
+    """Primaries come before canaries. `what` has been through `clean`."""
+    found = [Found(plane, name) for plane in sidecar.planes for name in _in_plane(plane, what)]
+    return sorted(found, key=lambda each: (bool(each.backend.definition.canary), each.name))
+
+
+def primaries(plane: Plane, name: str) -> list[str]:
+    if not plane.snapshot.backends[name].definition.canary:
+        return []
+    return [n for n, each in plane.snapshot.backends.items() if name in each.definition.canaries]
+
+
+def with_relatives(found: list[Found]) -> list[Found]:
+    """Adds each canary's primaries, and each primary's canaries."""
+    relatives = [
+        Found(plane, relative)
+        for plane, name in found
+        for relative in (
+            *primaries(plane, name),
+            *plane.snapshot.backends[name].definition.canaries,
+        )
+        if relative in plane.snapshot.backends
+    ]
+    return list(dict.fromkeys(found + relatives))

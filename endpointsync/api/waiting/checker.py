@@ -1,0 +1,178 @@
+"""One task that looks at nginx's lists for all callers of /wait. It exists only while one waits.
+
+The planes tell it which backends have changed. In a *round* it examines each of those once, for all
+addresses together, and then gives each waiter the result. Invariants:
+ * A waiter's result rests only on findings that were made after it arrived.
+ * No result is given from a round during which the preconditions has changed.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from endpointsync.api.answers import plane_of
+from endpointsync.api.waiting.backend import Finding, Use, examine, pack
+from endpointsync.nginx.plane import Plane
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.support.timing import Alarm, paced
+
+_NO_ENGINE_SECONDS = 0.25  # between looks while there is no running plane to wake us
+
+
+class Preconditions(NamedTuple):
+    """What is true of all backends. When it changes, no earlier finding counts."""
+
+    planes: tuple[Plane, ...]
+    holding: tuple[bool, ...]
+    doubt: str  # why we can vouch for no backend
+    is_off: bool
+
+
+class Observation(NamedTuple):
+    """What a round has found for one waiter."""
+
+    preconditions: Preconditions
+    uses: dict[str, Use]  # by backend, of those that know the address
+    doubts: dict[str, str]  # by backend, of those and the one that the waiter has named
+    backend_exists: bool  # the one that it has named
+
+
+class Waiter:
+    def __init__(self, backend: str | None, address: str) -> None:
+        self.backend = backend
+        self.address = pack(address)
+        self.seen: Observation | None = None
+        self.changed = Alarm()
+
+
+def _doubt(sidecar: Sidecar) -> str:
+    if sidecar.engine is None:
+        return sidecar.idle_because
+    for plane in sidecar.planes:
+        if plane.error:
+            return plane.error
+        if not (plane.pusher.running and plane.catalog_id):
+            return "the controller's backends have not been read"
+        if plane.taken_by_other:
+            return "another writer holds the lease"
+        # `pause` ends the lease behind our back, so nginx may have dropped our lists already.
+        if plane.pusher.lease.ours and (sidecar.paused or not plane.holding):
+            return "the lease is beginning or ending"
+    return "our view of the cluster may be stale" if sidecar.engine.stale else ""
+
+
+def _preconditions(sidecar: Sidecar) -> Preconditions:
+    planes = tuple(sidecar.planes)
+    holding = tuple(plane.holding for plane in planes)
+    return Preconditions(planes, holding, _doubt(sidecar), sidecar.settings.mode == "off")
+
+
+class Checker:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self.waiters: set[Waiter] = set()
+        self._sidecar = sidecar
+        self._alarm = Alarm()
+        self._preconditions: Preconditions | None = None
+        self._changed: set[str] = set()
+        self._findings: dict[str, Finding] = {}  # of backends that are named or know an address
+
+    @contextlib.contextmanager
+    def serving(self, waiter: Waiter) -> Iterator[None]:
+        self.waiters.add(waiter)
+        self._alarm.set()
+        try:
+            yield
+        finally:
+            self.waiters.remove(waiter)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                began = time.monotonic()
+                if await self._round():
+                    await asyncio.sleep(time.monotonic() - began)  # at most half of our time
+                await self._alarm.sleep(self._seconds_to_next_look())
+        finally:
+            self._preconditions = None  # a restart begins afresh
+            for plane in self._sidecar.planes:
+                if plane.listener == self._hear:
+                    plane.listener = None
+
+    def _hear(self, names: Iterable[str]) -> None:
+        self._changed.update(names)
+        self._alarm.set()
+
+    def _seconds_to_next_look(self) -> float | None:
+        planes = self._sidecar.planes
+        if not planes or not all(plane.pusher.running for plane in planes):
+            return _NO_ENGINE_SECONDS
+        times = [each.look_again_at for each in self._findings.values() if each.look_again_at]
+        return max(0, min(times) - time.monotonic()) if times else None
+
+    async def _round(self) -> bool:
+        """Returns whether there was anything to do."""
+        preconditions = _preconditions(self._sidecar)
+        waiters = list(self.waiters)
+        newcomers = [waiter for waiter in waiters if waiter.seen is None]
+        if preconditions != self._preconditions:
+            self._preconditions = preconditions
+            self._findings = {}
+            newcomers = waiters
+            for plane in preconditions.planes:
+                plane.listener = self._hear
+        named = {waiter.backend for waiter in waiters}
+        due = self._take_due(named, {waiter.backend for waiter in newcomers})
+        if not due and not newcomers:
+            return False
+
+        addresses = {waiter.address for waiter in waiters}
+        async for name in paced(() if preconditions.doubt else due):
+            owner = plane_of(self._sidecar, name)
+            finding = await examine(owner, name, addresses) if owner else None
+            if finding and (finding.uses or name in named):
+                self._findings[name] = finding
+            else:
+                self._findings.pop(name, None)
+
+        if _preconditions(self._sidecar) == preconditions:
+            self._report(waiters, preconditions)
+        else:
+            self._preconditions = None
+            self._alarm.set()
+        return True
+
+    def _take_due(self, named: set[str | None], newly_named: set[str | None]) -> set[str]:
+        """The backends to examine. Among the names, None stands for all."""
+        changed, self._changed = self._changed, set()
+        now = time.monotonic()
+        for name, finding in list(self._findings.items()):
+            if None not in named and name not in named:
+                del self._findings[name]
+            elif finding.look_again_at and finding.look_again_at <= now:
+                changed.add(name)
+        due = changed if None in named else {name for name in changed if name in named}
+        due.update(name for name in newly_named if name is not None)
+        if None in newly_named:
+            due.update(*(plane.snapshot.backends for plane in self._sidecar.planes))
+        return due
+
+    def _report(self, waiters: list[Waiter], preconditions: Preconditions) -> None:
+        by_address: dict[bytes, dict[str, Use]] = {}
+        for name, finding in self._findings.items():
+            for address, use in finding.uses.items():
+                by_address.setdefault(address, {})[name] = use
+        doubts = {name: each.doubt for name, each in self._findings.items() if each.doubt}
+        for waiter in waiters:
+            uses = by_address.get(waiter.address, {})
+            names = list(uses) if waiter.backend is None else [waiter.backend]
+            seen = Observation(
+                preconditions,
+                {name: uses[name] for name in names if name in uses},
+                {name: doubts[name] for name in names if name in doubts},
+                waiter.backend in self._findings,
+            )
+            if seen != waiter.seen:
+                waiter.seen = seen
+                waiter.changed.set()

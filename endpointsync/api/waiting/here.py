@@ -1,0 +1,106 @@
+"""Waiting on this replica: when a caller has what it asked for, and what it is told if not."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+from endpointsync.api.waiting.backend import Position
+from endpointsync.api.waiting.checker import Checker, Observation, Waiter
+from endpointsync.api.waiting.query import Query, WaitError
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.runtime.supervise import supervise
+
+_FIRST_LOOK_SECONDS = 3  # even a caller with a timeout of 0 waits for one round
+_OBSTACLES = {
+    Position.IN: "nginx sends it requests",
+    Position.EJECTED: "it is ejected, and may be back",
+    Position.CHANGING: "nginx has yet to take up its last change",
+}
+
+
+class NoSuchBackend(Exception):
+    pass
+
+
+class Success(NamedTuple):
+    backends: list[str]  # those that have had the address during the wait
+    remaining: frozenset[str]  # the traffic that it may get although it is out
+
+
+def _obstacle(query: Query, seen: Observation, is_local: bool) -> str:
+    """Why the address is not yet as the caller wants it, or nothing."""
+
+    def in_backend(name: str, text: str) -> str:
+        return f"{text} ({name})" if is_local and query.backend is None else text
+
+    if seen.preconditions.doubt:
+        return f"we cannot vouch for any backend: {seen.preconditions.doubt}"
+    for name, doubt in seen.doubts.items():
+        return in_backend(name, f"we cannot vouch for the backend: {doubt}")
+    allowed = {Position.OUT, Position.IN} if query.state == "in" else {Position.OUT}
+    for name, use in seen.uses.items():
+        if use.position not in allowed:
+            return in_backend(name, _OBSTACLES[use.position])
+    if query.state == "in" and all(use.position is Position.OUT for use in seen.uses.values()):
+        return "nginx does not use it as a ready pod"
+    return ""
+
+
+def _failure(query: Query, seen: Observation, obstacle: str) -> Exception:
+    planes = seen.preconditions.planes
+    if not planes or not all(plane.catalog_id for plane in planes):
+        return WaitError(503, f"no backends are known: {seen.preconditions.doubt}")
+    if query.backend is not None and all(query.backend not in p.snapshot.backends for p in planes):
+        return NoSuchBackend()
+    if not obstacle:
+        return WaitError(
+            404,
+            f"{query.address} is not known as a pod of {query.backend or 'any backend'}; a call"
+            " from the kubelet, or through NAT or a mesh, must give the pod's address",
+        )
+    if query.state == "in":
+        wanted = f"in {query.backend or 'its backends'}"
+    else:
+        wanted = f"out of {query.backend or 'every backend'}"
+    return WaitError(504, f"{query.address} is not {wanted} after {query.seconds:g} s: {obstacle}")
+
+
+class Here:
+    """Starts a checker for the first caller, and ends it after the last."""
+
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+        self._running: tuple[Checker, asyncio.Task[None]] | None = None
+
+    async def wait(self, query: Query, is_local: bool) -> Success:
+        """Raises WaitError or NoSuchBackend."""
+        if self._running is None:
+            checker = Checker(self._sidecar)
+            self._running = checker, asyncio.create_task(supervise("wait", checker.run))
+        checker, task = self._running
+        waiter = Waiter(query.backend, query.address)
+        try:
+            with checker.serving(waiter):
+                return await self._follow(waiter, query, is_local)
+        finally:
+            if not checker.waiters:
+                task.cancel()
+                self._running = None
+
+    async def _follow(self, waiter: Waiter, query: Query, is_local: bool) -> Success:
+        deadline = time.monotonic() + query.seconds
+        known_in: set[str] = set()
+        await waiter.changed.sleep(max(query.seconds, _FIRST_LOOK_SECONDS))
+        while seen := waiter.seen:
+            if seen.preconditions.is_off:
+                raise WaitError(503, "no backends are known: the mode is off")
+            known_in.update(seen.uses)
+            obstacle = _obstacle(query, seen, is_local)
+            is_found = query.backend is None or seen.backend_exists
+            if not obstacle and is_found and (known_in or not query.must_be_known):
+                remaining = (kind for use in seen.uses.values() for kind in use.remaining)
+                return Success(sorted(known_in), frozenset(remaining))
+            if time.monotonic() >= deadline:
+                raise _failure(query, seen, obstacle)
+            await waiter.changed.sleep(deadline - time.monotonic())
+        raise WaitError(503, "the backends could not be examined in time")

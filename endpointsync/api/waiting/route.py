@@ -1,0 +1,57 @@
+"""The route /wait. docs/waiting.md describes it."""
+
+import time
+
+from aiohttp import web
+
+from endpointsync.api.answers import as_json, is_local, unknown
+from endpointsync.api.waiting.here import Here, NoSuchBackend
+from endpointsync.api.waiting.others import Others
+from endpointsync.api.waiting.query import Query, WaitError, parse
+from endpointsync.runtime.sidecar import Sidecar
+
+_MOST_WAITERS = 256
+
+
+class WaitRoute:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+        self._here = Here(sidecar)
+        self._others = Others(sidecar)
+        self._waiters = 0
+
+    async def handle(self, request: web.Request) -> web.Response:
+        try:
+            query = parse(request.query, request.remote or "")
+            return as_json(await self.wait(query, is_local(request)))
+        except WaitError as error:
+            return as_json({"error": str(error), **error.fields}, error.status)
+        except NoSuchBackend:
+            return unknown(self._sidecar, request.query["backend"], request)
+
+    async def wait(self, query: Query, is_local: bool) -> dict[str, object]:
+        if self._waiters >= _MOST_WAITERS:
+            raise WaitError(429, f"{_MOST_WAITERS} callers are waiting already")
+        deadline = time.monotonic() + query.seconds
+        self._waiters += 1
+        try:
+            # This replica comes first, so that a wrong address or backend troubles no other.
+            here = await self._here.wait(query, is_local)
+            rest = (
+                await self._others.wait(query, deadline, is_local) if query.all_replicas else None
+            )
+        finally:
+            self._waiters -= 1
+        answer: dict[str, object] = {
+            "backend": query.backend,
+            "address": query.address,
+            "state": query.state,
+            "known": bool(here.backends),
+            "remaining_traffic": sorted(here.remaining.union(rest.remaining if rest else ())),
+        }
+        if rest:
+            answer["replicas"] = len(rest.replicas.others) + 1
+            answer["replicas_not_serving"] = rest.replicas.not_serving
+        if is_local:
+            answer["backends"] = here.backends
+        return answer

@@ -1,0 +1,90 @@
+"""TCP connects to pods, and the evidence that it takes to call one dead."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from endpointsync.model import peers
+from endpointsync.model.ejection import ConnectResult
+from endpointsync.support import metrics
+
+# The kernel repeats a lost SYN only after a second, so we start another connect instead.
+_REPEAT_SECONDS = 0.225
+_WITNESS_SECONDS = 0.4
+_ERRORS = {
+    errno.ECONNREFUSED: ConnectResult.REFUSED,
+    errno.EHOSTUNREACH: ConnectResult.UNREACHABLE,
+    errno.ENETUNREACH: ConnectResult.UNREACHABLE,
+}
+
+
+async def connect(peer: str) -> ConnectResult:
+    """Sends no data, and has no time limit of its own."""
+    metrics.POD_PROBES.inc()
+    address, port = peers.parse(peer)
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+            await asyncio.get_running_loop().sock_connect(connection, (str(address), port))
+    except OSError as error:
+        return _ERRORS.get(error.errno or 0, ConnectResult.UNKNOWN)
+    return ConnectResult.ACCEPTED
+
+
+class Connects:
+    """Connects to one peer. Each stays open, so that a late acceptance still counts."""
+
+    def __init__(self, peer: str) -> None:
+        self._peer = peer
+        self._connects: list[asyncio.Task[ConnectResult]] = []
+
+    def start(self) -> asyncio.Task[ConnectResult]:
+        self._connects.append(asyncio.create_task(connect(self._peer)))
+        return self._connects[-1]
+
+    async def once(self, seconds: float) -> ConnectResult:
+        newest = self.start()
+        await asyncio.wait([newest], timeout=seconds)
+        if any(each.done() and each.result() is ConnectResult.ACCEPTED for each in self._connects):
+            return ConnectResult.ACCEPTED
+        return newest.result() if newest.done() else ConnectResult.SILENT
+
+    async def insist(self) -> ConnectResult:
+        answer = await self.once(_REPEAT_SECONDS)
+        return await self.once(_REPEAT_SECONDS) if answer is ConnectResult.SILENT else answer
+
+    def close(self) -> None:
+        for each in self._connects:
+            each.cancel()
+
+
+@contextmanager
+def connecting_to(peer: str) -> Iterator[Connects]:
+    connects = Connects(peer)
+    try:
+        yield connects
+    finally:
+        connects.close()
+
+
+async def others_are_alive(siblings: Sequence[str], strangers: Sequence[str]) -> bool:
+    """Whether a sibling accepts, and at least half of all these answer, if only to refuse.
+
+    Without the first, the suspect's requests have nowhere better to go. Without the second, it is
+    more likely our own network that has failed.
+    """
+    with ExitStack() as stack:
+        connects = [
+            stack.enter_context(connecting_to(peer)).start() for peer in (*siblings, *strangers)
+        ]
+        pending, loop = set(connects), asyncio.get_running_loop()
+        deadline = loop.time() + _WITNESS_SECONDS
+        while pending and (left := deadline - loop.time()) > 0:
+            _, pending = await asyncio.wait(pending, timeout=left, return_when="FIRST_COMPLETED")
+            answers = [each.result() if each.done() else ConnectResult.SILENT for each in connects]
+            reached = answers.count(ConnectResult.ACCEPTED) + answers.count(ConnectResult.REFUSED)
+            if ConnectResult.ACCEPTED in answers[: len(siblings)] and 2 * reached >= len(answers):
+                return True
+    return False

@@ -1,0 +1,136 @@
+"""Finds out whether a suspect is dead, and ejects it if so."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass, field
+
+from endpointsync.eject.connect import connecting_to, others_are_alive
+from endpointsync.eject.recovery import Recovery
+from endpointsync.eject.suspects import Suspect
+from endpointsync.model import peers
+from endpointsync.model.ejection import DEAD, MEANING, ConnectResult
+from endpointsync.nginx.plane import Plane
+from endpointsync.support import logs, metrics
+from endpointsync.support.timing import Alarm
+
+MOST_CASES = 64
+MOST_OUT = 128  # more than the 110 pods of a full node
+_WITNESSES = 4  # from the suspect's backend, and as many from others
+# A case keeps its place while it rests, and that bounds the rate of connects.
+_REST_SECONDS = 0.5
+_DOUBT_SECONDS = 2
+_GIVE_WAY_SECONDS = 0.001
+_REMEMBERED = 4096
+
+
+@dataclass
+class _Case:
+    report: Suspect | None  # the newest that has not been looked into
+    failure: Alarm = field(default_factory=Alarm)
+
+
+class Examiner:
+    def __init__(self, plane: Plane, recovery: Recovery) -> None:
+        self._plane = plane
+        self._snapshot = plane.snapshot
+        self._recovery = recovery
+        self._cases: dict[str, _Case] = {}
+        self._opened = asyncio.Queue[str]()
+        self._ejecting = asyncio.Lock()
+        self._found_alive: set[str] = set()
+
+    def concerns_us(self, report: Suspect) -> bool:
+        listed = self._list_of(report.backend)
+        is_out = report.peer in self._snapshot.ejected
+        return " " in listed and peers.has(listed, report.peer) and not is_out
+
+    def take(self, report: Suspect) -> None:
+        if case := self._cases.get(report.peer):
+            case.report = report
+            if report.failed:
+                case.failure.set()
+        elif self._has_room(report):
+            self._cases[report.peer] = _Case(report)
+            self._opened.put_nowait(report.peer)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            while True:
+                group.create_task(self._follow(await self._opened.get()))
+
+    def _has_room(self, report: Suspect) -> bool:
+        """Pods that have only been slow so far must leave room for the others."""
+        known_slow = not report.failed and report.peer in self._found_alive
+        return len(self._cases) < (MOST_CASES // 2 if known_slow else MOST_CASES)
+
+    def _list_of(self, name: str) -> str:
+        entry = self._snapshot.entry(name)
+        if entry and self._snapshot.backends[name].takes_tcp and name not in self._plane.refused:
+            return entry.peers
+        return ""
+
+    async def _follow(self, peer: str) -> None:
+        case = self._cases[peer]
+        while report := case.report:
+            case.report = None
+            case.failure.clear()
+            if not self.concerns_us(report) or len(self._snapshot.ejected) >= MOST_OUT:
+                break
+            await self._examine(report, case)
+            if case.report and len(self._cases) > MOST_CASES // 2:
+                break  # it must win its place again, with its next report
+        del self._cases[peer]
+
+    async def _examine(self, report: Suspect, case: _Case) -> None:
+        with connecting_to(report.peer) as connects:
+            first = answer = await connects.insist()
+            if first in DEAD:
+                witnessed = await self._has_witnesses(report, first)
+                answer = await connects.insist() if witnessed else ConnectResult.UNKNOWN
+        if answer in DEAD:
+            async with self._ejecting:  # each looks at all backends, and a node's pods die together
+                self._eject(report, answer)
+                await asyncio.sleep(_GIVE_WAY_SECONDS)
+        elif first in DEAD:
+            await asyncio.sleep(_DOUBT_SECONDS)
+        else:
+            if len(self._found_alive) >= _REMEMBERED:
+                self._found_alive.clear()
+            self._found_alive.add(report.peer)
+            # A failure is news about a pod that was only slow, and does not wait.
+            await (asyncio.sleep if report.failed else case.failure.sleep)(_REST_SECONDS)
+
+    async def _has_witnesses(self, report: Suspect, answer: ConnectResult) -> bool:
+        siblings = self._draw(report.backend, _WITNESSES, report.peer)
+        strangers: list[str] = []
+        if answer is not ConnectResult.REFUSED:  # a refusal has come through the network
+            names = self._snapshot.names
+            for name in set(random.sample(names, min(len(names), 4 * _WITNESSES))) - {
+                report.backend
+            }:
+                strangers += self._draw(name, 1, report.peer, *siblings, *strangers)
+        if siblings and await others_are_alive(siblings, strangers[:_WITNESSES]):
+            return True
+        self._recovery.hurry(report.backend)
+        logs.info("not ejected, as too few other pods answer", peer=report.peer, cause=answer)
+        return False
+
+    def _draw(self, name: str, count: int, *but: str) -> list[str]:
+        usable = list(set(self._list_of(name).split()) - {*but, *self._snapshot.ejected})
+        return random.sample(usable, min(count, len(usable)))
+
+    def _eject(self, report: Suspect, cause: ConnectResult) -> None:
+        if not self.concerns_us(report) or len(self._snapshot.ejected) >= MOST_OUT:
+            return
+        if names := self._plane.eject(report.peer, cause):
+            out_for = self._recovery.admit(report.peer, time.monotonic())
+            metrics.EJECTIONS.labels(cause).inc()
+            logs.warning(
+                "ejected" if self._plane.pusher.lease.ours else "would have ejected",
+                peer=report.peer,
+                backends=names[:10],
+                cause=cause,
+                detail=MEANING[cause],
+                at_least_seconds=out_for,
+            )

@@ -1,0 +1,81 @@
+"""Brings ejected pods back: as soon as they accept a connection, or later if they flap."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+from endpointsync.eject.connect import connecting_to
+from endpointsync.model.ejection import ConnectResult
+from endpointsync.nginx.plane import Plane
+from endpointsync.support import logs
+
+_ROUND_SECONDS = 1
+# A pod flaps if it is ejected again this soon after its return. It then stays out for twice as long
+# each time.
+_FLAP_SECONDS = 60
+_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 2, 60
+
+
+class _Return(NamedTuple):
+    at: float
+    out_for: float
+
+
+class _Delay(NamedTuple):
+    until: float
+    seconds: float
+
+
+_NO_DELAY = _Delay(0, 0)
+
+
+class Recovery:
+    def __init__(self, plane: Plane) -> None:
+        self._plane = plane
+        self._snapshot = plane.snapshot
+        self._delays: dict[str, _Delay] = {}
+        self._returns: dict[str, _Return] = {}
+
+    def admit(self, peer: str, now: float) -> float:
+        """Takes a pod that has just been ejected. Returns the least time that it stays out."""
+        if peer not in self._returns:
+            return 0
+        doubled = 2 * self._returns.pop(peer).out_for
+        seconds = min(max(doubled, _FIRST_DELAY_SECONDS), _LONGEST_DELAY_SECONDS)
+        self._delays[peer] = _Delay(now + seconds, seconds)
+        return seconds
+
+    def hurry(self, backend: str) -> None:
+        """This backend's other pods are failing too, and one that flaps is better than none."""
+        entry = self._snapshot.thinned.get(backend)
+        for peer in self._delays.keys() & set(entry.ejected.split() if entry else ()):
+            self._delays[peer] = self._delays[peer]._replace(until=0)
+
+    async def run(self) -> None:
+        while True:
+            now = time.monotonic()
+            self._returns = {p: r for p, r in self._returns.items() if now - r.at < _FLAP_SECONDS}
+            self._end_those_without_effect()
+            due = [p for p in self._snapshot.ejected if self._delays.get(p, _NO_DELAY).until <= now]
+            await asyncio.gather(asyncio.sleep(_ROUND_SECONDS), *map(self._check, due))
+
+    def _end_those_without_effect(self) -> None:
+        entries = [e for n, e in self._snapshot.thinned.items() if n not in self._plane.refused]
+        in_effect = {peer for entry in entries for peer in entry.ejected.split()}
+        for peer in self._snapshot.ejected.keys() - in_effect:
+            self._end(peer, "it has left our lists, or is the last pod in them")
+
+    async def _check(self, peer: str) -> None:
+        with connecting_to(peer) as connects:
+            answer = await connects.once(_ROUND_SECONDS)
+        if answer is ConnectResult.ACCEPTED and peer in self._snapshot.ejected:
+            self._returns[peer] = _Return(
+                time.monotonic(), self._delays.get(peer, _NO_DELAY).seconds
+            )
+            self._end(peer, "it accepts connections")
+
+    def _end(self, peer: str, why: str) -> None:
+        seconds = round(time.monotonic() - self._snapshot.ejected[peer].at, 1)
+        logs.info("no longer ejected", peer=peer, detail=why, after_seconds=seconds)
+        self._delays.pop(peer, None)
+        self._plane.readmit(peer)

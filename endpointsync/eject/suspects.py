@@ -1,0 +1,68 @@
+"""The suspects that nginx's workers report. suspects.lua writes them."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from endpointsync.eject import connecting
+from endpointsync.model import peers
+
+_DATAGRAM_BYTES = 65536
+_STUCK_SECONDS = 0.2
+
+
+class Suspect(NamedTuple):
+    backend: str
+    peer: str
+    failed: bool  # or else a request is still waiting for it
+
+
+@contextlib.contextmanager
+def listen(path: Path, take: Callable[[Suspect], None]) -> Iterator[None]:
+    """Workers watch their requests only while this socket is open. Raises OSError."""
+
+    def read() -> None:
+        for line in mailbox.recv(_DATAGRAM_BYTES).decode(errors="replace").splitlines():
+            kind, _, rest = line.partition(" ")
+            backend, _, peer = rest.partition(" ")
+            take(Suspect(backend, peer, kind == "failed"))
+
+    loop = asyncio.get_running_loop()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as mailbox:
+        path.unlink(missing_ok=True)
+        mailbox.bind(str(path))
+        path.chmod(0o666)  # nginx's user may not be ours
+        loop.add_reader(mailbox, read)
+        try:
+            yield
+        finally:
+            loop.remove_reader(mailbox)
+
+
+class StreamFilter:
+    """The stream host cannot tell a connect that hangs from a session that lasts. The kernel can,
+    and we share nginx's network."""
+
+    def __init__(self, take: Callable[[Suspect], None]) -> None:
+        self._take = take
+        self._tried: dict[tuple[bytes, int], Suspect] = {}
+        self._any = asyncio.Event()
+
+    def take(self, report: Suspect) -> None:
+        address, port = peers.parse(report.peer)
+        self._tried[address.packed, port] = report
+        self._any.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._any.wait()
+            self._any.clear()
+            tried, self._tried = self._tried, {}
+            before = {each for each in await connecting.sockets() if each.peer in tried}
+            await asyncio.sleep(_STUCK_SECONDS)
+            if before:
+                for each in before & await connecting.sockets():
+                    self._take(tried[each.peer])

@@ -1,0 +1,128 @@
+"""The backends that nginx really has, read from the controller's last post."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from endpointsync.model import peers
+from endpointsync.model.objects import NO_FIELDS, NO_ITEMS, Port, field, identity, ports_of
+from endpointsync.model.reasons import Reason
+
+_FIRST = re.compile(rb"\s*\[\s*")
+_NAME = re.compile(rb'\{"name":"([^"]*)"')
+_NEXT = re.compile(rb"\s*(?:,\s*|(?=\]))")
+_WINDOW_BYTES = 8192  # in which a backend's end is first looked for
+_decode = json.JSONDecoder().raw_decode
+
+
+class Canary(NamedTuple):
+    """The rules by which a canary takes requests."""
+
+    weight: int
+    weight_total: int
+    header: str
+    header_value: str
+    header_pattern: str
+    cookie: str
+
+
+@dataclass(slots=True, frozen=True)
+class Definition:
+    """One backend as the controller has posted it."""
+
+    name: str
+    identity: str = ""
+    peers: str = ""  # the controller's list
+    reason: Reason | None = None  # set if the backend is never ours to change
+    sticky: bool = False
+    canary: Canary | None = None
+    ports: tuple[Port, ...] = ()  # the Service's
+    size: int = 0  # with the fingerprint, recognises the same text in the next post
+    fingerprint: int = 0
+    hashed: bool = False  # its balancer has a hash ring, as a sticky one does
+    canaries: tuple[str, ...] = ()  # the backends that take a share of its requests
+
+
+def _reason(name: str, spec: Any, listed: list[str]) -> Reason | None:
+    if name == "upstream-default-backend" or name.startswith("custom-default-backend-"):
+        return Reason.DEFAULT_BACKEND
+    if not spec:
+        return Reason.NO_SERVICE
+    if spec.get("type") == "ExternalName":
+        return Reason.EXTERNAL_NAME
+    if len(listed) == 1 and peers.address_of(listed[0]) == spec.get("clusterIP"):
+        return Reason.SERVICE_UPSTREAM
+    return None
+
+
+def _canary(raw: Any) -> Canary:
+    policy = field(raw, "trafficShapingPolicy", NO_FIELDS)
+    names = ("header", "headerValue", "headerPattern", "cookie")
+    matchers = [field(policy, name, "") for name in names]
+    total = max(field(policy, "weightTotal", 0), 100)  # as the host takes it
+    return Canary(field(policy, "weight", 0), total, *matchers)
+
+
+def _define(name: str, raw: Any, text: bytes) -> Definition:
+    try:
+        spec = field(field(raw, "service", NO_FIELDS), "spec", NO_FIELDS)
+        listed = [
+            peers.join(endpoint["address"], endpoint["port"])
+            for endpoint in field(raw, "endpoints", NO_ITEMS)
+        ]
+        sticky = field(raw, "sessionAffinityConfig", NO_FIELDS).get("name") == "cookie"
+        return Definition(
+            name,
+            identity=identity(spec) if spec else "",
+            peers=" ".join(listed),
+            reason=_reason(name, spec, listed),
+            sticky=sticky,
+            hashed=sticky or "upstream-hash-by" in field(raw, "upstreamHashByConfig", NO_FIELDS),
+            canary=_canary(raw) if field(raw, "noServer", False) else None,
+            ports=ports_of(spec),
+            canaries=tuple(map(str, field(raw, "alternativeBackends", NO_ITEMS))),
+            size=len(text),
+            fingerprint=hash(text),
+        )
+    except (TypeError, KeyError):
+        return Definition(name, reason=Reason.UNREADABLE)
+
+
+def _value_at(post: memoryview, start: int, window: int) -> tuple[Any, bytes]:
+    """The JSON value that starts here, and its text."""
+    try:
+        # With one character to each byte, the decoder tells how many bytes the value has.
+        raw, size = _decode(str(post[start : start + window], "latin-1"))
+    except ValueError:
+        if start + window >= len(post):
+            raise
+        return _value_at(post, start, 8 * window)
+    text = post[start : start + size].tobytes()
+    return raw if text.isascii() else json.loads(text.decode(errors="replace")), text
+
+
+def read(text: bytearray, known: Mapping[str, Definition]) -> Iterator[Definition]:
+    """Yields a post's backends one by one, or raises ValueError if it is not an array of them.
+
+    The controller posts megabytes to change one backend, so one whose text has not changed is
+    not decoded: the object in `known` is yielded again. That reads a post eight times faster.
+    Nor is the whole post turned into a string, which saves 5 MiB in 5,000 Services.
+    """
+    post = memoryview(text)
+    separator = _FIRST.match(post)
+    while separator and post[(start := separator.end()) : start + 1].tobytes() != b"]":
+        named = _NAME.match(post, start)
+        definition = known.get(named[1].decode(errors="replace")) if named else None
+        size = definition.size if definition else 0
+        piece = post[start : start + size].tobytes()
+        if not (definition and piece and hash(piece) == definition.fingerprint):
+            raw, piece = _value_at(post, start, _WINDOW_BYTES + 2 * size)
+            if not (isinstance(raw, dict) and isinstance(raw.get("name"), str)):
+                raise ValueError(f"the backend at byte {start} has no name")
+            definition = _define(raw["name"], raw, piece)
+        yield definition
+        separator = _NEXT.match(post, start + len(piece))
+    if not separator:
+        raise ValueError("it is not a JSON array")

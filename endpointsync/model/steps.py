@@ -1,0 +1,41 @@
+"""What a snapshot tells of itself, for the timeline. Nothing that nginx serves depends on it."""
+
+from typing import NamedTuple
+
+from endpointsync.model.objects import Slice
+from endpointsync.model.reasons import Reason
+
+
+class Summary(NamedTuple):
+    """A backend at one moment."""
+
+    listed: str | None = None  # the list that its objects give, if we follow them
+    ejected: str = ""
+    reason: Reason | None = None
+    slices: tuple[Slice, ...] = ()
+    is_kept: bool = False  # they give none, as in a deletion, so `listed` is what the wait keeps
+
+
+class Step(NamedTuple):
+    """A backend has been computed. None stands for one that the controller does not have."""
+
+    backend: str
+    service: str
+    at: float
+    before: Summary | None
+    after: Summary | None
+    wanted: int | None  # the digest of the list that the controller should have, if we know it
+    posted: int | None  # and of the one that it has
+    is_post: bool  # that one is new
+
+    @property
+    def is_visible(self) -> bool:
+        return self.before is None or self.after is None or self.before[:3] != self.after[:3]
+
+    @property
+    def is_change(self) -> bool:
+        """Whether Kubernetes has changed its list."""
+        if self.before is None or self.after is None:
+            return False
+        lists = self.before.listed, self.after.listed
+        return None not in lists and lists[0] != lists[1]

@@ -1,0 +1,130 @@
+"""From a step of a backend to the change that an operator reads."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from endpointsync.model import peers
+from endpointsync.model.objects import NO_NAME, Slice, State
+from endpointsync.model.reasons import MEANING
+from endpointsync.model.steps import Step, Summary
+
+MOST_PODS = 100  # that one change names, of those that came and of those that went
+_NOTHING = Summary()
+_WHY_OUT = {
+    State.READY: "port or zone changed",
+    State.DRAINING: "terminating",
+    State.STOPPING: "terminating",
+    State.UNREADY: "not ready",
+    State.INVALID: "not a pod address",
+}
+# Slices that outlast their Service still call the pod ready.
+_WHY_OUT_OF_KEPT = _WHY_OUT | {State.READY: "reused or not ready elsewhere"}
+
+
+class Pod(NamedTuple):
+    peer: str
+    pod: str
+    node: str
+    reason: str
+
+
+class _Named(NamedTuple):
+    pod: str
+    node: str
+    state: State | None
+
+
+_UNKNOWN = _Named(NO_NAME, NO_NAME, None)
+
+
+@dataclass(slots=True)
+class Change:
+    at: float
+    backend: str
+    size: int | None  # the ready pods afterwards, if we follow them
+    note: str  # what has happened to the backend itself
+    came: str  # a line for each Pod, because one text takes a third of the memory
+    went: str
+    unnamed: int  # pods past MOST_PODS
+    awaited: bool  # the controller has yet to catch up, as far as we know
+    caught_up_at: float | None = None
+    empty_for: float | None = None  # how long it had been without a ready pod
+
+
+def pods(lines: str) -> list[Pod]:
+    return [Pod(*line.split(" ", 3)) for line in lines.splitlines()]
+
+
+def _lines(listed: Iterable[Pod]) -> str:
+    return "\n".join(" ".join(each) for each in listed)
+
+
+def _look_up(wanted: Iterable[str], *groups: tuple[Slice, ...]) -> dict[str, _Named]:
+    """By peer. The groups are searched in order, until all are found."""
+    missing: dict[str, list[str]] = {}
+    for peer in wanted:
+        missing.setdefault(peers.address_of(peer), []).append(peer)
+    found = {}
+    for each in (each for group in groups for each in group):
+        if not missing:
+            break
+        for endpoint, pod, node in each.named():
+            for peer in missing.pop(endpoint.address, ()):
+                found[peer] = _Named(pod, node, endpoint.state)
+    return found
+
+
+def _only_in(one: Summary, other: Summary) -> tuple[Slice, ...]:
+    shared = set(map(id, other.slices))
+    return tuple(each for each in one.slices if id(each) not in shared)
+
+
+def moved(before: str | None, after: str | None) -> tuple[list[str], list[str]]:
+    """The peers that came and those that went."""
+    if after is None or before == after:
+        return [], []
+    old, new = (set(each.split()) for each in peers.without_common_ends(before or "", after))
+    return sorted(new - old), sorted(old - new)
+
+
+def _note(step: Step) -> str:
+    if step.after is None:
+        return "the controller has removed it"
+    notes = [] if step.before else ["the controller has added it"]
+    if step.after.reason is not (step.before or _NOTHING).reason:
+        reason = step.after.reason
+        notes.append(f"{reason}: {MEANING[reason]}" if reason else "we follow its pods again")
+    return "; ".join(notes)
+
+
+def describe(step: Step) -> Change:
+    before, after = step.before or _NOTHING, step.after or _NOTHING
+    entering, leaving = moved(before.listed, after.listed)
+    came: dict[str, str | None] = dict.fromkeys(entering, "ready")
+    went: dict[str, str | None] = dict.fromkeys(leaving)  # the slices tell why
+    if after.listed is not None:
+        ejected, readmitted = moved(before.ejected, after.ejected)
+        came |= {peer: "no longer ejected" for peer in readmitted if peer not in went}
+        went |= dict.fromkeys(ejected, "ejected")
+    shown_came, shown_went = list(came)[:MOST_PODS], list(went)[:MOST_PODS]
+    fresh, former = _only_in(after, before), _only_in(before, after)
+    present = _look_up(shown_came + shown_went, fresh, after.slices)
+    past = _look_up(shown_went, former, before.slices)
+    why_out = _WHY_OUT_OF_KEPT if after.is_kept else _WHY_OUT
+
+    def pod(peer: str, reason: str | None, named: dict[str, _Named]) -> Pod:
+        state = present.get(peer, _UNKNOWN).state
+        why = reason or (why_out[state] if state else "removed")
+        return Pod(peer, named.get(peer, _UNKNOWN).pod, named.get(peer, _UNKNOWN).node, why)
+
+    return Change(
+        step.at,
+        step.backend,
+        size=None if after.listed is None else peers.size(after.listed),
+        note=_note(step),
+        came=_lines(pod(peer, came[peer], present) for peer in shown_came),
+        went=_lines(pod(peer, went[peer], past) for peer in shown_went),
+        unnamed=len(came) + len(went) - len(shown_came) - len(shown_went),
+        awaited=step.is_change,
+    )

@@ -1,0 +1,156 @@
+"""The kinds of file that hold Helm values and where each has them, and the kinds that do not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from endpointsync.tools.helm.yaml_read import at
+
+Keys = tuple[str | int, ...]
+_COMPONENTS = "use the Kustomize components (docs/install.md)"
+_PATCH = "is a patch, whose lists and snippets replace its base's; run this on the base"
+_IN_GIT = "the chart's own values.yaml"
+_OTHER_KINDS = {
+    ("releases", "helmfiles"): "a helmfile; run this on the file that the release names under"
+    " `values:`, and move inline values into that file first",
+    ("helmCharts",): "a kustomization with helmCharts; run this on the chart's valuesFile, and"
+    f" move valuesInline into that file first, or {_COMPONENTS}",
+    ("resources", "bases", "patches"): f"a kustomization; {_COMPONENTS}",
+    ("dependencies",): "a Chart.yaml; run this on the values.yaml beside it",
+}
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    keys: Keys  # from the list of documents to the values, which may not exist yet
+    name: str = ""  # of the resource; a plain file has none
+    is_text: bool = False  # whether the values are YAML inside a string
+    chart: str = ""  # its name in a repository; a directory's name proves nothing
+    directory: str = ""  # of a chart in Git
+    version: str = ""  # of the chart
+    unseen: str = ""  # further values, which lie beneath these and which we cannot read
+    parameters: dict[str, Any] = field(default_factory=dict)  # as for --set: these win
+    obstacle: str = ""  # why the chart does not read its whole values here
+
+    @property
+    def advice(self) -> str:
+        """For when ingress-nginx's values are not here."""
+        if self.obstacle:
+            return self.obstacle
+        if self.directory:
+            return (
+                f"deploys the directory {self.directory}; if that is a chart, run this on"
+                f" {self.unseen}, and if it has manifests, {_COMPONENTS}"
+            )
+        return f"is for {self.chart}, and nothing in its values shows that this is ingress-nginx"
+
+
+def is_resource(document: Any) -> bool:
+    return isinstance(document, dict) and "apiVersion" in document and "kind" in document
+
+
+def _text(value: Any, *keys: str) -> str:
+    return str(at(value, *keys) or "")
+
+
+def _list(value: Any, *keys: str) -> list[Any]:
+    found = at(value, *keys)
+    return found if isinstance(found, list) else []
+
+
+def other_kind(documents: list[Any]) -> str:
+    """What a file without Helm values is and what to do instead, if we can tell."""
+    for keys, advice in _OTHER_KINDS.items():
+        if any(_list(document, key) for document in documents for key in keys):
+            return f"this is {advice}"
+    kinds = ", ".join(sorted({_text(each, "kind") for each in documents if is_resource(each)}))
+    return kinds and f"found no Helm values in {kinds}; for rendered manifests, {_COMPONENTS}"
+
+
+def _flux(spec: Any) -> Wrapper:
+    chart, sources = at(spec, "chart", "spec"), _list(spec, "valuesFrom")
+    name = _text(chart, "chart") if at(chart, "sourceRef") else _text(spec, "chartRef", "name")
+    is_in_git = at(chart, "sourceRef", "kind") in ("GitRepository", "Bucket")
+    unseen = "valuesFiles" if at(chart, "valuesFiles") else _IN_GIT * is_in_git
+    return Wrapper(
+        ("spec", "values"),
+        chart="" if is_in_git else name,
+        directory=name if is_in_git else "",
+        version=_text(chart, "version"),
+        unseen=unseen if all(at(each, "targetPath") for each in sources) else "valuesFrom",
+        parameters={_text(each, "targetPath"): "unknown" for each in sources},
+        obstacle="" if name else _PATCH,
+    )
+
+
+def _argo(resource: Any, *spec: str) -> Iterator[Wrapper]:
+    # Argo CD ignores `source` beside `sources`, and `values` beside `valuesObject`.
+    count = len(_list(resource, *spec, "sources"))
+    paths: list[Keys] = [(*spec, "sources", index) for index in range(count)]
+    for keys in paths or [(*spec, "source")]:
+        source = at(resource, *keys)
+        helm, chart, directory = at(source, "helm"), _text(source, "chart"), _text(source, "path")
+        if at(source, "ref") and not (chart or directory):
+            continue
+        is_text = at(helm, "valuesObject") is None and at(helm, "values") is not None
+        obstacle = "" if chart or directory else _PATCH
+        if any(at(source, tool) is not None for tool in ("kustomize", "directory", "plugin")):
+            obstacle = (
+                f"deploys {directory} without Helm's values; in that directory, {_COMPONENTS}"
+            )
+        parameters = _list(helm, "parameters") + _list(helm, "fileParameters")
+        yield Wrapper(
+            (*keys, "helm", "values" if is_text else "valuesObject"),
+            is_text=is_text,
+            chart=chart,
+            directory="" if chart else directory,
+            version=_text(source, "targetRevision") if chart else "",
+            unseen="valueFiles" if at(helm, "valueFiles") else "" if chart else _IN_GIT,
+            parameters={_text(p, "name"): at(p, "value") or at(p, "path") for p in parameters},
+            obstacle=obstacle,
+        )
+
+
+def _rancher(spec: Any, chart: str) -> Wrapper:
+    is_text = not at(spec, "values")
+    unseen = "valuesSecrets" if at(spec, "valuesSecrets") else ""
+    return Wrapper(
+        ("spec", "valuesContent" if is_text else "values"),
+        is_text=is_text,
+        chart=chart,
+        version=_text(spec, "version"),
+        unseen="valuesContent" if not is_text and at(spec, "valuesContent") else unseen,
+        parameters=at(spec, "set") if isinstance(at(spec, "set"), dict) else {},
+        obstacle="" if chart else _PATCH,
+    )
+
+
+def _in_resource(resource: Any) -> Iterator[Wrapper]:
+    spec, name = at(resource, "spec"), _text(resource, "metadata", "name")
+    match _text(resource, "apiVersion").partition("/")[0], resource["kind"]:
+        case "helm.toolkit.fluxcd.io", "HelmRelease":
+            yield _flux(spec)
+        case "argoproj.io", "Application":
+            yield from _argo(resource, "spec")
+        case "argoproj.io", "ApplicationSet":
+            yield from _argo(resource, "spec", "template", "spec")
+        case "helm.cattle.io", "HelmChart":
+            yield _rancher(spec, name if at(spec, "chartContent") else _text(spec, "chart"))
+        case "helm.cattle.io", "HelmChartConfig":
+            yield _rancher(spec, name)
+        case "v1", "ConfigMap" if at(resource, "data", "values.yaml") is not None:  # valuesFrom
+            yield Wrapper(("data", "values.yaml"), is_text=True, chart=name)
+
+
+def find(documents: list[Any], *above: str | int) -> Iterator[Wrapper]:
+    if not above and not any(map(is_resource, documents)):
+        yield Wrapper((next((index for index, each in enumerate(documents) if each), 0),))
+    for index, document in enumerate(documents):
+        if is_resource(document) and document["kind"] == "List":
+            yield from find(_list(document, "items"), *above, index, "items")
+        elif is_resource(document):
+            parts = [_text(document, "metadata", key) for key in ("namespace", "name")]
+            resource = "/".join(filter(None, [str(document["kind"]), *parts]))
+            for wrapper in _in_resource(document):
+                name = resource + ":" + ".".join(map(str, wrapper.keys))
+                yield replace(wrapper, keys=(*above, index, *wrapper.keys), name=name)
