@@ -1,5 +1,6 @@
 """From a step of a backend to the change that an operator reads."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,12 +67,13 @@ def _look_up(wanted: Iterable[str], *groups: tuple[Slice, ...]) -> dict[str, _Na
     for peer in wanted:
         missing.setdefault(peers.address_of(peer), []).append(peer)
     found = {}
-    for each in (each for group in groups for each in group):
+    for each in itertools.chain(*groups):
         if not missing:
             break
         for endpoint, pod, node in each.named():
-            for peer in missing.pop(endpoint.address, ()):
-                found[peer] = _Named(pod, node, endpoint.state)
+            if endpoint.address in missing:
+                for peer in missing.pop(endpoint.address):
+                    found[peer] = _Named(pod, node, endpoint.state)
     return found
 
 

@@ -4,12 +4,13 @@ import contextlib
 import json
 import logging
 import queue
+import sys
+import threading
 import time
 from datetime import UTC, datetime
-from logging.handlers import QueueHandler, QueueListener
 
 _logger = logging.getLogger("endpointsync")
-_unwritten = queue.Queue[logging.LogRecord](maxsize=1000)
+_unwritten = queue.Queue[str](maxsize=1000)
 
 
 class _Formatter(logging.Formatter):
@@ -25,10 +26,18 @@ class _Formatter(logging.Formatter):
         return json.dumps(line, default=str)  # escapes all that is not printable ASCII
 
 
-class _DroppingHandler(QueueHandler):
-    def enqueue(self, record: logging.LogRecord) -> None:
+class _DroppingHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(queue.Full):
-            self.queue.put_nowait(record)
+            _unwritten.put_nowait(self.format(record) + "\n")
+
+
+def _write_lines() -> None:
+    while True:
+        line = _unwritten.get()
+        with contextlib.suppress(OSError):
+            sys.stderr.write(line)  # it is line-buffered
+        _unwritten.task_done()
 
 
 def configure() -> None:
@@ -42,9 +51,9 @@ def configure() -> None:
 
 def never_block() -> None:
     """Has a thread do the writing. While nobody reads standard error, lines are lost."""
-    handler = _DroppingHandler(_unwritten)
+    handler = _DroppingHandler()
     handler.setFormatter(_Formatter())
-    QueueListener(_unwritten, logging.StreamHandler()).start()
+    threading.Thread(target=_write_lines, daemon=True).start()
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
 
 

@@ -29,6 +29,7 @@ class Rig:
             "http", self.world.snapshot, self.nginx, lambda: LeaseGoal.CLAIM, lambda: None
         )
         self.ejector = Ejector(self.plane, tmp_path, lambda: self.role)
+        self.plane.after_reply = self.ejector.review
         self.answers = collections.defaultdict(lambda: ConnectResult.ACCEPTED)  # by address
         self.connects, self.lost_syns = [], 0
         monkeypatch.setattr(connect, "connect", self._connect)
