@@ -58,6 +58,7 @@ APART = {
     "eject_cost": throughput.eject_cost,
     "throughput": throughput.throughput,
     "released_throughput": throughput.released_throughput,
+    "hooks": throughput.hooks,
     "locks": locks.compare,
     "cpu_30000": cost.cpu_growth,
     "large_config": large_config.compare,

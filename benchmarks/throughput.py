@@ -11,7 +11,6 @@ import contextlib
 import math
 import os
 import re
-import signal
 import statistics
 import subprocess
 import time
@@ -21,12 +20,24 @@ from typing import NamedTuple
 
 from benchmarks.changes import APPS, create_apps, pods
 from benchmarks.rig import Figures, Rig, background, progress
+from tests.lab import ROOT
 from tests.lab.ingress import Ingress
-from tests.lab.process import cpu_seconds, send, until
+from tests.lab.process import cpu_seconds, until
 from tests.lab.session import Lab
 
 _WORKERS, _TURNS, _TURN_SECONDS = 6, 16, 2
 _CHANGE_SECONDS = 0.01
+_HOOKS = "endpointsync/http.lua"
+# Each step also takes these out of that file.
+_STEPS = {
+    "all_hooks": (),
+    "no_header_or_log": (
+        'guard.run("log", log, ngx.ctx)',
+        'guard.run("header", request.answered, ngx.ctx)',
+    ),
+    "nor_balance": ('request.run("balance", try)',),
+    "nor_rewrite": ('request.run("rewrite", request.begin)',),
+}
 Ratios = dict[str, float]  # of one turn, by state
 
 
@@ -58,10 +69,9 @@ def _alone_on_a_core(workers: set[int]) -> Iterator[None]:
 
 
 def _renew_workers(ingress: Ingress, host: str) -> None:
-    old = ingress.workers()
-    for pid in old:
-        send(pid, signal.SIGTERM)
-    until(lambda: len(new := ingress.workers()) == len(old) and not new & old)
+    """By a reload, as workers of one master tend to compile alike."""
+    ingress.reload()
+    until(lambda: not ingress.workers("is shutting down"))
     ingress.served(host, 1)
 
 
@@ -163,3 +173,36 @@ def eject_cost(lab: Lab, scale: float) -> Figures:
             rig.become("endpointsync")
 
     return _compare(lab, scale, prepare, lambda off, on: {"idle": _on_one_core(off, on)})
+
+
+def hooks(lab: Lab, scale: float) -> Figures:
+    """What each hook costs: pods with fewer and fewer share one core with stock, and take turns at
+    being which."""
+    app, sides = lab.app("web", pods(0)), ["stock", *_STEPS]
+    ratios: dict[str, list[float]] = {side: [] for side in _STEPS}
+    with contextlib.ExitStack() as stack:
+        rigs = [Rig(lab, *stack.enter_context(lab.pod(n)), scale) for n in range(len(sides))]
+        for rig in rigs:
+            rig.ingress.worker_count = _WORKERS
+            rig.sidecar.install()
+            rig.ingress.sync()
+            rig.sidecar.start()
+        loader, source = ((ROOT / "lua" / name).read_text() for name in ("safe.lua", _HOOKS))
+        for _ in range(rigs[0].scaled(5 * len(sides))):
+            rigs, text = [*rigs[1:], rigs[0]], source
+            for side, rig in zip(sides, rigs, strict=True):
+                for call in _STEPS.get(side, ()):
+                    assert call in text
+                    text = text.replace(call, "nil" if "request.run" in call else "")
+                (rig.ingress.mount / _HOOKS).write_text(text)
+                (rig.ingress.mount / "safe.lua").write_text(loader)
+                if side == "stock":
+                    (rig.ingress.mount / "safe.lua").unlink()
+                _renew_workers(rig.ingress, app.host)
+            ingresses = [rig.ingress for rig in rigs]
+            with _alone_on_a_core(set().union(*(each.workers() for each in ingresses))):
+                _load(ingresses, app.host, _TURN_SECONDS)  # warms them up
+                stock, *others = _load(ingresses, app.host, _TURN_SECONDS)
+            for side, result in zip(_STEPS, others, strict=True):
+                ratios[side].append(result.per_cpu_second / stock.per_cpu_second)
+    return {side: _summary(each) for side, each in ratios.items()}
