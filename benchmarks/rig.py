@@ -1,5 +1,6 @@
 """An ingress pod that can switch between stock and endpointsync, and the cluster that it serves."""
 
+import collections
 import contextlib
 import itertools
 import multiprocessing
@@ -125,3 +126,14 @@ def background(step: Callable[[int], object], interval: float) -> Iterator[Calla
         stopped.set()
         process.join()
     assert process.exitcode == 0, "a background job has failed"
+
+
+@contextlib.contextmanager
+def counting_setbacks(rig: Rig) -> Iterator[Figures]:
+    """A hand-back is the end of a lease, or of our hold on one backend."""
+    earlier, figures = len(rig.sidecar.logs()), {}
+    yield figures
+    lines = collections.Counter(each["message"] for each in rig.sidecar.logs()[earlier:])
+    leases = max(lines["claimed"], lines["the lease has ended"])  # the release logs no end
+    figures["workers_replaced"] = lines["the worker before this one has ended"]
+    figures["hand_backs"] = leases + lines["left to the controller"]

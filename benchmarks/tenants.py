@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.probe import measure
-from benchmarks.rig import Figures, Rig, background, progress, spread
+from benchmarks.rig import Figures, Rig, background, counting_setbacks, progress, spread
 from benchmarks.rolling import traffic
 from tests.lab import web
 from tests.lab.apps import DRAINING, READY, App, address, endpoint
@@ -66,10 +66,14 @@ def heavy_tenant(rig: Rig) -> Figures:
     for side in ("floor", "released", "endpointsync"):
         progress(f"  {side}")
         rig.become("stock" if side == "floor" else side)
-        with tenant.rolling(60, 2) as load, traffic(rig, [tenant.apps[0].host], 0.01):
-            count = rig.scaled(100 if side == "released" else 500)
+        with (
+            counting_setbacks(rig) as setbacks,
+            tenant.rolling(60, 2) as load,
+            traffic(rig, [tenant.apps[0].host], 0.01),
+        ):
+            count = rig.scaled(500)
             delays = measure(rig, rig.apps[:1], count, 0.05, land=side != "floor")
-        figures[side] = spread(delays) | load
+        figures[side] = spread(delays) | load | setbacks
     tenant.delete()
     return figures
 

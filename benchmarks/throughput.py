@@ -193,7 +193,7 @@ def hooks(lab: Lab, scale: float) -> Figures:
             for side, rig in zip(sides, rigs, strict=True):
                 for call in _STEPS.get(side, ()):
                     assert call in text
-                    text = text.replace(call, "nil" if "request.run" in call else "")
+                    text = text.replace(call, "false" if "request.run" in call else "")
                 (rig.ingress.mount / _HOOKS).write_text(text)
                 (rig.ingress.mount / "safe.lua").write_text(loader)
                 if side == "stock":

@@ -1,16 +1,15 @@
 """A node pool that drains, and a sidecar that gets no more CPU than it requests."""
 
 import asyncio
-import collections
 import contextlib
 import itertools
 import multiprocessing
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from benchmarks.probe import probing
-from benchmarks.rig import Figures, Rig, background, progress, spread
+from benchmarks.rig import Figures, Rig, background, counting_setbacks, progress, spread
 from benchmarks.rolling import traffic
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import DRAINING, App, address, endpoint
@@ -23,17 +22,6 @@ _WRITERS, _MOVE_SECONDS = 16, 0.5
 _CPU_REQUEST, _PERIOD_SECONDS = 0.025, 0.1  # the manifests', and that of the kernel's quota
 _MOVES, _GRACE_SECONDS = 15, 8
 _SYNC_SECONDS = 3.4
-
-
-@contextlib.contextmanager
-def _counting_setbacks(rig: Rig) -> Iterator[Figures]:
-    """A hand-back is the end of a lease, or of our hold on one backend."""
-    earlier, figures = len(rig.sidecar.logs()), {}
-    yield figures
-    lines = collections.Counter(each["message"] for each in rig.sidecar.logs()[earlier:])
-    leases = max(lines["claimed"], lines["the lease has ended"])  # the release logs no end
-    figures["workers_replaced"] = lines["the worker before this one has ended"]
-    figures["hand_backs"] = leases + lines["left to the controller"]
 
 
 def _drain(rig: Rig, apps: Sequence[App]) -> None:
@@ -73,7 +61,7 @@ def drain(rig: Rig) -> Figures:
         writer = multiprocessing.get_context("fork").Process(
             target=_drain, args=(rig, rig.apps[-count:]), daemon=True
         )
-        with _counting_setbacks(rig) as setbacks:
+        with counting_setbacks(rig) as setbacks:
             began = time.monotonic()
             writer.start()
             delays = asyncio.run(_moves_while(rig, rig.apps[:-count], writer.is_alive))
@@ -145,7 +133,7 @@ def starved(lab: Lab, scale: float) -> Figures:
             stack.enter_context(background(lambda _: next(others).set([first.new_address()]), 0.01))
             time.sleep(_SYNC_SECONDS)
         with contextlib.ExitStack() as load:
-            setbacks = {s: load.enter_context(_counting_setbacks(rig)) for s, rig in rigs.items()}
+            setbacks = {s: load.enter_context(counting_setbacks(rig)) for s, rig in rigs.items()}
             samples = {s: load.enter_context(traffic(r, [app.host], 0.04)) for s, r in rigs.items()}
             for side in _SIDES[1:]:
                 load.enter_context(background(_starve(rigs[side]), _PERIOD_SECONDS))

@@ -67,7 +67,7 @@ async def settled_problem(sidecar: Sidecar) -> str:
     """Like problem(), but also waits for nginx to acknowledge every change made before the call."""
     planes = sidecar.engine.planes if sidecar.engine and sidecar.settings.mode == "enforce" else []
     goals = {plane: plane.snapshot.revision for plane in planes}
-    deadline = time.monotonic() + _SETTLE_SECONDS
+    asked_at = time.monotonic()
     while not (found := problem(sidecar)):
         behind = sum(
             change.revision <= goal
@@ -75,9 +75,10 @@ async def settled_problem(sidecar: Sidecar) -> str:
             for change in plane.snapshot.pending.values()
         )
         behind += sum(len(plane.snapshot.due) for plane in planes)
+        behind += sum(at < asked_at for p in planes for at, _ in p.snapshot.postponed.values())
         if not behind:
             return ""
-        if time.monotonic() > deadline:
+        if time.monotonic() > asked_at + _SETTLE_SECONDS:
             return f"nginx has yet to acknowledge {behind} backends"
         await asyncio.sleep(0.005)
     return found

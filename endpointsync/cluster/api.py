@@ -23,6 +23,8 @@ _LONGEST_RETRY_AFTER = 60
 _PAGE_BYTES = 512 * 1024
 _MOST_PAGE_BYTES = 3 * _PAGE_BYTES
 _FIRST_PAGE, _LARGEST_PAGE = 50, 500
+_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_METADATA_LANES = ("news", "audit")  # they compare resource versions, and need no more
 _PAGE_FACTOR = 8  # the most by which one page's limit differs from the last
 
 
@@ -169,6 +171,8 @@ class Api:
         server, options = await self.addressing()
         if lane not in self._lanes:
             self._lanes[lane] = new_session()
+            if lane in _METADATA_LANES:
+                self._lanes[lane].headers["Accept"] = _METADATA_ONLY
         request = self._lanes[lane].get(
             server + path, params=query, allow_redirects=False, **options
         )

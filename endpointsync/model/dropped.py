@@ -84,7 +84,8 @@ def find(addresses: Set[str], slices: Sequence[Slice]) -> dict[str, Endpoint]:
 
 
 def _draining(each: Slice) -> list[str]:
-    return [endpoint.address for endpoint in each.endpoints if endpoint.state is State.DRAINING]
+    wanted = State.DRAINING  # looking a member up takes longer than the rest of a turn
+    return [endpoint.address for endpoint in each.endpoints if endpoint.state is wanted]
 
 
 def draining(slices: Sequence[Slice]) -> set[str]:
@@ -112,7 +113,3 @@ def new(service: str, peer: str, was: Mapping[str, Endpoint], was_in_use: bool) 
     last = was.get(address, unseen)
     state = Fate.GONE if last is unseen and not was_in_use else last.state
     return Dropped(service, address, int(port) if port.isdecimal() else 0, last.pod, state)
-
-
-def addresses(pods: Iterable[Dropped]) -> str:
-    return " ".join(sorted(filter(peers.is_pod_address, {each.address for each in pods})))

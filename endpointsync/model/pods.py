@@ -132,7 +132,8 @@ class Pods:
             return
         in_use, is_listed, ready = map(peers.as_set, (had.peers, listed, fresh.peers))
         missing = (in_use - ready) | (is_listed - ready) | ({*known, *had.draining.split()} - ready)
-        earlier = dropped.find(set(map(peers.address_of, missing.difference(known))), self.slices)
+        new = missing.difference(known)
+        earlier = dropped.find(set(map(peers.address_of, new)), self.slices) if new else {}
         pods = {
             peer: known.get(peer) or dropped.new(self.service, peer, earlier, peer in in_use)
             for peer in missing

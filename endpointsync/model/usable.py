@@ -10,7 +10,7 @@ from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from endpointsync.model import peers
-from endpointsync.model.dropped import Dropped, Fate, addresses
+from endpointsync.model.dropped import Dropped, Fate
 from endpointsync.model.objects import State
 from endpointsync.model.resolve import Lists
 
@@ -23,6 +23,10 @@ class Usable(NamedTuple):
     last_resort: str = ""
     unready: str = ""
     gated: str = ""
+
+
+def _addresses(found: list[str]) -> str:
+    return " ".join(sorted(filter(peers.is_pod_address, set(found))))
 
 
 def _while_waiting(fresh: Lists, had: str, listed: str, dropped: Mapping[str, Dropped]) -> Usable:
@@ -54,7 +58,9 @@ def usable(
 ) -> Usable:
     """`had` is our last list, and `listed` the controller's. `dropped` has every peer of those that
     is not a fresh one. A post that we have yet to read may list any `terminating` address."""
-    found = _while_waiting(fresh, had, listed, dropped) if waiting else Usable(*fresh[:2])
+    found = _while_waiting(fresh, had, listed, dropped) if waiting else Usable(*fresh)
+    if not (dropped or terminating):
+        return found
     in_use = set(found.peers.split()) if waiting else ()
     # A blind sidecar may have missed that a pod is back, as when a new selector is undone.
     spare = [
@@ -65,8 +71,6 @@ def usable(
         and (pod.in_slices or (pod.is_listed and (waiting or blind)))
     ]
     others = terminating - {pod.address for pod in dropped.values()}
-    last_resort = " ".join(
-        sorted(filter(peers.is_pod_address, {*(p.address for p in spare), *others}))
-    )
-    unready = addresses(pod for pod in spare if sticky and pod.state is State.UNREADY)
-    return found._replace(last_resort=last_resort, unready=unready)
+    last_resort = _addresses([*others, *[pod.address for pod in spare]])
+    unready = _addresses([p.address for p in spare if p.state is State.UNREADY]) if sticky else ""
+    return Usable(found.peers, found.draining, last_resort, unready, found.gated)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from endpointsync.model import peers
 from endpointsync.model.entry import Entry
 from endpointsync.model.reasons import Reason
-from endpointsync.model.snapshot import Pending, Snapshot
+from endpointsync.model.snapshot import LARGE_PEERS, REST_SECONDS_PER_PEER, Pending, Snapshot
 
 UNSURE = Entry("", (), "", "")
 # A push blocks a worker while it is checked, so a large change goes in pieces.
@@ -22,9 +22,7 @@ _MAX_ENTRIES = 250
 _MAX_BYTES = 128 * 1024
 # A rebuild blocks a worker for some microseconds a pod, so large backends share a budget: after a
 # push, each waits for the sum of these times over all that are waiting. Small ones never wait.
-_SECONDS_PER_PEER = 50e-6
 _SECONDS_PER_HASHED_PEER = 150e-6
-_SPACED_FROM_PEERS = 200
 _MOST_SHARED_SECONDS = 2  # that others can make it wait; a busy controller posts every 3.3 s
 _RETRY_REFUSED_SECONDS = 5
 _NO_EVENT = Pending(revision=0)  # for a name that must be sent although it has not changed
@@ -173,8 +171,8 @@ class Outbox:
     def _space_out(self, name: str, entry: Entry, now: float) -> None:
         count = peers.size(entry.peers)
         backend = self._snapshot.backends.get(name)
-        if backend and count >= _SPACED_FROM_PEERS:
-            each = _SECONDS_PER_HASHED_PEER if backend.definition.hashed else _SECONDS_PER_PEER
+        if backend and count >= LARGE_PEERS:
+            each = _SECONDS_PER_HASHED_PEER if backend.definition.hashed else REST_SECONDS_PER_PEER
             self._shares = {n: s for n, s in self._shares.items() if self._is_busy(n)}
             self._shares[name] = own = count * each
             shared = min(sum(self._shares.values()), _MOST_SHARED_SECONDS)

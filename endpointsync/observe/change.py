@@ -1,6 +1,5 @@
 """From a step of a backend to the change that an operator reads."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,13 +60,18 @@ def _lines(listed: Iterable[Pod]) -> str:
     return "\n".join(" ".join(each) for each in listed)
 
 
-def _look_up(wanted: Iterable[str], *groups: tuple[Slice, ...]) -> dict[str, _Named]:
-    """By peer. The groups are searched in order, until all are found."""
+def _look_up(
+    wanted: list[str], slices: tuple[Slice, ...], others: tuple[Slice, ...]
+) -> dict[str, _Named]:
+    """By peer. The slices that are not among the others have changed, and are searched first."""
     missing: dict[str, list[str]] = {}
     for peer in wanted:
         missing.setdefault(peers.address_of(peer), []).append(peer)
+    if len(slices) > 1:
+        shared = set(map(id, others))
+        slices = tuple(sorted(slices, key=lambda each: id(each) in shared))
     found = {}
-    for each in itertools.chain(*groups):
+    for each in slices:
         if not missing:
             break
         for endpoint, pod, node in each.named():
@@ -75,11 +79,6 @@ def _look_up(wanted: Iterable[str], *groups: tuple[Slice, ...]) -> dict[str, _Na
                 for peer in missing.pop(endpoint.address):
                     found[peer] = _Named(pod, node, endpoint.state)
     return found
-
-
-def _only_in(one: Summary, other: Summary) -> tuple[Slice, ...]:
-    shared = set(map(id, other.slices))
-    return tuple(each for each in one.slices if id(each) not in shared)
 
 
 def moved(before: str | None, after: str | None) -> tuple[list[str], list[str]]:
@@ -105,14 +104,13 @@ def describe(step: Step) -> Change:
     entering, leaving = moved(before.listed, after.listed)
     came: dict[str, str | None] = dict.fromkeys(entering, "ready")
     went: dict[str, str | None] = dict.fromkeys(leaving)  # the slices tell why
-    if after.listed is not None:
+    if after.listed is not None and before.ejected != after.ejected:
         ejected, readmitted = moved(before.ejected, after.ejected)
         came |= {peer: "no longer ejected" for peer in readmitted if peer not in went}
         went |= dict.fromkeys(ejected, "ejected")
     shown_came, shown_went = list(came)[:MOST_PODS], list(went)[:MOST_PODS]
-    fresh, former = _only_in(after, before), _only_in(before, after)
-    present = _look_up(shown_came + shown_went, fresh, after.slices)
-    past = _look_up(shown_went, former, before.slices)
+    present = _look_up(shown_came + shown_went, after.slices, before.slices)
+    past = _look_up(shown_went, before.slices, after.slices)
     why_out = _WHY_OUT_OF_KEPT if after.is_kept else _WHY_OUT
 
     def pod(peer: str, reason: str | None, named: dict[str, _Named]) -> Pod:

@@ -5,6 +5,7 @@ Invariants:
  * Each change is returned once: when a post has it or a later list, or when it has been undone.
 """
 
+import math
 from typing import NamedTuple
 
 MOST_AWAITED, MOST_IN_ALL = 1024, 30_000  # past the second, each backend keeps only two
@@ -23,6 +24,7 @@ def _changes(awaited: list[_Awaited]) -> list[float]:
 class Lag:
     def __init__(self) -> None:
         self._awaited: dict[str, list[_Awaited]] = {}
+        self._posted_at: dict[str, float] = {}  # the last new list of each of those
         self._count = 0
 
     @property
@@ -48,17 +50,23 @@ class Lag:
         self._count -= 1
         return _changes([awaited.pop(1)])  # the oldest says how far behind the controller is
 
-    def posted(self, name: str, digest: int | None) -> list[float]:
-        """Returns the changes up to the first that has given this list, or all if the last has."""
+    def posted(self, name: str, digest: int | None, now: float) -> list[float]:
+        """Returns the changes up to the first that has given this list, or all if the last has.
+
+        A large backend skips lists. One that we have not had is newer than the post before it.
+        """
         awaited = self._awaited.get(name)
         if not awaited or awaited[-1].digest == digest:
             return self.end(name)
-        count = next((i + 1 for i, each in enumerate(awaited) if each.digest == digest), 0)
+        before, self._posted_at[name] = self._posted_at.get(name, -math.inf), now
+        older = sum(each.at < before for each in awaited[:-1])
+        count = next((i + 1 for i, each in enumerate(awaited) if each.digest == digest), older)
         self._awaited[name] = awaited[count:]
         self._count -= count
         return _changes(awaited[:count])
 
     def end(self, name: str) -> list[float]:
+        self._posted_at.pop(name, None)
         awaited = self._awaited.pop(name, [])
         self._count -= len(awaited)
         return _changes(awaited)

@@ -82,7 +82,7 @@ class Timeline:
         self._unwritten_bytes -= _size(step)
         name = step.backend
         if step.is_post:
-            self._settle(step, lag.posted(name, step.posted), step.at)
+            self._settle(step, lag.posted(name, step.posted, step.at), step.at)
         if step.is_visible:
             self._write_step(step)
         if step.after is None:

@@ -10,6 +10,7 @@ import time
 from datetime import UTC, datetime
 
 _logger = logging.getLogger("endpointsync")
+_encode = json.JSONEncoder(default=str).encode
 _unwritten = queue.Queue[str](maxsize=1000)
 
 
@@ -23,7 +24,7 @@ class _Formatter(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)  # escapes all that is not printable ASCII
+        return _encode(line)  # escapes all that is not printable ASCII
 
 
 class _DroppingHandler(logging.Handler):
@@ -46,6 +47,8 @@ def configure() -> None:
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None  # as the logging HOWTO has it: no line needs its caller
     set_level("info")
 
 

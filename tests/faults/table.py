@@ -39,6 +39,18 @@ FAULTS = {
         "LeaseGoal.RENEW if ",
         _SIMULATION,
     ),
+    "no-deadline-for-a-post": Fault(
+        "lua/endpointsync/shared/store.lua",
+        "local ANSWER_MS = 2000",
+        "local ANSWER_MS = 3600000",
+        "tests/system/test_behind.py::test_the_news_wins_while_the_sidecar_gets_no_cpu",
+    ),
+    "backlog-never-gives-way": Fault(
+        "endpointsync/cluster/connection.py",
+        "if busy > _SLICE_SECONDS:",
+        "if False:",
+        "tests/system/test_behind.py::test_a_backlog_leaves_time_for_pushes_and_for_the_supervisor",
+    ),
     "expired-watch-is-never-replaced": Fault(
         "endpointsync/cluster/feed.py",
         " and error.status not in POSITION_REFUSED",

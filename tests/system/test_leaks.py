@@ -5,7 +5,7 @@ The controller acts only in `ingress.sync()`, so it is late everywhere else.
 
 import pytest
 
-from tests.lab.apps import PREFIX, A, B, C, D, address, ingress_body
+from tests.lab.apps import PREFIX, A, B, C, D, address, endpoint, ingress_body
 from tests.lab.ingress import NAMESPACE
 from tests.lab.load import Load
 from tests.lab.process import frozen, until
@@ -244,3 +244,19 @@ def test_a_hashed_retry_is_not_bound_by_the_view_of_an_earlier_lease(lab, ingres
     ingress.await_poll()  # by then, the workers have freed their views
     hold_only(C)
     assert drop().tried == [B, C]
+
+
+def test_a_pod_that_takes_an_early_pods_address_while_we_are_down_waits_for_its_rules(
+    lab, ingress, sidecar, start
+):
+    app = lab.app("web", [A])
+    start(lease_seconds=60)
+    app.set([A, endpoint(B) | {"targetRef": {"uid": "public"}}])
+    sidecar.acknowledged(app.backend, A, B)
+    app.annotate(ALLOW)
+    sidecar.waits_for(app.backend, "ingress shop/web")
+    assert ingress.served(app.host) == {A, B}
+    sidecar.stop()
+    app.set([A, endpoint(B) | {"targetRef": {"uid": "private"}}])
+    sidecar.start()
+    assert ingress.served(app.host) == {A}

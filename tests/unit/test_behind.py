@@ -112,3 +112,22 @@ def test_an_event_visits_none_of_the_backends_that_drain_or_wait(monkeypatch):
     )
     world.pods("a/s0", [A])
     assert [each.definition.name for each in visited] == ["a-s0-53"]
+
+
+async def test_a_large_backend_is_computed_once_for_the_events_of_its_rest(crowd, monkeypatch):
+    def roll(number):
+        pods = list(map(address, range(number, number + 2000)))
+        crowd.server.write(Kind.SLICE, slice_body("a", "web", "web-1", pods, SLICE_PORTS))
+
+    async with running(crowd.engine.run()):
+        await asyncio.sleep(2)
+        update, visits = Backend.update, []
+        monkeypatch.setattr(Backend, "update", lambda *every: visits.append(1) or update(*every))
+        for number in range(100):
+            roll(number)
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.3)
+        assert crowd.held == address(99) and 5 < len(visits) < 15
+        roll(100)
+        await asyncio.sleep(0.001)
+        assert crowd.held == address(100)

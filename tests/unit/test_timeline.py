@@ -208,3 +208,10 @@ def test_the_peers_that_moved_are_found_anywhere_in_a_long_list(seed):
         after[start : start + draw.randrange(3)] = pool[250 : 250 + draw.randrange(3)]
         expected = sorted({*after} - {*before}), sorted({*before} - {*after})
         assert change.moved(" ".join(before), " ".join(after)) == expected
+
+
+def test_a_list_that_we_have_skipped_settles_the_changes_from_before_the_last_post():
+    account = lag.Lag()
+    for number in range(10):
+        account.note(NAME, number, True, number)
+    assert (account.posted(NAME, -1, 4.5), account.posted(NAME, -2, 10)) == ([], [0, 1, 2, 3, 4])

@@ -32,6 +32,7 @@ class World:
             self.snapshot.touch(kind, service, 0, "")
         for service in cache.turned_up(old, parsed):
             self.snapshot.touch(kind, service, 0, "")
+        self.snapshot.take_postponed(0, all_of_them=True)
 
     def edit(self, *names):
         """An Ingress changes, so that these backends wait."""
