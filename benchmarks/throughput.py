@@ -36,7 +36,6 @@ _STEPS = {
         'guard.run("header", request.answered, ngx.ctx)',
     ),
     "nor_balance": ('request.run("balance", try)',),
-    "nor_rewrite": ('request.run("rewrite", request.begin)',),
 }
 Ratios = dict[str, float]  # of one turn, by state
 
