@@ -18,6 +18,7 @@ class Circumstances(NamedTuple):
     """All that a backend's entry depends on, apart from the cache and the options."""
 
     blind: bool  # Services and slices may have changed without our knowing
+    has_gap: bool  # the slices may skip states, as a listing does
     rule_is_awaited: bool
     has_news: bool  # the controller's, which we have yet to refute
     edited_at: int  # the resource version of the change of rules that we are just told of
@@ -33,6 +34,7 @@ class Pods:
     fresh: Lists | None = None  # what the objects gave last
     slices: tuple[Slice, ...] = ()  # the Service's, as we last saw them
     _followed: int = 0  # their newest resource version that has come in without a wait
+    _was_waiting: bool = False
     _had: Lists | None = None  # what nginx has had from us; else it has the controller's
     admitted: str = ""  # those of them that a wait keeps only while the controller lists them
     _dropped: dict[str, Dropped] | None = None  # by peer
@@ -43,7 +45,8 @@ class Pods:
     ) -> "Pods":
         """As an earlier writer left them. It has not seen the pods at the `unseen` addresses."""
         had, slices = Lists(entry.peers, entry.draining), cache.slices(entry.service)
-        pods = cls(entry.service, fresh or had, tuple(slices), _newest(slices), had, entry.admitted)
+        pods = cls(entry.service, fresh or had, tuple(slices), _newest(slices), False, had)
+        pods.admitted = entry.admitted
         in_use, is_listed = peers.as_set(entry.peers), peers.as_set(listed)
         pods._doubt({p for p in in_use if p in is_listed or peers.address_of(p) in unseen}, listed)
         # It may have seen another pod at an address that it does not use.
@@ -94,17 +97,19 @@ class Pods:
             fresh = fresh._replace(peers=found.peers)  # in the order that nginx has
         self.admitted = self._gained(found.peers) if waiting else ""
         self._had = fresh if found[:2] == fresh else Lists(found.peers, found.draining)
-        self.fresh, self.slices = fresh, slices
+        self.fresh, self.slices, self._was_waiting = fresh, slices, waiting
         return found
 
     def _review_kept(self, slices: tuple[Slice, ...], listed: str, around: Circumstances) -> None:
         if 0 < around.edited_at < self._followed:
-            # Each kind has its own watch, so pods from after a rule can reach us before it.
-            self._had, self._followed = None, 0
-        elif self._had and slices != self.slices:
+            # Each kind has its own watch, so changes from after a rule can reach us before it.
+            # A wait that was under way has dropped only pods that it had to.
+            self._had, self._followed = self._had if self._was_waiting else None, 0
+            self._doubt(peers.as_set(self._had.peers if self._had else ""), listed)
+        if self._had and slices != self.slices:
             had, known = self._had.peers, (self._dropped or {}).values()
             self._let_go(dropped.replaced(had, self.slices, known, slices))
-            if around.blind:
+            if around.has_gap:
                 present = dropped.by_address(slices)
                 self._doubt({p for p in had.split() if peers.address_of(p) not in present}, listed)
 

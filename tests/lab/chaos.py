@@ -3,8 +3,8 @@
     python -m tests.lab.chaos --faults 200 --seed 1
 
 Each change gives a Service a higher address, so a response shows how new its list is. Only a fault
-that ends the lease suspends the promises, from its start until traffic has converged, and even then
-no list may be older than the controller's.
+that ends the lease, or that makes the watch of slices skip changes, suspends the promises, from its
+start until traffic has converged. Even then no list may be older than the controller's.
 """
 
 import argparse
@@ -216,6 +216,7 @@ class Chaos:
 
     def inject(self, fault):
         floor = self.sidecar.control("state").json["floor"]
+        lists = self.sidecar.metric("lists_total", kind="endpointslices")
         began, self.ended, self.has_frozen = time.monotonic(), None, False
         self.history.append((began, fault.__name__))
         fault()
@@ -238,7 +239,10 @@ class Chaos:
         lapsed = self.sidecar.control("state").json["floor"] != floor
         stops_pushes = "sidecar" in fault.__name__ or self.has_frozen
         self.lapses += lapsed and not fault.__name__.endswith("past_lease")
-        if (lapsed and stops_pushes) or fault == self.restart_nginx:
+        has_gap = fault == self.kill_apiserver_and_force_410 and lists != self.sidecar.metric(
+            "lists_total", kind="endpointslices"
+        )
+        if (lapsed and stops_pushes) or has_gap or fault == self.restart_nginx:
             self.suspended.append((began, time.monotonic()))
 
     def run(self, count, seconds):
@@ -290,14 +294,14 @@ class Chaos:
                 _, fault = self.history[bisect.bisect(self.history, (sample.began,)) - 1]
                 verdict = f"sent to a removed address, after {fault}"
             elif address_number(sample.outcome) >= self.posted[app].at(sample.began - 2.5):
-                verdict = "on the controller's list, without a lease"
+                verdict = "on the controller's list, during such a fault"
             else:
                 verdict = "older than the controller's list"
             tally[verdict] += 1
         return tally
 
     def passed(self, tally):
-        fine = {"good", "while nginx restarted", "on the controller's list, without a lease"}
+        fine = {"good", "while nginx restarted", "on the controller's list, during such a fault"}
         times = [each for times in self.convergence.values() for each in times]
         return tally["good"] > 0 and tally.keys() <= fine and all(map(math.isfinite, times))
 

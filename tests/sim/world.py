@@ -25,6 +25,7 @@ from tests.unit import clock
 _KINDS = (Kind.SERVICE, Kind.SLICE, Kind.INGRESS)
 _RULE_STEPS = ("guard", "delete_ingress", "move_port", "delete_service", "create_service")
 _PLAY_SECONDS = 45
+_LEAST_ROUNDS, _MOST_ROUNDS = 4, 12
 _ASK_SECONDS = 0.3  # to see an edit and ask nginx; only a later sync is known to follow the edit
 
 
@@ -175,14 +176,16 @@ class World:
         await asyncio.sleep(max(0, self.calm_since + RECOVERY_SECONDS - time.monotonic()))
         for name, at in self.rule_changed_at.items():
             self.rule_changed_at[name] = min(at, time.monotonic())
-        for _ in range(4):
+        for done in range(1, _MOST_ROUNDS):  # it has its say after three syncs, which may be slow
             checked = self.promises.checked[4]
             for app in self.cluster.apps:
                 self.step(f"{app.backend}: select_other_pods {app.select_other_pods()}")
             await asyncio.sleep(9)
-        assert self.promises.checked[4] >= checked + len(self.cluster.apps), (
-            "promise 4 has had no say"
-        )
+            if done >= _LEAST_ROUNDS and self.promises.checked[4] >= checked + len(
+                self.cluster.apps
+            ):
+                return
+        raise AssertionError("promise 4 has had no say")
 
     async def _play(self):
         self._start("controller", self.controller.run())

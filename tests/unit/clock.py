@@ -15,7 +15,7 @@ class _Selector(selectors.DefaultSelector):
 
 
 def run(coroutine):
-    """Runs it with `time.monotonic` on the fake clock. Fails if it leaves a task running."""
+    """Runs it on the fake clock, where work takes no time. Fails if it leaves a task running."""
     selector = _Selector()
 
     async def checked():
@@ -25,6 +25,7 @@ def run(coroutine):
 
     with (
         mock.patch("time.monotonic", lambda: selector.now),
+        mock.patch("time.process_time", lambda: 0.0),
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner,
     ):
         runner.run(checked())

@@ -302,7 +302,7 @@ def test_an_address_that_may_have_changed_hands_unseen_stays_only_while_it_is_li
     if cause == "down":
         later = serving(A, B)
     else:
-        later.snapshot.set_blind_spots(BlindSpots(pods=True), 0)
+        later.snapshot.set_blind_spots(BlindSpots(pods=True, gap=True), 0)
     later.edit(WEB)
     later.pods("a/web", [A])
     if cause == "down":
