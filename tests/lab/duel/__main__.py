@@ -10,7 +10,7 @@ from tests import lab as lab_package
 from tests.lab.duel import totals
 from tests.lab.duel.arena import CONTROLLERS, OURS, Arena
 from tests.lab.duel.faults import BLINDING, OPERATIONS
-from tests.lab.duel.judge import STOCK, has_failed
+from tests.lab.duel.judge import STOCK, account, has_failed
 from tests.lab.session import Lab
 
 _SIDE_BY_SIDE = 32
@@ -46,8 +46,15 @@ def _play(arena, options):
             yield result
 
 
-def _print_comparisons(samples, sides):
+def _print_worst(result, side, measure):
+    events = totals.events(result.judge, side, has_sessions=True)
+    print(result.scenario.annotations)
+    print(account(result.scenario.stage.story, side, [e for e in events if e[1] == measure]))
+
+
+def _print_comparisons(results, sides):
     """Returns whether ours has lost any."""
+    samples = [sample for each in results for sample in each.samples]
     comparisons = totals.compare(samples, sides)
     print(f"{'':<34}", *(f"{heading:>9}" for heading in (*sides, "allowed")))
     for each in comparisons:
@@ -63,6 +70,8 @@ def _print_comparisons(samples, sides):
                 }
             )
             print(f"    {side} over stock, by seed:", dict((+excess).most_common(_WORST_SHOWN)))
+            worst = max(excess, key=excess.get)
+            _print_worst(next(r for r in results if r.scenario.seed == worst), side, each.measure)
     return any(each.losers for each in comparisons)
 
 
@@ -74,7 +83,7 @@ def main():
     with Lab() as lab, Arena(lab, ejections, checkout) as arena:
         results, errors = list(_play(arena, options)), arena.errors()
     print(f"\n{lab_package.describe()}\n", *errors, sep="\n")
-    has_lost = _print_comparisons([s for each in results for s in each.samples], arena.sides)
+    has_lost = _print_comparisons(results, arena.sides)
     requests = [request for each in results for request in each.judge.requests]
     owed = sum(each.judge.is_owed(request) for each in results for request in each.judge.requests)
     print(f"\nOf {len(requests):,} requests to each pod, we owed an answer to {owed:,}.")

@@ -48,7 +48,7 @@ def _moves(judge, side):
                 yield request
 
 
-def _events(judge, side, has_sessions):
+def events(judge, side, has_sessions):
     for request in filter(judge.is_comparable, judge.requests):
         if has_failed(request.answers[side]):
             yield request, FAILED
@@ -63,7 +63,7 @@ def samples(seed, judge, has_sessions):
     truth = judge.truth
     counts = {play: collections.Counter() for _, play in truth.plays}
     for side in judge.requests[0].answers:
-        for request, measure in _events(judge, side, has_sessions):
+        for request, measure in events(judge, side, has_sessions):
             counts[truth.play_at(request.began)][side, measure] += not judge.is_blind(request)
     too_soon = collections.Counter(
         truth.play_at(pod.born_at)

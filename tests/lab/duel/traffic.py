@@ -116,8 +116,8 @@ class Traffic:
         began, client = time.monotonic(), (side, host, session)
         sent = f"Host: {host}\r\nKey: {key}\r\nSide: {side}\r\n{self._cookies.get(client, '')}"
         text = await fetch(self._sides[side].port, target, sent, _PATIENCE_SECONDS)
-        if session is not None and (cookie := re.search(r"\nSet-Cookie: ([^;]+)", text)):
-            self._cookies[client] = f"Cookie: {cookie[1]}\r\n"
+        if session is not None and (cookies := re.findall(r"\nSet-Cookie: ([^;]+)", text)):
+            self._cookies[client] = f"Cookie: {cookies[-1]}\r\n"  # each try may set one
         headers = dict(re.findall(r"\nX-(\w+): (.+)\r", text))
         pod = (headers["Pod"], int(headers["Port"])) if "Pod" in headers else None
         status, seconds = int(text[9:12] or 0), time.monotonic() - began
