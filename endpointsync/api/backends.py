@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from endpointsync.api import health, report
+from endpointsync.api.diagnosis import diagnose
 from endpointsync.api.report import Document
 from endpointsync.api.search import Found
 from endpointsync.model import peers
@@ -17,9 +18,10 @@ def everything(sidecar: Sidecar) -> list[Found]:
     return [Found(plane, name) for plane in sidecar.planes for name in plane.snapshot.backends]
 
 
-def _row(found: Found) -> Document:
+def _row(sidecar: Sidecar, found: Found) -> Document:
     backend = found.backend
     state, reason = report.state_of(found.plane, found.name, found.plane.holding)
+    wrong = diagnose(found.plane, found.name, sidecar.timeline.failures)
     return {
         "backend": found.name,
         "plane": found.plane.name,
@@ -30,6 +32,8 @@ def _row(found: Found) -> Document:
         "ours": len(backend.entry.usable) if backend.entry else None,
         "controller": peers.size(backend.definition.peers),
         "differs": report.differs(backend),
+        "failing": bool(wrong and wrong.is_total),
+        "diagnosis": wrong and wrong.sentence,
     }
 
 
@@ -47,6 +51,7 @@ def _passes(row: Document, filters: Mapping[str, str]) -> bool:
         and (filters.get("state") or row["state"]) == row["state"]
         and (ready == 0 or not filters.get("empty"))
         and (row["differs"] or not filters.get("differing"))
+        and (bool(row["diagnosis"]) or not filters.get("failing"))
     )
 
 
@@ -56,7 +61,7 @@ async def listing(sidecar: Sidecar, found: list[Found], filters: Mapping[str, st
         snapshot = each.plane.snapshot
         if each.name in snapshot.backends and each.name not in snapshot.departed:
             total += 1
-            if _passes(row := _row(each), filters):
+            if _passes(row := _row(sidecar, each), filters):
                 matching += 1
                 if matching <= MOST_ROWS:
                     rows.append(row)

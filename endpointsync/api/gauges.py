@@ -9,10 +9,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from endpointsync.api import health, report
+from endpointsync.api.diagnosis import EMPTY, diagnose
 from endpointsync.model.reasons import Reason
+from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 
-_MOST_AWAITED = 20
+_MOST_AWAITED, _MOST_FAILING = 20, 100
 # name: (meaning, labels). A name that ends in _total is a counter that nginx keeps.
 _FAMILIES = {
     "info": ("The version and the mode, or paused.", ["version", "mode"]),
@@ -26,6 +28,9 @@ _FAMILIES = {
     ),
     "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
     "controller_behind_seconds": ("The age of the oldest change that is not posted.", ["plane"]),
+    "rule_unloaded_seconds": ("The age of the oldest rule that nginx has not loaded.", ["object"]),
+    "backends_failing": ("Backends that are empty, or whose pods all fail.", ["plane"]),
+    "backend_failing": ("One for each of those, up to 100.", ["plane", "backend", "cause"]),
     "ejected_seconds": (
         "For each pod that is ejected, or would be in shadow mode, the time since.",
         ["plane", "backend", "peer", "cause", "mode"],
@@ -64,7 +69,10 @@ class Gauges(Collector):
             return
         for kind, watcher in sidecar.engine.watchers.items():
             yield "watch_age_seconds", [kind.plural], now - watcher.proven_at
+        if unloaded := report.unloaded_rule(sidecar):
+            yield "rule_unloaded_seconds", [unloaded["object"]], unloaded["age_seconds"]
         for plane in sidecar.engine.planes:
+            yield from self._failing(plane)
             states = dict(report.states(plane))
             for (state, reason), count in collections.Counter(states.values()).items():
                 yield "backends", [plane.name, state, reason or ""], count
@@ -81,9 +89,22 @@ class Gauges(Collector):
                 )
             for each in report.ejections(plane):
                 labels = [plane.name, each["backends"][0], each["peer"], each["cause"]]
-                yield "ejected_seconds", [*labels, sidecar.settings.mode], each["age_seconds"]
+                yield (
+                    "ejected_seconds",
+                    [*labels, "enforce" if each["in_effect"] else "shadow"],
+                    each["age_seconds"],
+                )
             yield "lease_age_seconds", [plane.name], now - plane.renewed_at
             if reply := plane.nginx_state:
                 yield "dict_capacity_bytes", [plane.name], reply.dict_bytes
                 yield "dict_used_bytes", [plane.name], reply.dict_bytes - reply.dict_free_bytes
                 yield "lua_errors_total", [plane.name], reply.errors
+
+    def _failing(self, plane: Plane) -> Iterator[tuple[str, list[str], float]]:
+        """Those with pods come first, as a cluster can have many that are empty on purpose."""
+        names = plane.snapshot.backends.keys() - plane.snapshot.departed.keys()
+        found = ((name, diagnose(plane, name, self._sidecar.timeline.failures)) for name in names)
+        failing = [(d.cause == EMPTY, name, d.cause) for name, d in found if d and d.is_total]
+        yield "backends_failing", [plane.name], len(failing)
+        for _, name, cause in sorted(failing)[:_MOST_FAILING]:
+            yield "backend_failing", [plane.name, name, cause], 1

@@ -1,20 +1,19 @@
 """The health endpoint. Routes that can show pod addresses answer only callers on loopback."""
 
 import asyncio
-import contextlib
 import ipaddress
 import json
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from endpointsync.api import backends, cluster_checks, health, past, report, search
+from endpointsync.api import backends, cluster_checks, health, past, period, report, search, summary
 from endpointsync.api.answers import as_json, is_local, unknown
 from endpointsync.api.explain import explain
 from endpointsync.api.gauges import Gauges
 from endpointsync.api.waiting.route import WaitRoute
-from endpointsync.config.settings import parse_seconds
 from endpointsync.model.objects import Kind
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs, metrics
@@ -25,13 +24,12 @@ _MOST_EXPLAINED = 20
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-def _period(request: web.Request, default: str) -> float:
-    text = request.query.get("since", default).strip().lower()
-    with contextlib.suppress(ValueError):
-        if text[-1:].isalpha() and len(text) <= 30:  # a bare number could be meant as minutes
-            return parse_seconds(text)
-    problem = {"error": f"since is {text[:30]!r}, but must be a time such as 90s, 15m or 2d"}
-    raise web.HTTPBadRequest(text=json.dumps(problem), content_type="application/json")
+def _period(request: web.Request, usual: timedelta) -> period.Period:
+    try:
+        return period.parse(request.query.get("since", ""), request.query.get("until", ""), usual)
+    except ValueError as error:
+        problem = json.dumps({"error": str(error)})
+        raise web.HTTPBadRequest(text=problem, content_type="application/json") from error
 
 
 @web.middleware
@@ -116,16 +114,15 @@ class Routes:
         return as_json(await backends.listing(self._sidecar, found, request.query))
 
     async def history(self, request: web.Request) -> web.Response:
-        seconds, what = _period(request, "15m"), search.clean(request.query.get("what", ""))
-        document = past.history(self._sidecar, what, seconds)
+        what = search.clean(request.query.get("what", ""))
+        document = past.history(self._sidecar, what, _period(request, timedelta(minutes=15)))
         return as_json(document) if document else self._unknown(what, request)
 
     async def report(self, request: web.Request) -> web.Response:
-        seconds = _period(request, "1h")
         if engine := self._sidecar.engine:
             await engine.request_counter.exchange()
         await self._sidecar.timeline.catch_up()
-        return as_json(past.summary(self._sidecar, seconds))
+        return as_json(summary.summary(self._sidecar, _period(request, timedelta(hours=1))))
 
     def _unknown(self, what: str, request: web.Request) -> web.Response:
         engine = self._sidecar.engine
@@ -139,5 +136,7 @@ class Routes:
                     engine.rules.watchers[Kind.INGRESS].error
                     or "no Ingress that nginx has loaded names it"
                 )
+                if unloaded := report.unloaded_rule(self._sidecar):
+                    why += f"; it has yet to load {unloaded['object']}"
                 return as_json({"error": f"cannot find the host {what!r}: {why}"}, 404)
         return unknown(self._sidecar, what, request)

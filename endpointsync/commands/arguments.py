@@ -4,6 +4,7 @@ import argparse
 import importlib
 
 _WHAT = "a backend, a host, namespace/service or a pod's address"
+TIMES = "how long ago, such as 90s, 15m or 1d; a time in UTC, such as 14:02; or RFC 3339"
 # name: (module, summary, example)
 _COMMANDS = {
     "run": ("run", "run the sidecar", ""),
@@ -16,8 +17,12 @@ _COMMANDS = {
     "status": ("query", "show the sidecar's state; exits 1 unless it is healthy", "--json"),
     "doctor": ("doctor", "check the installation, and give the fix for each failure", ""),
     "diff": ("query", "show where the controller's lists differ from ours", ""),
-    "backends": ("backends", "list the backends, or find the empty ones", "--empty -n shop"),
-    "explain": ("explain", "show how a backend came by its list", "www.example.com"),
+    "backends": ("backends", "list the backends, or find the failing ones", "--failing -n shop"),
+    "explain": (
+        "explain",
+        "show why a backend fails, and how it came by its list",
+        "www.example.com",
+    ),
     "history": ("history", "show the pods that came and went, and when", "shop/web --since 2h"),
     "report": ("report", "sum up what the controller's lag has cost", "--since 24h"),
     "pause": ("pause", "put nginx back on the controller's lists at once", "--dry-run"),
@@ -38,6 +43,16 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
+def add_filters(backends: argparse.ArgumentParser) -> None:
+    backends.add_argument("--state", choices=("held", "observed", "controller"), type=str.lower)
+    for flag, those in (
+        ("--empty", "without a ready pod"),
+        ("--failing", "that are empty, or whose pods have lately failed requests"),
+        ("--differing", "whose list is not the controller's"),
+    ):
+        backends.add_argument(flag, action="store_true", help=f"only those {those}")
+
+
 def _questions(commands: dict[str, argparse.ArgumentParser]) -> None:
     for name in ("status", "doctor", "diff", "backends", "explain", "history", "report"):
         commands[name].add_argument(
@@ -47,15 +62,12 @@ def _questions(commands: dict[str, argparse.ArgumentParser]) -> None:
     for name in ("backends", "history"):
         commands[name].add_argument("what", metavar="WHAT", nargs="?", default="", help=_WHAT)
     for name, default in (("history", "15m"), ("report", "1h")):
-        how_long = f"how far back, such as 90s, 15m, 2h or 1d (default: {default})"
-        commands[name].add_argument("--since", default=default, metavar="TIME", help=how_long)
+        since = f"{TIMES} (default: {default} before --until)"
+        commands[name].add_argument("--since", default="", metavar="TIME", help=since)
+        commands[name].add_argument("--until", default="", metavar="TIME", help="(default: now)")
     backends = commands["backends"]
     backends.add_argument("-n", "--namespace", default="", help="only those of this namespace")
-    backends.add_argument("--state", choices=("held", "observed", "controller"), type=str.lower)
-    backends.add_argument("--empty", action="store_true", help="only those without a ready pod")
-    backends.add_argument(
-        "--differing", action="store_true", help="only those whose list is not the controller's"
-    )
+    add_filters(backends)
 
 
 def _wait(wait: argparse.ArgumentParser) -> None:

@@ -8,14 +8,18 @@ from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
 from endpointsync.config.local import Local
 
+HEADINGS = ["BACKEND", "SERVICE", "STATE", "OUR PODS", "CONTROLLER'S", "NOTES"]
 
-def _cells(row: Any) -> list[object]:
+
+def cells(row: Any) -> list[object]:
     is_empty = (row["controller"] if row["ours"] is None else row["ours"]) == 0
     notes = [
         "EMPTY" * is_empty,
+        "FAILING" * (row["failing"] and not is_empty),
         "differs" * row["differs"],
         "canary" * row["canary"],
         row["reason"],
+        row["diagnosis"],
     ]
     facts = (row[name] for name in ("backend", "service", "state", "ours", "controller"))
     return [*facts, ", ".join(filter(None, notes))]
@@ -27,8 +31,7 @@ def _lines(document: Any) -> Iterator[str]:
     if not rows:
         yield f"None of {text.count(document['total'], 'backend')} matches."
         return
-    head = ["BACKEND", "SERVICE", "STATE", "OUR PODS", "CONTROLLER'S", "NOTES"]
-    yield from text.table([head, *map(_cells, rows)])
+    yield from text.table([HEADINGS, *map(cells, rows)])
     if document["matching"] > len(rows):
         yield f"and {document['matching'] - len(rows):,} more; use a filter"
 
@@ -39,10 +42,11 @@ def backends(
     namespace: str,
     state: str | None,
     empty: bool,
+    failing: bool,
     differing: bool,
     as_json: bool,
 ) -> int:
     query = {"what": what, "namespace": namespace, "state": state or ""}
-    query |= {"empty": "true" * empty, "differing": "true" * differing}
+    query |= {"empty": "true" * empty, "failing": "true" * failing, "differing": "true" * differing}
     show(asyncio.run(ask(settings, "backends", 30, **query)), as_json, _lines)
     return 0

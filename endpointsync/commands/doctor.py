@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.api.check import Check, check
-from endpointsync.commands import CommandError
+from endpointsync.commands import CommandError, text
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.install import has_listener, lua_files
-from endpointsync.commands.query import comparison
+from endpointsync.commands.query import comparison, idle_namespaces, setting
 from endpointsync.config.local import MIB, Local
 from endpointsync.nginx import channel
 from endpointsync.nginx.channel import Channel, NginxError
 from endpointsync.runtime import memory
 
-STUCK_SECONDS = 30  # a healthy controller takes 3 s, plus the time for a reload
 _CLIENT_BYTES = 48 * MIB  # what loading the Kubernetes client takes
 _CLUSTER_SECONDS = 120  # for several requests that may each time out
 _INIT = "run `endpointsync install` in an init container, from this image and on this volume"
@@ -68,9 +67,8 @@ async def _attachment(plane: str, url: str, settings: Local) -> Check:
 
 def _allow_list(status: Any) -> Iterator[Check]:
     if idle := status["idle_namespaces"]:
-        detail = f"matches no backend in {', '.join(idle)}"
-        counts = [plane["backends"] for plane in status["planes"].values()]
-        nothing = "" if any(each["held"] + each["observed"] for each in counts) else detail
+        detail = f"matches {idle_namespaces(status)}"
+        nothing = detail if idle == status["allowed_namespaces"] else ""
         yield check("allow list", nothing, detail, "correct ENDPOINTSYNC_ALLOW_NAMESPACES")
 
 
@@ -80,12 +78,22 @@ def _controller_lag(status: Any) -> Iterator[Check]:
         " uninstall or a failed sidecar would put nginx on its old lists"
     )
     for name, plane in status["planes"].items():
-        detail, counts = f"{name}: {comparison(plane)}", plane["backends"]
-        if not (plane["comparable"] and counts["held"] + counts["observed"]):
+        rule, counts = status["unloaded_rule"] if name == "http" else None, plane["backends"]
+        detail = f"{name}: {comparison(plane, rule)}"
+        if not (plane["comparable"] and (rule or counts["held"] + counts["observed"])):
             yield Check("controller lag", "skipped", detail)
         else:
-            stuck = plane["controller_behind_seconds"] >= STUCK_SECONDS
-            yield check("controller lag", detail if stuck else "", detail, fix)
+            seconds = max(plane["controller_behind_seconds"], rule["age_seconds"] if rule else 0)
+            yield check("controller lag", detail * (seconds >= text.STUCK_SECONDS), detail, fix)
+
+
+def _conflicts(status: Any) -> Iterator[Check]:
+    for each in status["settings"]:
+        if each["overrides"] is not None:
+            fix = (
+                "delete that key from the ConfigMap endpointsync, or a rollback will not change it"
+            )
+            yield Check("setting conflict", "warning", setting(each), fix)
 
 
 def _rules_first(status: Any) -> Iterator[Check]:
@@ -103,6 +111,7 @@ def _sidecar(status: Any) -> list[Check]:
     return [
         check("variables", unknown, "none is ignored", "correct the sidecar's environment"),
         check("live settings", ignored, "none is ignored", "correct the ConfigMap endpointsync"),
+        *_conflicts(status),
         *_allow_list(status),
         *_rules_first(status),
         *_controller_lag(status),

@@ -53,6 +53,8 @@ def _story_lines(story: Any) -> Iterator[str]:
     yield row("backend", f"{story['backend']} ({story['plane']})")
     why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
     yield row("state", story["state"] + why + ", only for old workers" * story["departed"])
+    if story["diagnosis"]:
+        yield row("problem", story["diagnosis"])
     if story["waiting_for"]:
         yield row("waiting for", story["waiting_for"])
     yield row("service", story["service"] or "none confirmed")
@@ -61,6 +63,9 @@ def _story_lines(story: Any) -> Iterator[str]:
     if story["canaries"]:
         yield row("canary", " ".join(story["canaries"]))
     yield from _lists(story)
+    for each in story["failed_tries"] or ():
+        last = f"the last at {text.moment(each['last'])} ({text.ago(each['age_seconds'])})"
+        yield row("failed tries", f"{each['peer']}  {each['tries']:,} {each['kind']}, {last}")
     yield from _slices(story)
     for past in story["generations"][:10]:
         size = f"{past['peers']} in the list, {text.ago(past['age_seconds'])}"

@@ -24,6 +24,10 @@ def change_lines(change: Any, controller: str) -> Iterator[str]:
         facts.append(f"{change['ready']} ready" if change["ready"] else "EMPTY")
     if change["empty_seconds"] is not None:
         facts.append(f"was empty for {text.duration(change['empty_seconds'])}")
+    if change["earliest"]:
+        facts.append(
+            f"seen while blind, so it may be from as early as {text.moment(change['earliest'])}"
+        )
     summary = "; ".join(filter(None, [*facts, change["note"], controller]))
     yield f"{text.moment(change['time'])}  {change['backend']}  {summary}"
     for sign, pods in (("+", change["came"]), ("-", change["went"])):
@@ -34,10 +38,16 @@ def change_lines(change: Any, controller: str) -> Iterator[str]:
         yield f"    and {text.count(change['unnamed'], 'more pod')}"
 
 
+def period(document: Any) -> str:
+    until = f" until {text.moment(document['until'])}" if document["until"] else ""
+    return f"since {text.moment(document['since'])}{until} UTC"
+
+
 def _history_lines(document: Any) -> Iterator[str]:
     yield from text.unhealthy(document["problem"])
-    since = f"since {text.moment(document['since'])} UTC"
+    since = period(document)
     yield f"Changes {since}:" if document["changes"] else f"No change was seen {since}."
+    yield from text.gaps(document)
     if document["left_out"]:
         yield f"({document['left_out']:,} earlier ones are left out; name a Service to see its own)"
     for service, until in document["forgotten_until"].items():
@@ -46,6 +56,10 @@ def _history_lines(document: Any) -> Iterator[str]:
         yield from change_lines(change, catching_up(change))
 
 
-def history(settings: Local, what: str, since: str, as_json: bool) -> int:
-    show(asyncio.run(ask(settings, "history", what=what, since=since)), as_json, _history_lines)
+def history(settings: Local, what: str, since: str, until: str, as_json: bool) -> int:
+    show(
+        asyncio.run(ask(settings, "history", what=what, since=since, until=until)),
+        as_json,
+        _history_lines,
+    )
     return 0

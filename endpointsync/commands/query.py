@@ -8,7 +8,7 @@ from typing import Any
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.text import row
-from endpointsync.config.local import Local
+from endpointsync.config.local import ALL_IS_A_NAME, Local
 from endpointsync.model.reasons import NO_ACTION
 
 _MOST_LISTED = 20
@@ -23,18 +23,39 @@ def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
         yield f"    and {len(reasons) - _MOST_LISTED} more; --json lists all"
 
 
-def comparison(plane: Any) -> str:
-    """What we know of the controller's lists."""
+def comparison(plane: Any, unloaded_rule: Any) -> str:
+    """What we know of the controller's lists and rules."""
     counts = plane["backends"]
     if not plane["comparable"]:
         return "unknown: we cannot see both nginx and the cluster"
+    lags = [text.unloaded(unloaded_rule)] if unloaded_rule else []
+    if behind := plane["controller_behind_on"]:
+        seconds = text.duration(plane["controller_behind_seconds"])
+        lags.insert(0, f"behind on {behind}, by up to {seconds}")
+    if lags:
+        return "; ".join(lags)
     if not counts["held"] + counts["observed"]:
         return "no backend to compare"
-    if behind := plane["controller_behind_on"]:
-        return f"behind on {behind}, by up to {text.duration(plane['controller_behind_seconds'])}"
     if plane["differing"]:
         return f"up to date; {text.count(plane['differing'], 'list')} of ours differ on purpose"
     return "agrees with us"
+
+
+def setting(each: Any) -> str:
+    hidden = "" if each["overrides"] is None else f", over the pod spec's {each['overrides']}"
+    return f"{each['name']}={each['value']}, from the {each['source']}{hidden}"
+
+
+def idle_namespaces(status: Any) -> str:
+    idle = status["idle_namespaces"]
+    return f"no backend in {', '.join(idle)}" + f"; {ALL_IS_A_NAME}" * ("all" in idle)
+
+
+def only_theirs(difference: Any) -> Iterator[str]:
+    ejected = "ejected, but " if difference["in_effect"] else "would be ejected, but "
+    for peer in difference["only_controller"]:
+        why = ejected if peer in difference["ejected"] else ""
+        yield f"  - {peer}  {why}still in the controller's list"
 
 
 def _left_to_controller(left: dict[str, str]) -> Iterator[str]:
@@ -45,11 +66,12 @@ def _left_to_controller(left: dict[str, str]) -> Iterator[str]:
     yield from _named("  left to the controller", others)
 
 
-def _plane_lines(name: str, plane: Any) -> Iterator[str]:
+def _plane_lines(name: str, plane: Any, unloaded_rule: Any) -> Iterator[str]:
     counts = plane["backends"]
     ours = f"{counts['held']} held" if plane["holding"] else f"{counts['observed']} observed"
+    ours += f", {counts['observed']} observed" * bool(plane["holding"] and counts["observed"])
     yield row(f"{name} backends", f"{ours}, {counts['controller']} left to the controller")
-    yield row("  controller", comparison(plane))
+    yield row("  controller", comparison(plane, unloaded_rule if name == "http" else None))
     renewed = f"renewed {text.ago(plane['lease_age_seconds'])}"
     yield row("  lease", f"{renewed}, so nginx uses our lists" if plane["holding"] else _NO_LEASE)
     yield row("  pushes", f"{plane['pushes']}, with {plane['entries_pushed']} entries")
@@ -72,8 +94,10 @@ def _status_lines(status: Any) -> Iterator[str]:
     yield row("health", status["problem"] or "ok")
     for problem in status["setting_problems"] + status["ignored_variables"]:
         yield row("ignored setting", problem)
+    for each in status["settings"]:
+        yield row("setting", setting(each))
     if status["idle_namespaces"]:
-        yield row("allow list", f"no backend in {', '.join(status['idle_namespaces'])}")
+        yield row("allow list", idle_namespaces(status))
     for kind, watch in status["watches"].items():
         yield row(kind, f"{watch['objects']}, last known current {text.ago(watch['age_seconds'])}")
     if ingresses := status["ingresses"]:
@@ -81,7 +105,7 @@ def _status_lines(status: Any) -> Iterator[str]:
     yield from _named("bad objects", status["bad_objects"])
     for name, plane in status["planes"].items():
         yield ""
-        yield from _plane_lines(name, plane)
+        yield from _plane_lines(name, plane, status["unloaded_rule"])
 
 
 def _diff_lines(diff: Any) -> Iterator[str]:
@@ -91,7 +115,7 @@ def _diff_lines(diff: Any) -> Iterator[str]:
         lag = f", the controller is {text.duration(behind)} behind" if behind else ""
         yield f"{each['backend']} ({each['service']}){lag}"
         yield from (f"  + {peer}  missing from the controller's list" for peer in each["only_ours"])
-        yield from (f"  - {p}  still in the controller's list" for p in each["only_controller"])
+        yield from only_theirs(each)
     if diff["differences"]:
         return
     if not diff["complete"]:

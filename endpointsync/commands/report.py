@@ -8,9 +8,20 @@ from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
 from endpointsync.config.local import Local
 
+_COLUMNS = {
+    "requests_to_removed_pods": "TO REMOVED PODS",
+    "failed_on_removed_pods": "FAILED THERE",
+    "failed_on_other_pods": "FAILED ELSEWHERE",
+    "estimated_requests_spared": "KEPT FROM THEM (ESTIMATE)",
+}
+
 
 def _row(label: str, value: str) -> str:
-    return f"  {label:<31} {value}"
+    return f"  {label:<33} {value}"
+
+
+def _named(count: int, names: list[str]) -> str:
+    return f"{count:,}" + f" ({', '.join(names)})" * bool(names)
 
 
 def _lag(document: Any) -> Iterator[str]:
@@ -24,45 +35,44 @@ def _lag(document: Any) -> Iterator[str]:
         yield _row("It is still behind by", f"{text.duration(behind)} ({unposted})")
 
 
-def _requests(document: Any) -> Iterator[str]:
-    if document["requests_to_removed_pods"] is None:
-        yield _row("HTTP requests to removed pods", "not counted: paused, off, or nginx is down")
-        return
-    spans = [
-        f"{text.duration(seconds)} in {mode} mode"
-        for mode in ("shadow", "enforce")
-        if (seconds := document[f"{mode}_seconds"])
-    ]
-    counted = f" (counted for {' and '.join(spans)})" if spans else ""
+def _requests(part: Any, mode: str, seconds: float) -> Iterator[str]:
+    yield ""
+    yield f"In {mode} mode, for {text.duration(seconds)}"
+    yield _row("HTTP requests to removed pods", f"{part['requests_to_removed_pods']:,}")
+    yield _row("Of those, failed", f"{part['failed_on_removed_pods']:,}")
+    hint = "; `backends --failing` shows where" * bool(part["failed_on_other_pods"])
+    yield _row("Failed on other pods", f"{part['failed_on_other_pods']:,}{hint}")
+
+
+def _risks(shadow: Any) -> Iterator[str]:
+    yield ""
+    yield "What enforcing would risk"
     yield _row(
-        "HTTP requests to removed pods", f"{document['requests_to_removed_pods']:,}{counted}"
+        "Pods that failed in the first 10 s", _named(shadow["cold_pods"], shadow["cold_pod_names"])
     )
-    yield _row("Of those, failed", f"{document['failed_on_removed_pods']:,}")
-    if document["enforce_seconds"]:
-        yield "  In enforce mode these are the terminating pods that we use on purpose: the last"
-        yield "  resort, and sticky sessions that drain."
+    yield _row(
+        "Deploys that would have waited", _named(shadow["waits"], shadow["waiting_services"])
+    )
+    yield "  Such a pod would fail about one request on each replica. One that was warm before the"
+    yield "  controller listed it does not show here. A deploy that waits moves as fast as today."
 
 
-def _estimate(document: Any) -> Iterator[str]:
-    if document["estimated_requests_spared"] is not None:
-        yield ""
-        yield "Estimated"
-        yield _row(
-            "Requests kept from removed pods", f"about {document['estimated_requests_spared']:,}"
-        )
-        yield "  Stock would have sent these to a pod that we had taken out, if it spreads requests"
-        yield "  evenly. Such pods often still answer: how many would have failed is unknown."
+def _estimate(enforce: Any) -> Iterator[str]:
+    yield "  We use removed pods on purpose: as the last resort, and for sessions that drain."
+    yield ""
+    yield "Estimated"
+    yield _row("Requests kept from removed pods", f"about {enforce['estimated_requests_spared']:,}")
+    yield "  Stock would have sent these to a pod that we had taken out, if it spreads requests"
+    yield "  evenly. Such pods often still answer: how many would have failed is unknown."
 
 
-def _services(document: Any) -> Iterator[str]:
-    columns = {"requests_to_removed_pods": "TO REMOVED PODS", "failed_on_removed_pods": "FAILED"}
-    if document["estimated_requests_spared"] is not None:
-        columns["estimated_requests_spared"] = "KEPT FROM THEM (ESTIMATE)"
+def _services(part: Any) -> Iterator[str]:
+    columns = {name: title for name, title in _COLUMNS.items() if part[name] is not None}
     rows = [["MOST AFFECTED", "CHANGES", "WORST LAG", *columns.values()]]
-    for each in document["services"]:
+    for each in part["services"]:
         lag = text.duration(each["worst_lag_seconds"]) if each["worst_lag_seconds"] else "-"
         rows.append([each["service"], each["changes"], lag, *(each[name] for name in columns)])
-    if document["services"]:
+    if part["services"]:
         yield ""
         yield from text.table(rows)
 
@@ -72,15 +82,23 @@ def report_lines(document: Any) -> Iterator[str]:
     yield f"endpointsync {document['version']}, mode {document['mode']}"
     yield f"{period} ({text.duration(document['seconds'])})"
     yield from text.unhealthy(document["problem"])
+    yield from text.gaps(document)
     yield ""
     yield "Measured"
     yield _row("Changes of a backend's pods", f"{document['changes']:,}")
     yield from _lag(document)
-    yield from _requests(document)
-    yield from _estimate(document)
-    yield from _services(document)
+    if document["requests_to_removed_pods"] is None:
+        yield _row("HTTP requests to removed pods", "not counted: paused, off, or nginx is down")
+        yield from _services(document)
+    for mode, more in (("shadow", _risks), ("enforce", _estimate)):
+        if (part := document[mode])["requests_to_removed_pods"] is not None:
+            yield from _requests(part, mode, document[f"{mode}_seconds"])
+            yield from more(part)
+            yield from _services(part)
+    yield ""
+    yield f"Verdict: {document['verdict']}"
 
 
-def report(settings: Local, since: str, as_json: bool) -> int:
-    show(asyncio.run(ask(settings, "report", since=since)), as_json, report_lines)
+def report(settings: Local, since: str, until: str, as_json: bool) -> int:
+    show(asyncio.run(ask(settings, "report", since=since, until=until)), as_json, report_lines)
     return 0

@@ -1,6 +1,9 @@
 """Pieces of the commands' text."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+STUCK_SECONDS = 30  # a healthy controller takes 3 s, plus the time for a reload
 
 
 def row(label: str, value: object) -> str:
@@ -37,6 +40,18 @@ def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
 def unhealthy(problem: str) -> Iterator[str]:
     if problem:
         yield f"Not healthy, so this may be incomplete: {problem}"
+
+
+def gaps(document: Any) -> Iterator[str]:
+    for each in document["gaps"]:
+        span = f"{moment(each['since'])} to {moment(each['until'])} ({duration(each['seconds'])})"
+        yield f"Not covered: {span}: {each['meaning']}"
+    if document["shorter_gaps"]:
+        yield f"Not covered: {count(document['shorter_gaps'], 'shorter time')}"
+
+
+def unloaded(rule: Any) -> str:
+    return f"nginx has not loaded {rule['object']}, changed {ago(rule['age_seconds'])}"
 
 
 def ejection(in_effect: bool, since: str, meaning: str) -> str:

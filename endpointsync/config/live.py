@@ -1,7 +1,7 @@
 """What an operator changes while we run: the files in the config directory."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from endpointsync.config.local import PREFIX
 from endpointsync.config.settings import (
@@ -15,6 +15,15 @@ from endpointsync.config.settings import (
 
 _LIMITS = frozenset({"mode", "allow_namespaces", "deny_namespaces"})
 _DIRECTORY = "config_dir"
+
+
+class Changed(NamedTuple):
+    """A setting that is not left to its default."""
+
+    name: str
+    value: str
+    source: str  # "pod spec" or "ConfigMap"
+    overrides: str | None  # another value in the pod spec
 
 
 def _field_of(path: Path) -> str:
@@ -77,3 +86,24 @@ def read(base: Settings, current: Settings, once_valid: set[str]) -> tuple[Setti
         problems.append(f"{problem}; {outcome}")
     settings = base.model_copy(update=values)
     return _in_doubt(settings) if doubted else settings, problems
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, frozenset):
+        return ",".join(sorted(value))
+    if type(value) is tuple:
+        return ".".join(map(str, value))
+    return str(value).lower().removesuffix(".0") if isinstance(value, bool | float) else str(value)
+
+
+def changed(base: Settings, current: Settings, once_valid: set[str]) -> list[Changed]:
+    """Takes what `read` has made of `base`."""
+    found = []
+    for field, value in current:
+        own = getattr(base, field)
+        is_live = value != own or (field in once_valid and field in LIVE)
+        if is_live or value != Settings.model_fields[field].default:
+            overrides = _as_text(own) if value != own and field in base.model_fields_set else None
+            source = "ConfigMap" if is_live else "pod spec"
+            found.append(Changed(PREFIX + field.upper(), _as_text(value), source, overrides))
+    return found

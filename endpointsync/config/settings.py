@@ -67,9 +67,9 @@ _lower = BeforeValidator(str.lower)
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 Size = Annotated[int, BeforeValidator(_size)]
 Namespace = Annotated[str, Field(pattern=_LABEL)]
-Namespaces = Annotated[frozenset[Namespace], BeforeValidator(_names)]
+Namespaces = Annotated[frozenset[Namespace | Literal["*"]], BeforeValidator(_names)]
 _SWITCH = "true or false"
-_NAMES = "namespace names, separated by commas or spaces"
+_NAMES = "namespace names, separated by commas or spaces, or * for all"
 
 
 class Settings(BaseModel):

@@ -65,9 +65,9 @@ class Examiner:
         return len(self._cases) < (MOST_CASES // 2 if known_slow else MOST_CASES)
 
     def _list_of(self, name: str) -> str:
-        entry = self._snapshot.entry(name)
-        if entry and self._snapshot.backends[name].takes_tcp and name not in self._plane.refused:
-            return entry.peers
+        backend = self._snapshot.backends.get(name)
+        if backend and backend.entry and backend.takes_tcp and name not in self._plane.refused:
+            return backend.entry.peers
         return ""
 
     async def _follow(self, peer: str) -> None:
@@ -127,7 +127,7 @@ class Examiner:
             out_for = self._recovery.admit(report.peer, time.monotonic())
             metrics.EJECTIONS.labels(cause).inc()
             logs.warning(
-                "ejected" if self._plane.pusher.lease.ours else "would have ejected",
+                "ejected" if any(map(self._plane.enforces, names)) else "would have ejected",
                 peer=report.peer,
                 backends=names[:10],
                 cause=cause,

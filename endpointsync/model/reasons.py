@@ -34,7 +34,7 @@ MEANING = {
     Reason.UNCONFIRMED: "no Service of that name has the spec that the controller sent",
     Reason.AMBIGUOUS: "more than one Service could be the one that the controller means",
     Reason.UNPROVEN: "it is headless, and the controller has yet to list one of its pods",
-    Reason.EXCLUDED: "the namespace allow or deny list leaves it out",
+    Reason.EXCLUDED: "its namespace is in the deny list",
     Reason.TOPOLOGY_UNKNOWN: "it has zone hints, and the controller's flags or zone are unknown",
     Reason.UNREADABLE: "its Service, one of its slices or its definition cannot be read",
     Reason.TOO_LARGE: "it has more endpoints than the limit",

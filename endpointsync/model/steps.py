@@ -33,6 +33,13 @@ class Step(NamedTuple):
         return self.before is None or self.after is None or self.before[:3] != self.after[:3]
 
     @property
+    def holds_pods_back(self) -> bool:
+        """Whether a wait for rules has just begun to make a difference."""
+        was_waiting = self.before is None or self.before.reason is Reason.WAITING
+        is_waiting = self.after is not None and self.after.reason is Reason.WAITING
+        return is_waiting and not was_waiting and not (self.after and self.after.is_kept)
+
+    @property
     def is_change(self) -> bool:
         """Whether Kubernetes has changed its list."""
         if self.before is None or self.after is None:

@@ -72,6 +72,10 @@ class Waits:
                 return edit.at
         return -math.inf
 
+    def first_after(self, at: float) -> Edit | None:
+        """Of those that we have seen as they happened."""
+        return next((edit for edit in self._edits if edit.is_single and edit.at > at), None)
+
     def end(self, until: float) -> Names:
         """The edits up to this time have loaded. Returns the backends that they concern."""
         is_for_all = False

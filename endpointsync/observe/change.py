@@ -10,7 +10,10 @@ from endpointsync.model.reasons import MEANING
 from endpointsync.model.steps import Step, Summary
 
 MOST_PODS = 100  # that one change names, of those that came and of those that went
+READY, COLD = "ready", "ready, but failed a request in its first seconds"
 _NOTHING = Summary()
+_EJECTION = "no longer ejected", "ejected"
+_EJECTION_IN_SHADOW = "would have been brought back", "would have been ejected"
 _WHY_OUT = {
     State.READY: "port or zone changed",
     State.DRAINING: "terminating",
@@ -99,15 +102,16 @@ def _note(step: Step) -> str:
     return "; ".join(notes)
 
 
-def describe(step: Step) -> Change:
+def describe(step: Step, is_enforced: bool) -> Change:
     before, after = step.before or _NOTHING, step.after or _NOTHING
     entering, leaving = moved(before.listed, after.listed)
-    came: dict[str, str | None] = dict.fromkeys(entering, "ready")
+    came: dict[str, str | None] = dict.fromkeys(entering, READY)
     went: dict[str, str | None] = dict.fromkeys(leaving)  # the slices tell why
     if after.listed is not None and before.ejected != after.ejected:
         ejected, readmitted = moved(before.ejected, after.ejected)
-        came |= {peer: "no longer ejected" for peer in readmitted if peer not in went}
-        went |= dict.fromkeys(ejected, "ejected")
+        back, out = _EJECTION if is_enforced else _EJECTION_IN_SHADOW
+        came |= {peer: back for peer in readmitted if peer not in went}
+        went |= dict.fromkeys(ejected, out)
     shown_came, shown_went = list(came)[:MOST_PODS], list(went)[:MOST_PODS]
     present = _look_up(shown_came + shown_went, after.slices, before.slices)
     past = _look_up(shown_went, before.slices, after.slices)

@@ -4,10 +4,10 @@ Invariant: room is made at the cost of the Services that have long been quiet an
 most, so a busy one erases only its own past. Times are arguments: there is no clock here.
 """
 
-import collections
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from endpointsync.observe.change import Change
+from endpointsync.observe.change import COLD, READY, Change
 
 MOST_BYTES = 3 << 20
 _QUIET_SECONDS = 86400
@@ -19,13 +19,11 @@ def _size(change: Change) -> int:
     return _CHANGE_BYTES + len(change.note) + len(change.came) + len(change.went)
 
 
+@dataclass(slots=True)
 class _Service:
-    __slots__ = ("changes", "cut_at", "size")
-
-    def __init__(self) -> None:
-        self.changes: list[Change] = []
-        self.size = _SERVICE_BYTES
-        self.cut_at: float | None = None  # the time of the last change that had to go
+    changes: list[Change] = field(default_factory=list)
+    size: int = _SERVICE_BYTES
+    cut_at: float | None = None  # the time of the last change that had to go
 
     def shrink(self, most: int) -> None:
         count = 0
@@ -36,32 +34,29 @@ class _Service:
         del self.changes[:count]
 
 
+@dataclass(slots=True)
 class Journal:
-    def __init__(self, began: float) -> None:
-        self.complete_since = began  # for each Service that `cuts` does not name
-        self._watched_since = began
-        self._size = 0
-        self._services = collections.OrderedDict[str, _Service]()  # the longest unchanged first
+    complete_since: float  # for each Service that `cuts` does not name
+    watched_since: float = 0  # without a break
+    size: int = 0
+    services: dict[str, _Service] = field(default_factory=dict)  # the longest unchanged first
 
     def add(self, service: str, change: Change) -> None:
         key = service or change.backend
-        if key not in self._services:
-            self._services[key] = _Service()
-            self._size += _SERVICE_BYTES
-        self._services.move_to_end(key)
-        kept = self._services[key]
+        self.size += _SERVICE_BYTES * (key not in self.services)
+        kept = self.services[key] = self.services.pop(key, _Service())
         if change.size:
             change.empty_for = self._empty_for(kept, change)
         kept.changes.append(change)
         kept.size += _size(change)
-        self._size += _size(change)
-        if self._size > MOST_BYTES:
+        self.size += _size(change)
+        if self.size > MOST_BYTES:
             self._make_room(change.at)
 
     def settle(self, key: str, backend: str, times: list[float], at: float | None) -> None:
         """The controller has caught up with the changes of these times. With None, it has not, but
         we have no room to wait any longer."""
-        kept, settled = self._services.get(key), set(times)
+        kept, settled = self.services.get(key), set(times)
         for change in reversed(kept.changes if kept else []):
             if change.at < times[0]:
                 break
@@ -69,24 +64,36 @@ class Journal:
                 change.awaited, change.caught_up_at = False, at
 
     def since(self, at: float) -> Iterator[tuple[str, Change]]:
-        for key, kept in self._services.items():
+        for key, kept in self.services.items():
             service = key if "/" in key else ""
             yield from ((service, change) for change in kept.changes if change.at >= at)
 
     def cuts(self, since: float) -> dict[str, float]:
         """The Services that have lost changes from after that time, and up to when."""
-        cut_at = {key: kept.cut_at for key, kept in self._services.items()}
+        cut_at = {key: kept.cut_at for key, kept in self.services.items()}
         return {key: at for key, at in cut_at.items() if at is not None and at >= since}
 
-    def interrupt(self, now: float) -> None:
-        """Nothing was seen for a while, until now."""
-        self._watched_since = now
+    def note_cold(self, service: str, backend: str, peer: str, since: float) -> bool:
+        """This pod has failed a request. Returns whether it has come after that time."""
+        kept = self.services.get(service) or _Service()
+        for change in reversed(kept.changes):
+            if change.at < since:
+                break
+            lines = change.came.split("\n") if change.backend == backend else []
+            for index, line in enumerate(lines):
+                if line.startswith(f"{peer} ") and line.endswith(f" {READY}"):
+                    lines[index] = line.removesuffix(READY) + COLD
+                    change.came = "\n".join(lines)
+                    kept.size += len(COLD) - len(READY)
+                    self.size += len(COLD) - len(READY)
+                    return True
+        return False
 
     def _empty_for(self, kept: _Service, change: Change) -> float | None:
         emptied_at = None
         for earlier in reversed(kept.changes):
             if earlier.backend == change.backend:
-                if earlier.size != 0 or earlier.at < self._watched_since:
+                if earlier.size != 0 or earlier.at < self.watched_since:
                     break
                 emptied_at = earlier.at
         return None if emptied_at is None else change.at - emptied_at
@@ -94,21 +101,21 @@ class Journal:
     def _make_room(self, now: float) -> None:
         """Frees a tenth, so that this is rare."""
         goal = MOST_BYTES * 9 // 10
-        while self._services and now - self._quietest().changes[-1].at > _QUIET_SECONDS:
+        while self.services and now - self._quietest().changes[-1].at > _QUIET_SECONDS:
             self._forget_quietest()
-        ordered = sorted(self._services.values(), key=lambda kept: kept.size)
+        ordered = sorted(self.services.values(), key=lambda kept: kept.size)
         left = goal
         for index, kept in enumerate(ordered):
             kept.shrink(max(left // (len(ordered) - index), _LEAST_SHARE))
             left -= kept.size
-        self._size = goal - left
-        while self._size > goal:
+        self.size = goal - left
+        while self.size > goal:
             self._forget_quietest()
 
     def _quietest(self) -> _Service:
-        return next(iter(self._services.values()))
+        return next(iter(self.services.values()))
 
     def _forget_quietest(self) -> None:
-        _, kept = self._services.popitem(last=False)
-        self._size -= kept.size
+        kept = self.services.pop(next(iter(self.services)))
+        self.size -= kept.size
         self.complete_since = max(self.complete_since, kept.changes[-1].at)

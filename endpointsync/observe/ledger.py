@@ -5,26 +5,30 @@ Times are arguments: there is no clock here.
 
 import collections
 import heapq
+import itertools
 import math
 import operator
 from dataclasses import dataclass, field
 
 _TIERS = ((1, 120), (60, 120), (3600, 168))  # the seconds in a period, and how many are kept
-MOST_SERVICES = 30  # that a minute or an hour remembers
+MOST_SERVICES = 30  # that a period remembers
 _STEP = 1.04  # from one class of lags to the next
 _SHORTEST = 0.001
-_RANK = operator.attrgetter("failed", "sent", "spared", "worst_lag", "changes")
+_RANK = operator.attrgetter("failed", "errors", "sent", "spared", "worst_lag", "changes")
 
 
 @dataclass(slots=True)
 class Sums:
-    """Requests to removed pods, and changes."""
+    """Of one Service, or of all."""
 
-    failed: int = 0
-    sent: int = 0
+    sent: int = 0  # requests to removed pods
+    failed: int = 0  # those of them that failed
+    errors: int = 0  # the other requests that failed
     spared: float = 0
     worst_lag: float = 0
     changes: int = 0
+    cold_pods: int = 0  # that failed a request in their first seconds
+    waits: int = 0  # that have held pods back
 
     def add(self, other: "Sums") -> None:
         self.failed += other.failed
@@ -32,6 +36,9 @@ class Sums:
         self.spared += other.spared
         self.worst_lag = max(self.worst_lag, other.worst_lag)
         self.changes += other.changes
+        self.errors += other.errors
+        self.cold_pods += other.cold_pods
+        self.waits += other.waits
 
 
 @dataclass(slots=True)
@@ -63,10 +70,10 @@ class Period:
         return None
 
 
+@dataclass(slots=True)
 class Ledger:
-    def __init__(self, began: float) -> None:
-        self.complete_since = began
-        self._tiers = [collections.deque[Period]() for _ in _TIERS]
+    complete_since: float
+    tiers: list[list[Period]] = field(default_factory=lambda: [[] for _ in _TIERS])
 
     def add(self, service: str, sums: Sums, now: float) -> None:
         period = self._present(now)
@@ -78,31 +85,32 @@ class Ledger:
         steps = (round(math.log(max(lag / _SHORTEST, 1), _STEP)) for lag in lags)
         self._present(now).lags.update(steps)
 
-    def since(self, at: float, now: float) -> Period:
-        """It begins earlier if that time lies inside one of the periods."""
-        whole = Period(max(at, self.complete_since), now)
-        for period in (each for tier in self._tiers for each in tier if each.ended >= at):
-            whole.absorb(period)
+    def between(self, start: float, end: float) -> Period:
+        """It is longer if one of those times lies inside a period."""
+        whole = Period(min(max(start, self.complete_since), end), end)
+        for period in itertools.chain(*self.tiers):
+            if period.ended >= start and period.began <= end:
+                whole.absorb(period)
         return whole
 
     def _present(self, now: float) -> Period:
-        tier = self._tiers[0]
+        tier = self.tiers[0]
         if not tier or now - tier[-1].began >= _TIERS[0][0]:
             self._file(0, Period(now, now))
         tier[-1].ended = max(tier[-1].ended, now)
         return tier[-1]
 
     def _file(self, index: int, period: Period) -> None:
-        (seconds, most), tier = _TIERS[index], self._tiers[index]
+        (seconds, most), tier = _TIERS[index], self.tiers[index]
         if tier and period.began - tier[-1].began < seconds:
             tier[-1].absorb(period)
             return
-        if tier and index:
+        if tier:
             tier[-1].services = tier[-1].most_affected(MOST_SERVICES)
         tier.append(period)
         if len(tier) <= most:
             return
-        oldest = tier.popleft()
+        oldest = tier.pop(0)
         if index + 1 < len(_TIERS):
             self._file(index + 1, oldest)
         else:

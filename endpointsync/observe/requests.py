@@ -1,4 +1,4 @@
-"""Has nginx count the requests that it sends to removed pods, and collects the counts.
+"""Has nginx count the requests that fail or go to removed pods, and collects the counts.
 
 Under a lease the workers know those pods from our entries. In shadow mode we *mark* them, in a dict
 that no pick reads. A mark stays true until its pod comes back, so only then is it deleted; when the
@@ -9,35 +9,62 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from endpointsync.model.steps import Step
 from endpointsync.nginx.channel import NginxError
 from endpointsync.nginx.plane import Plane
 from endpointsync.observe.change import moved
-from endpointsync.observe.ledger import Sums
-from endpointsync.observe.spans import Counting
 from endpointsync.observe.timeline import Timeline
 from endpointsync.support.timing import Alarm, paced
 
-_RENEW_SECONDS = 4  # removed.lua stops looking for marks 10 s after our last word
+_RENEW_SECONDS = 4  # marks.lua stops looking for marks 10 s after our last word
 _RETRY_SECONDS = 1
 _MOST_MARKS = 1000  # in one request
 
 
+class Shadowed(NamedTuple):
+    but: frozenset[str]  # all backends, but for those of these namespaces
+
+    def has(self, service: str) -> bool:
+        return service.partition("/")[0] not in self.but
+
+
+class _Marking(NamedTuple):
+    instance: str  # of nginx, which has our marks
+    backends: Shadowed
+
+
 class RequestCounter:
-    def __init__(self, plane: Plane, timeline: Timeline, in_shadow: Callable[[], bool]) -> None:
+    """`shadowed` says for now which backends are in shadow mode. `on_change` is called when
+    `is_marking` may have changed, and every few seconds."""
+
+    def __init__(
+        self,
+        plane: Plane,
+        timeline: Timeline,
+        shadowed: Callable[[], Shadowed | None],
+        on_change: Callable[[], None],
+    ) -> None:
         self._plane = plane
         self._timeline = timeline
-        self._in_shadow = in_shadow
-        self._marking = ""  # the instance of nginx that has our marks, if one has
+        self._shadowed = shadowed
+        self._on_change = on_change
+        self._marking: _Marking | None = None
         self._unsent: dict[str, float | None] = {}  # the time of each removal, or None to unmark
         self._catalog = ""  # the post whose outdated peers have been marked
         self._renewed_at = 0.0
         self._alarm = Alarm()
         self._turn = asyncio.Lock()
 
+    @property
+    def is_marking(self) -> bool:
+        return self._marking is not None
+
     def take(self, step: Step) -> None:
         if not (self._marking and step.after and step.is_visible):
+            return
+        if not self._marking.backends.has(step.service):
             return
         before = step.before.listed if step.before else None
         if before is not None and step.after.listed is None:
@@ -51,38 +78,33 @@ class RequestCounter:
     def review(self) -> None:
         """Call it after each reply of nginx."""
         state = self._plane.nginx_state
-        if self._marking or self._in_shadow() or (state and state.tallies):
+        if self._marking or self._shadowed() or (state and state.tallies):
             self._alarm.set()
-        self._note_counting()
 
     async def run(self) -> None:
-        try:
-            while True:
-                await self._alarm.sleep(_RENEW_SECONDS)
-                if self._is_due():
-                    await self.exchange()
-                self._note_counting()
-                if not self._marking:
-                    await asyncio.sleep(_RETRY_SECONDS)
-        finally:
-            self._timeline.spans.enter(Counting.NOTHING, time.monotonic())
+        while True:
+            await self._alarm.sleep(_RENEW_SECONDS)
+            if self._is_due():
+                await self.exchange()
+            self._on_change()
+            if not self._marking:
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def exchange(self) -> None:
+        await self._timeline.catch_up()  # or a pod could fail before it has come
         async with self._turn:
             try:
                 await self._send_all()
             except NginxError:
-                self._marking = ""  # the pusher reports what is wrong with nginx
+                self._marking = None  # the pusher reports what is wrong with nginx
 
-    def _note_counting(self) -> None:
-        counting = Counting.SHADOW if self._marking else Counting.NOTHING
-        if self._plane.holding:
-            counting = Counting.ENFORCE
-        self._timeline.spans.enter(counting, time.monotonic())
-
-    def _wanted(self) -> str:
-        state = self._plane.nginx_state
-        return state.instance if state and self._plane.catalog_id and self._in_shadow() else ""
+    def _wanted(self) -> _Marking | None:
+        state, backends = self._plane.nginx_state, self._shadowed()
+        return (
+            _Marking(state.instance, backends)
+            if state and self._plane.catalog_id and backends
+            else None
+        )
 
     def _is_due(self) -> bool:
         state = self._plane.nginx_state
@@ -99,7 +121,7 @@ class RequestCounter:
             self._marking, self._unsent, self._catalog = wanted, {}, ""
         if wanted and self._catalog != self._plane.catalog_id:
             self._catalog = self._plane.catalog_id
-            await self._mark_outdated_peers()
+            await self._mark_outdated_peers(wanted.backends)
         self._renewed_at = time.monotonic()
         while True:
             keys = list(itertools.islice(self._unsent, _MOST_MARKS))
@@ -107,15 +129,15 @@ class RequestCounter:
             message = {"shadow": bool(wanted), "afresh": afresh, "marks": marks}
             for each in await self._plane.channel.tally(message):
                 backend = self._plane.snapshot.backends.get(each.backend)
-                service = (backend and backend.service) or each.backend
-                self._timeline.count(service, Sums(each.failed, each.sent, each.spared))
+                if each.is_held or each.sent or (backend and backend.entry):
+                    self._timeline.count((backend and backend.service) or each.backend, each)
             afresh = False
             if not self._unsent:
                 return
 
-    async def _mark_outdated_peers(self) -> None:
+    async def _mark_outdated_peers(self, backends: Shadowed) -> None:
         """Those that went before we began. nginx keeps the earlier time for all the others."""
         async for name, backend in paced(list(self._plane.snapshot.contested.items())):
             _, went = moved(backend.definition.peers, backend.summary.listed)
-            for peer in went:
+            for peer in went if backends.has(backend.service) else ():
                 self._unsent.setdefault(f"{name} {peer}", time.time())

@@ -1,27 +1,80 @@
-"""When requests were being counted, and how. Times are arguments: there is no clock here."""
+"""What was being measured when, and why not. Times are arguments: there is no clock here."""
 
-import collections
 import enum
 import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_MOST_SPANS = 1000
 
 
-class Counting(enum.StrEnum):
-    SHADOW = "shadow"
-    ENFORCE = "enforce"
-    NOTHING = "nothing"  # paused, off, blind in shadow mode, or out of touch with nginx
+class Gap(enum.StrEnum):
+    NOT_STARTED = "not-started"
+    RESTARTED = "restarted"
+    BLIND = "blind"
+    PAUSED = "paused"
+    OFF = "off"
+    NO_NGINX = "no-nginx"
+    FORGOTTEN = "forgotten"
 
 
+MEANING = {
+    Gap.NOT_STARTED: "the sidecar had not yet started",
+    Gap.RESTARTED: "the sidecar restarted, and saw no change meanwhile",
+    Gap.BLIND: "the sidecar was blind, so it saw changes late or not at all",
+    Gap.PAUSED: "it was paused, so no change reached nginx early and no request was counted",
+    Gap.OFF: "the mode was off",
+    Gap.NO_NGINX: "nginx was out of reach, so no post or request was seen",
+    Gap.FORGOTTEN: "there was no room to remember it",
+}
+
+
+class Coverage(NamedTuple):
+    gap: Gap | None
+    shadow: bool = False  # requests are counted for backends in shadow mode
+    enforce: bool = False  # and for those that we hold
+
+
+class Span(NamedTuple):
+    began: float
+    ended: float
+    coverage: Coverage
+
+
+@dataclass(slots=True)
 class Spans:
-    def __init__(self) -> None:
-        self._starts = collections.deque[tuple[float, Counting]](maxlen=1000)
+    starts: list[tuple[float, Coverage]] = field(
+        default_factory=lambda: [(-math.inf, Coverage(Gap.NOT_STARTED))]
+    )
 
-    def enter(self, counting: Counting, now: float) -> None:
-        if not self._starts or self._starts[-1][1] is not counting:
-            self._starts.append((now, counting))
+    @property
+    def present(self) -> Coverage:
+        return self.starts[-1][1]
 
-    def seconds(self, since: float, now: float) -> dict[Counting, float]:
-        spent = dict.fromkeys((Counting.SHADOW, Counting.ENFORCE), 0.0)
-        for (began, counting), (ended, _) in itertools.pairwise([*self._starts, (now, None)]):
-            if counting in spent:
-                spent[counting] += max(0, ended - max(began, since))
-        return spent
+    def enter(self, coverage: Coverage, at: float) -> None:
+        if self.present.gap is Gap.RESTARTED and coverage.gap is Gap.OFF:
+            at = self.starts[-1][0]  # nothing has started since
+        self.starts.append((max(at, self.starts[-1][0]), coverage))
+        if len(self.starts) > _MOST_SPANS:
+            self.starts[:2] = [(-math.inf, Coverage(Gap.FORGOTTEN))]
+
+    def between(self, start: float, end: float) -> Iterator[Span]:
+        for (began, coverage), (ended, _) in itertools.pairwise(
+            [*self.starts, (end, self.present)]
+        ):
+            if max(began, start) < min(ended, end):
+                yield Span(max(began, start), min(ended, end), coverage)
+
+    def gaps(self, start: float, end: float, kept_since: float) -> list[tuple[float, float, Gap]]:
+        """Nothing from before `kept_since` is remembered."""
+        found: list[tuple[float, float, Gap]] = []
+        cut = min(max(start, kept_since), end)
+        for began, ended, (gap, _, _) in (*self.between(start, cut), *self.between(cut, end)):
+            gap = gap if began >= cut or gap is Gap.NOT_STARTED else Gap.FORGOTTEN
+            if gap and found and found[-1][1:] == (began, gap):
+                found[-1] = found[-1][0], ended, gap
+            elif gap:
+                found.append((began, ended, gap))
+        return found

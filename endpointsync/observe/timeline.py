@@ -1,60 +1,128 @@
-"""What has happened to each backend, for `history`, `report`, the metrics and the log.
+"""What has happened to each backend, for `history`, `report`, `explain`, the metrics and the log.
 
 It is fed through a bounded queue, and works in batches after the pushes have left. It outlives an
-engine.
+engine, and its `Past` outlives the process.
 """
 
 import asyncio
 import collections
 import itertools
+import math
 import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from endpointsync.model.steps import Step
+from endpointsync.nginx.channel import Tally
 from endpointsync.observe.allowance import Allowance
 from endpointsync.observe.change import Change, describe, pods
+from endpointsync.observe.failures import Failed, Failures
 from endpointsync.observe.journal import Journal
 from endpointsync.observe.lag import Lag
 from endpointsync.observe.ledger import Ledger, Sums
-from endpointsync.observe.spans import Spans
+from endpointsync.observe.spans import Coverage, Gap, Spans
 from endpointsync.support import logs, metrics
-from endpointsync.support.timing import Alarm, clock_time, paced
+from endpointsync.support.timing import Alarm, clock_time, from_unix, paced
 
+FIRST_SECONDS = 10  # of a ready pod
 _BATCH_SECONDS = 0.1
 _LOGGED_PODS = 20
 _MOST_UNWRITTEN_BYTES = 4 << 20  # in a burst, the writing cannot wait
 
 
-def _size(step: Step) -> int:
-    """Roughly what it keeps alive: an old list, and the slice that has been replaced."""
-    return 1000 + 4 * len((step.before and step.before.listed) or "")
+@dataclass(slots=True)
+class Past:
+    journal: Journal
+    shadow: Ledger
+    enforce: Ledger
+    spans: Spans = field(default_factory=Spans)
+    lags: dict[str, Lag] = field(default_factory=dict)  # by plane
+
+    @classmethod
+    def beginning(cls, now: float) -> "Past":
+        return cls(Journal(now), Ledger(now), Ledger(now))
+
+    def ledger(self, is_enforced: bool) -> Ledger:
+        return self.enforce if is_enforced else self.shadow
+
+
+class _Unwritten(NamedTuple):
+    lag: Lag
+    step: Step
+    is_enforced: bool
+    is_late: bool  # we were blind, so it may have happened earlier
+
+    @property
+    def size(self) -> int:
+        """Roughly what it keeps alive: an old list, and the slice that has been replaced."""
+        return 1000 + 4 * len((self.step.before and self.step.before.listed) or "")
 
 
 class Timeline:
-    def __init__(self) -> None:
-        now = time.monotonic()
-        self.journal = Journal(now)
-        self.ledger = Ledger(now)
-        self.spans = Spans()
-        self.lags = collections.defaultdict[str, Lag](Lag)  # by plane
-        self._unwritten = collections.deque[tuple[Lag, Step]]()
+    def __init__(self, past: Past) -> None:
+        self.past = past
+        self.failures = Failures()
+        self.unsaved = Alarm()
+        self._resumed: set[str] = set()  # the planes whose lag is that of the present engine
+        self._unwritten = collections.deque[_Unwritten]()
         self._unwritten_bytes = 0
         self._allowance = Allowance()
         self._alarm = Alarm()
 
-    def resume(self) -> None:
-        """A new engine starts. Nothing was seen for a while, until now."""
-        self.journal.interrupt(time.monotonic())
-        self.lags.clear()
+    def lag(self, plane: str) -> Lag:
+        return self.past.lags[plane] if plane in self._resumed else Lag()
 
-    def take(self, plane: str, step: Step) -> None:
-        self._unwritten.append((self.lags[plane], step))
-        self._unwritten_bytes += _size(step)
+    def interrupt(self, gap: Gap, at: float) -> None:
+        """No engine runs from this time on."""
+        self._resumed.clear()
+        self.past.journal.watched_since = time.monotonic()
+        if self.past.spans.present.gap is not Gap.NOT_STARTED or gap is Gap.OFF:
+            self.cover(Coverage(gap), at)
+
+    def resume(self, plane: str, catalog: str) -> None:
+        """Takes nginx's name for its last post. A lag from before a break goes on if that is the
+        same. Otherwise we cannot tell when it ended, and it counts as far as we have seen it."""
+        if plane in self._resumed:
+            return
+        self._resumed.add(plane)
+        lag, spans = self.past.lags.setdefault(plane, Lag()), self.past.spans.starts
+        if lag.catalog != catalog:
+            seen_until, was_enforcing = spans[-1][0], spans[-2:][0][1].enforce
+            for name, service in list(lag.services.items()):
+                if lags := [max(0, seen_until - at) for at in lag.end(name)]:
+                    self.past.ledger(was_enforcing).add_lags(service, lags, seen_until)
+
+    def cover(self, coverage: Coverage, since: float) -> None:
+        if coverage != self.past.spans.present:
+            self.past.spans.enter(coverage, since)
+            self.unsaved.set()
+
+    def take(self, plane: str, step: Step, is_enforced: bool) -> None:
+        is_late = self.past.spans.present.gap is Gap.BLIND
+        self._unwritten.append(unwritten := _Unwritten(self.lag(plane), step, is_enforced, is_late))
+        self._unwritten_bytes += unwritten.size
         while self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
             self._write_next()
         self._alarm.set()
 
-    def count(self, service: str, sums: Sums) -> None:
-        self.ledger.add(service, sums, time.monotonic())
+    def count(self, service: str, tally: Tally) -> None:
+        failures = [
+            Failed(peer, kind, tries, from_unix(at))
+            for key, (tries, at) in tally.failures.items()
+            for peer, kind in [key.split(" ")]
+        ]
+        if failures or tally.answered_at:
+            answered_at = from_unix(tally.answered_at) if tally.answered_at else -math.inf
+            self.failures.add(tally.backend, failures, answered_at)
+        journal = self.past.journal
+        cold = [
+            journal.note_cold(service, tally.backend, f.peer, f.at - FIRST_SECONDS)
+            for f in failures
+        ]
+        sums = Sums(tally.sent, tally.failed, tally.errors, tally.spared, cold_pods=sum(cold))
+        if sums != Sums():
+            self.past.ledger(tally.is_held).add(service, sums, time.monotonic())
+            self.unsaved.set()
         metrics.SENT_TO_REMOVED.inc(sums.sent)
         metrics.FAILED_ON_REMOVED.inc(sums.failed)
         metrics.SPARED.inc(sums.spared)
@@ -72,47 +140,55 @@ class Timeline:
             await self.catch_up()
 
     async def catch_up(self) -> None:
+        if self._unwritten:
+            self.unsaved.set()
         async for _ in paced(itertools.count()):
             if not self._unwritten:
                 return
             self._write_next()
 
     def _write_next(self) -> None:
-        lag, step = self._unwritten.popleft()
-        self._unwritten_bytes -= _size(step)
-        name = step.backend
+        lag, step, is_enforced, is_late = unwritten = self._unwritten.popleft()
+        self._unwritten_bytes -= unwritten.size
+        name, service, ledger = (
+            step.backend,
+            step.service or step.backend,
+            self.past.ledger(is_enforced),
+        )
+
+        def settle(times: list[float], caught_up_at: float | None) -> None:
+            if lags := [step.at - at for at in times]:
+                self.past.journal.settle(service, name, times, caught_up_at)
+                ledger.add_lags(service, lags, step.at)
+                for each in lags:
+                    metrics.LEAD.observe(each)
+
         if step.is_post:
-            self._settle(step, lag.posted(name, step.posted, step.at), step.at)
+            settle(lag.posted(name, step.posted, step.at), step.at)
         if step.is_visible:
-            self._write_step(step)
+            self._write_step(step, is_enforced, is_late)
         if step.after is None:
-            self._settle(step, lag.end(name), step.at)
+            settle(lag.end(name), step.at)
         elif step.wanted is None:
             lag.end(name)  # we will not learn when the controller catches up
         else:
-            self._settle(step, lag.note(name, step.wanted, step.is_change, step.at), None)
+            is_sample = step.is_change and not is_late
+            settle(lag.note(name, service, step.wanted, is_sample, step.at), None)
             if step.wanted == step.posted:
-                self._settle(step, lag.end(name), step.at)
+                settle(lag.end(name), step.at)
 
-    def _write_step(self, step: Step) -> None:
-        change, service = describe(step), step.service or step.backend
-        self.journal.add(step.service, change)
-        if step.is_change:
-            self.ledger.add(service, Sums(changes=1), step.at)
-            metrics.CHANGES.inc()
+    def _write_step(self, step: Step, is_enforced: bool, is_late: bool) -> None:
+        change, service = describe(step, is_enforced), step.service or step.backend
+        change.awaited &= not is_late
+        self.past.journal.add(step.service, change)
+        if step.is_change or step.holds_pods_back:
+            sums = Sums(changes=int(step.is_change), waits=int(step.holds_pods_back))
+            self.past.ledger(is_enforced).add(service, sums, step.at)
+            metrics.CHANGES.inc(sums.changes)
         if self._allowance.take(service, step.at):
             _log(step.service, change)
         else:
             metrics.CHANGE_LINES_DROPPED.inc()
-
-    def _settle(self, step: Step, times: list[float], caught_up_at: float | None) -> None:
-        if not times:
-            return
-        service, lags = step.service or step.backend, [step.at - at for at in times]
-        self.journal.settle(service, step.backend, times, caught_up_at)
-        self.ledger.add_lags(service, lags, step.at)
-        for lag in lags:
-            metrics.LEAD.observe(lag)
 
 
 def _log(service: str, change: Change) -> None:

@@ -6,7 +6,6 @@ so it takes the rules that it finds as loaded. An empty or damaged file says tha
 
 import contextlib
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ import orjson
 
 from endpointsync.config.local import Local
 from endpointsync.model.rules import ConfigMap, Ingress, Rule
+from endpointsync.nginx.plane import Unloaded
 from endpointsync.support.timing import paced
 
 FIRST_START_SECONDS = 60
@@ -22,6 +22,7 @@ FIRST_START_SECONDS = 60
 class Saved(NamedTuple):
     rules: dict[str, Rule]  # by label
     waits: dict[str, dict[str, str]]  # by plane, what Waits.open gave
+    unloaded: Unloaded | None
 
 
 class Unknown(Exception):
@@ -46,8 +47,12 @@ def read(settings: Local) -> Saved | None:
     """None at the pod's first start."""
     try:
         with _path(settings).open("rb") as file:
-            waits = {plane: dict(each) for plane, each in orjson.loads(file.readline()).items()}
-            return Saved({label: _rule(each) for label, each in map(orjson.loads, file)}, waits)
+            waits, unloaded = orjson.loads(file.readline())
+            return Saved(
+                {label: _rule(each) for label, each in map(orjson.loads, file)},
+                {plane: dict(each) for plane, each in waits.items()},
+                unloaded and Unloaded(*unloaded),
+            )
     except FileNotFoundError as error:
         if os.access(settings.lua_dir, os.W_OK):
             return None
@@ -56,14 +61,13 @@ def read(settings: Local) -> Saved | None:
         raise Unknown("no earlier start has left its rules") from error
 
 
-async def write(
-    settings: Local, rules: Mapping[str, Rule], waits: dict[str, dict[str, str]]
-) -> None:
+async def write(settings: Local, saved: Saved) -> None:
     """Whole or not at all. Raises OSError."""
-    path, items = _path(settings), list(rules.items())
+    path, items = _path(settings), list(saved.rules.items())
     path.parent.mkdir(exist_ok=True)
     with path.with_suffix(".new").open("wb") as draft:
-        draft.write(orjson.dumps(waits, option=orjson.OPT_APPEND_NEWLINE))
+        head = saved.waits, saved.unloaded and tuple(saved.unloaded)
+        draft.write(orjson.dumps(head, option=orjson.OPT_APPEND_NEWLINE))
         async for item in paced(items):
             draft.write(orjson.dumps(item, option=orjson.OPT_APPEND_NEWLINE))
     path.with_suffix(".new").replace(path)

@@ -1,4 +1,4 @@
-"""Counters and histograms; api/gauges.py has the rest. None has a label for each backend."""
+"""Counters and histograms; api/gauges.py has the rest. None has a label for a backend."""
 
 import contextlib
 import time

@@ -1,6 +1,8 @@
 """Small helpers for time: back-off, an alarm, and giving way in long loops."""
 
 import asyncio
+import contextlib
+import math
 import random
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -9,12 +11,18 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.002
+_SAVED_REST_SECONDS = 2.5
 _TURNS = 4  # of the event loop, for an event to get from its socket to nginx
 
 
 def jitter(seconds: float) -> float:
     """All replicas see the same events, and must not all act on them at the same moment."""
     return seconds * random.uniform(0.75, 1.25)
+
+
+def from_unix(at: float) -> float:
+    """A Unix time on the monotonic clock."""
+    return time.monotonic() - (time.time() - at)
 
 
 def clock_time(at: float, timespec: str = "milliseconds") -> str:
@@ -54,6 +62,23 @@ class Alarm(asyncio.Event):
             if timer:
                 timer.cancel()
         self.clear()
+
+
+class Ration:
+    """Holds a repeated job to a share of a core. After a calm time, a small one needs no rest."""
+
+    def __init__(self, share: float, longest_rest: float) -> None:
+        self._share = share
+        self._longest_rest = longest_rest
+        self._rested_at = -math.inf
+
+    @contextlib.asynccontextmanager
+    async def spending(self) -> AsyncIterator[None]:
+        began = time.process_time()
+        yield
+        rest = min((time.process_time() - began) / self._share, self._longest_rest)
+        self._rested_at = max(self._rested_at, time.monotonic() - _SAVED_REST_SECONDS) + rest
+        await asyncio.sleep(self._rested_at - time.monotonic())
 
 
 async def give_way() -> None:

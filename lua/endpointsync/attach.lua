@@ -1,9 +1,9 @@
 -- The steps of attaching that HTTP and stream share. Raises if the host is not one that we know.
 local backends = require("cjson.endpointsync.pick.backends")
 local host = require("cjson.endpointsync.host.balancer")
+local marks = require("cjson.endpointsync.observe.marks")
 local posts = require("cjson.endpointsync.host.posts")
 local progress = require("cjson.endpointsync.host.progress")
-local removed = require("cjson.endpointsync.observe.removed")
 local routes = require("cjson.endpointsync.control.routes")
 local store = require("cjson.endpointsync.shared.store")
 local suspects = require("cjson.endpointsync.observe.suspects")
@@ -11,7 +11,7 @@ local suspects = require("cjson.endpointsync.observe.suspects")
 local function every_second()
   backends.prune()
   suspects.follow_sidecar()
-  removed.follow_sidecar()
+  marks.follow_sidecar()
 end
 
 local function hook_into_posts(balancer, configuration, exports)

@@ -1,7 +1,7 @@
 -- The hooks of the HTTP subsystem: the control routes, and the phases of a request.
 local attach = require("cjson.endpointsync.attach")
 local guard = require("cjson.endpointsync.guard")
-local removed = require("cjson.endpointsync.observe.removed")
+local outcomes = require("cjson.endpointsync.observe.outcomes")
 local request = require("cjson.endpointsync.pick.request")
 local routes = require("cjson.endpointsync.control.routes")
 local suspects = require("cjson.endpointsync.observe.suspects")
@@ -41,13 +41,13 @@ local function add_routes(configuration)
 end
 
 local function try(ctx)
-  removed.before_try(ctx)
+  outcomes.before_try(ctx)
   return request.try(ctx)
 end
 
 local function log(ctx)
   request.answered(ctx) -- a client that has left gets no header
-  removed.log(ctx)
+  outcomes.log(ctx)
   suspects.log(ctx)
 end
 

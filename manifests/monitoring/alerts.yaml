@@ -41,12 +41,19 @@ spec:
             summary: "No replica has a sidecar that Prometheus scrapes."
             runbook_url: https://example.com/docs/monitoring.md#endpointsyncabsent
         - alert: EndpointsyncControllerBehind
-          expr: endpointsync_controller_behind_seconds >= 30
+          expr: endpointsync_controller_behind_seconds >= 30 or endpointsync_rule_unloaded_seconds >= 30
           for: 2m
           labels: {severity: warning}
           annotations:
-            summary: "The controller in {{ $labels.pod }} is {{ $value | humanizeDuration }} behind on its {{ $labels.plane }} backends. A pause would put nginx on its old lists."
+            summary: "The controller in {{ $labels.pod }} is {{ $value | humanizeDuration }} behind on {{ if $labels.object }}{{ $labels.object }}, which nginx has not loaded.{{ else }}its {{ $labels.plane }} backends. A pause would put nginx on its old lists.{{ end }}"
             runbook_url: https://example.com/docs/monitoring.md#endpointsynccontrollerbehind
+        - alert: EndpointsyncBackendFailing
+          expr: group by (namespace, plane, backend, cause) (endpointsync_backend_failing)
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: '{{ $labels.backend }} {{ if eq $labels.cause "empty" }}has no ready pod{{ else }}fails at every pod: {{ $labels.cause }}{{ end }}.'
+            runbook_url: https://example.com/docs/monitoring.md#endpointsyncbackendfailing
         - alert: EndpointsyncRestarting
           expr: increase(endpointsync_restarts_total[30m]) > 2
           labels: {severity: warning}

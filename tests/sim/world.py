@@ -13,7 +13,7 @@ from endpointsync.cluster import connection, own_pod
 from endpointsync.cluster.api import ApiError
 from endpointsync.config.settings import Settings
 from endpointsync.model.objects import Kind
-from endpointsync.observe.timeline import Timeline
+from endpointsync.observe.timeline import Past, Timeline
 from endpointsync.runtime import engine, memory
 from tests.sim.api import Server, Watch
 from tests.sim.cluster import Cluster
@@ -72,7 +72,9 @@ class World:
     def _start_sidecar(self):
         self.server.told.clear()
         controller = own_pod.Controller(None, "", "", None, None, "")
-        self._engine = engine.Engine(self.server, controller, self.settings, Timeline())
+        self._engine = engine.Engine(
+            self.server, controller, self.settings, Timeline(Past.beginning(0))
+        )
         self._start("sidecar", self._engine.run())
 
     def _pause(self, least, most):

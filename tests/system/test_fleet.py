@@ -89,7 +89,22 @@ def test_it_merges_the_past_of_replicas_whose_controllers_differ(operator, app, 
     assert "two: controller has not caught up" in history
     report = operator.document("report")
     assert (report["changes"], report["unposted_changes"]) == (1, 1)
-    assert report["lag"]["replica"] == "one"
+    assert report["lag"]["replica"] == "two"  # it is still behind, and has been for longer
+    assert report["lag"]["worst_seconds"] == report["controller_behind_seconds"]
+    assert " - " not in operator.text("report").partition("REPLICA")[2]
+
+
+def test_it_names_the_replica_that_lacks_a_host_and_finds_failing_backends(lab, operator, replicas):
+    new = lab.app("new", [])
+    new.patch("Ingress", {"spec": {"ingressClassName": "nginx"}})
+    (ingress, ahead), (_, behind) = replicas
+    until(lambda: ahead.status()["unloaded_rule"] and behind.status()["unloaded_rule"])
+    ingress.sync()
+    until(lambda: ahead.explain(new.backend) and not ahead.status()["unloaded_rule"])
+    one, two = operator.text("status").splitlines()[1:3]
+    assert "agrees with us" in one and "nginx has not loaded ingress shop/new" in two
+    _, row = operator.text("backends", "--failing", "--of", "shop").splitlines()
+    assert row.split()[:2] == [new.backend, "one"] and "has no selector" in row
 
 
 def test_it_names_each_replica_that_it_could_not_pause_and_pauses_the_rest(lab, operator):

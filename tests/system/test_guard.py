@@ -36,7 +36,7 @@ MODULES = {
     "pick.identity": "",
     "pick.request": "run",
     "pick.trial": "",
-    "observe.removed": "",
+    "observe.outcomes": "",
     "observe.suspects": "",
     "observe.tally": "",
 }

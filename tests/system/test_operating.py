@@ -58,7 +58,7 @@ def test_the_config_directory_changes_a_running_sidecar(lab, ingress, sidecar, s
 
     expect({"ENDPOINTSYNC_MODE": "shadow"}, A, A)
     expect({"ENDPOINTSYNC_MODE": ' "Enforce"\n', "ENDPOINTSYNC_ALLOW_NAMESPACES": "Shop\n"}, B, A)
-    assert sidecar.plane()["left_to_controller"][bank.backend] == "namespace-excluded"
+    assert sidecar.explain(bank.backend)["state"] == "observed"
     assert not any(line["level"] == "debug" for line in sidecar.logs())
     expect({"ENDPOINTSYNC_DENY_NAMESPACES": "x, shop", "ENDPOINTSYNC_LOG_LEVEL": "DEBUG"}, A, B)
     until(lambda: any(line["level"] == "debug" for line in sidecar.logs()))

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
+
 from tests.lab.apps import DRAINING, UNREADY, A, B, C, D, endpoint, ingress_body
+from tests.lab.kubelet import project
 from tests.lab.process import until
 
 
@@ -102,7 +105,7 @@ def test_a_stuck_controller_shows_before_a_pause_and_after(lab, ingress, sidecar
         warning = sidecar.command("pause", "--dry-run").stdout
         assert "1 backend would fall back" in warning and f"fail, for: {app.backend}" in warning
         assert bystander.backend not in warning and ingress.served(app.host) == {B}
-        sidecar.prelude("from endpointsync.commands import doctor; doctor.STUCK_SECONDS = 0.01")
+        sidecar.prelude("from endpointsync.commands import text; text.STUCK_SECONDS = 0.01")
         assert checks(sidecar)["controller lag"] == "failed"
         assert "1 backend fell back" in sidecar.command("pause").stdout
         assert ingress.served(app.host) == {A}
@@ -136,4 +139,38 @@ def test_doctor_fails_on_an_ignored_variable_and_an_allow_list_without_effect(la
     assert (results["variables"], results["allow list"]) == ("failed", "failed")
     shown = sidecar.command("status").stdout
     assert "ENDPOINTSYNC_MDOE" in shown and "no backend in shpo" in shown
-    assert "no backend is ours" in sidecar.command("diff").stdout
+
+
+@pytest.mark.parametrize("mode", ["shadow", "enforce"])
+def test_an_ejection_shows_as_what_it_is(lab, ingress, sidecar, start, mode):
+    app = lab.app("web", [A, B])
+    start(mode=mode, eject="true")
+    lab.pods.crash(A)
+    until(lambda: ingress.poke(app.host) or sidecar.plane()["ejected"])
+    would = mode == "shadow"
+    (went,) = sidecar.get("/history?what=shop/web").json["changes"][-1]["went"]
+    assert went["reason"] == "would have been " * would + "ejected"
+    line = f"- {A}:8080  {'would be ' * would}ejected, but still in the controller's list"
+    assert line in sidecar.command("diff").stdout
+
+
+def test_each_setting_shows_its_source_and_doctor_names_a_conflict(lab, sidecar, start, tmp_path):
+    lab.app("web", [A])
+    project(tmp_path, {"ENDPOINTSYNC_MODE": "enforce"})
+    start(mode="off", lease_seconds="1m", audit_seconds=600, config_dir=tmp_path)
+    shown = sidecar.command("status").stdout
+    conflict = "ENDPOINTSYNC_MODE=enforce, from the ConfigMap, over the pod spec's off"
+    assert conflict in shown and "ENDPOINTSYNC_LEASE_SECONDS=60, from the pod spec\n" in shown
+    assert "AUDIT_SECONDS" not in shown and "EJECT" not in shown
+    assert f"warning  setting conflict    {conflict}" in sidecar.command("doctor").stdout
+
+
+def test_a_star_allows_every_namespace_and_the_word_all_is_explained(lab, sidecar, start, tmp_path):
+    app = lab.app("web", [A])
+    start(allow_namespaces="All", config_dir=tmp_path)
+    assert "write * for all" in sidecar.command("status").stdout
+    assert "write * for all" in sidecar.command("doctor").stdout
+    assert any("write * for all" in each["message"] for each in sidecar.logs())
+    project(tmp_path, {"ENDPOINTSYNC_ALLOW_NAMESPACES": '"*"\n'})
+    sidecar.acknowledged(app.backend, A)
+    assert "allow list" not in checks(sidecar)

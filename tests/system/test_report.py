@@ -1,8 +1,10 @@
 """What `report` counts, against what the clients saw."""
 
 import json
+import re
 
 from tests.lab.apps import DRAINING, A, B, C, D, address, endpoint
+from tests.lab.ingress import NAMESPACE
 from tests.lab.kubelet import project
 from tests.lab.process import until
 
@@ -54,7 +56,7 @@ def test_shadow_mode_counts_what_the_clients_saw(lab, ingress, sidecar, start):
     assert document["estimated_requests_spared"] is None
     assert sidecar.metric("failed_on_removed_pods_total") == 25
     shown = sidecar.command("report").stdout
-    assert "still behind" in shown and "in shadow mode" in shown and "Estimated" not in shown
+    assert "still behind" in shown and "In shadow mode" in shown and "Estimated" not in shown
 
 
 def test_a_pod_counts_only_while_it_is_removed(lab, ingress, sidecar, start):
@@ -99,7 +101,7 @@ def test_enforce_mode_keeps_the_estimate_apart(lab, ingress, sidecar, start):
     send(ingress, app, 12)
     until(lambda: counts(sidecar) == (12, 0))
     measured, estimated = sidecar.command("report").stdout.split("Estimated")
-    assert " 12 (counted for" in measured and "about 19" in estimated
+    assert re.search(r"removed pods +12\n", measured) and "about 19" in estimated
 
 
 def test_every_change_has_a_lag_sample_although_the_controller_skips_it(
@@ -161,3 +163,69 @@ def test_marks_end_only_for_the_backend_that_we_stop_following(
     until(lambda: counts(sidecar)[0])
     ingress.await_poll()
     assert counts(sidecar)[0] == 1
+
+
+def test_shadow_and_enforce_mode_are_kept_apart(lab, ingress, sidecar, start, tmp_path):
+    app = lab.app("web", [A])
+    project(tmp_path, {"ENDPOINTSYNC_MODE": "shadow"})
+    start(config_dir=tmp_path)
+    assert report(sidecar)["verdict"].startswith("Too early to say")
+    app.set([B])
+    lab.pods.crash(A)
+    await_marks(ingress, sidecar, app)
+    assert send(ingress, app, 12) == [502] * 12
+    project(tmp_path, {"ENDPOINTSYNC_MODE": "enforce"})
+    sidecar.acknowledged(app.backend, B)
+    assert send(ingress, app, 8) == [B] * 8
+    until(lambda: report(sidecar)["estimated_requests_spared"] == 8)
+    document = report(sidecar)
+    assert [document[mode]["failed_on_removed_pods"] for mode in ("shadow", "enforce")] == [12, 0]
+    before, after = sidecar.command("report").stdout.split("In enforce mode, for ")
+    assert re.search(r"Of those, failed +12\n", before) and re.search(r"failed +0\n", after)
+    assert after.endswith("Verdict: Enforce. In shadow mode, 12 requests failed on removed pods.\n")
+
+
+def test_shadow_mode_says_what_enforcing_would_risk(lab, ingress, sidecar, start):
+    cold, guarded = lab.app("cold", []), lab.app("guarded", [C])
+    sidecar.prelude("from endpointsync.observe import timeline; timeline.FIRST_SECONDS = 600")
+    start(mode="shadow")
+    report(sidecar)
+    ingress.await_poll()
+    lab.pods.fail(A)
+    cold.set([endpoint(A) | {"targetRef": {"kind": "Pod", "name": "cold-1"}}])
+    ingress.sync()
+    assert send(ingress, cold, 3) == [503] * 3
+    guarded.annotate({"whitelist-source-range": "127.0.0.0/8"})
+    sidecar.waits_for(guarded.backend, "ingress shop/guarded")
+    guarded.set([C, D])
+    guarded.set([C, D, B])
+    until(lambda: report(sidecar)["changes"] >= 3 and report(sidecar)["shadow"]["cold_pods"])
+    shown = sidecar.command("report").stdout
+    assert re.search(r"first 10 s +1 \(shop/cold-1\)\n", shown)
+    assert re.search(r"would have waited +1 \(shop/guarded\)\n", shown)
+    assert "Verdict: Not yet." in shown
+    assert "failed a request in its first seconds" in sidecar.command("history").stdout
+
+
+def test_namespaces_outside_the_allow_list_are_in_shadow(lab, ingress, sidecar, start):
+    staging, production, denied = (
+        lab.app("web", [A], namespace=name) for name in ("staging", "production", "bank")
+    )
+    sidecar.env["ENDPOINTSYNC_DENY_NAMESPACES"] = f"bank,{NAMESPACE}"
+    start(allow_namespaces="staging")
+    for app in (denied, staging, production):
+        app.set([B])
+    sidecar.acknowledged(staging.backend, B)
+    await_marks(ingress, sidecar, production)
+    assert [send(ingress, app, 5) for app in (denied, staging, production)] == [
+        [A] * 5,
+        [B] * 5,
+        [A] * 5,
+    ]
+    until(lambda: counts(sidecar) == (5, 0))
+    document = report(sidecar)
+    assert [each["service"] for each in document["shadow"]["services"]] == ["production/web"]
+    assert [each["service"] for each in document["enforce"]["services"]] == ["staging/web"]
+    states = [sidecar.explain(app.backend)["state"] for app in (denied, staging, production)]
+    assert states == ["controller", "held", "observed"]
+    assert production.backend not in sidecar.control("entries").text

@@ -8,7 +8,7 @@ from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.own_pod import Controller
 from endpointsync.config.settings import Settings
 from endpointsync.model.objects import Kind
-from endpointsync.observe.timeline import Timeline
+from endpointsync.observe.timeline import Past, Timeline
 from endpointsync.runtime import engine
 from tests.lab.apps import A, ingress_body, slice_body
 from tests.unit import fakes
@@ -32,7 +32,10 @@ class Rig:
 
     def restart(self):
         self.engine = engine.Engine(
-            self.server, Controller(None, "", "", None, None, ""), self.settings, Timeline()
+            self.server,
+            Controller(None, "", "", None, None, ""),
+            self.settings,
+            Timeline(Past.beginning(0)),
         )
 
     def configure(self, **settings):

@@ -9,7 +9,17 @@ from endpointsync.tools.fleet.asking import Reply
 from endpointsync.tools.fleet.replicas import Replica
 from endpointsync.tools.fleet.summary import summarise, understands
 
-COMMANDS = ["status", "doctor", "diff", "explain", "history", "report", "pause", "resume"]
+COMMANDS = [
+    "status",
+    "doctor",
+    "diff",
+    "backends",
+    "explain",
+    "history",
+    "report",
+    "pause",
+    "resume",
+]
 
 
 def merged(command, **answers):
@@ -26,16 +36,20 @@ def history(*times, lag=3, peer="10.0.0.1:80"):
     went = [{"peer": peer, "pod": "web-1", "node": "node", "reason": "not ready"}]
     change = {"backend": "shop-web-80", "came": [], "went": went, "unnamed": 0, "ready": 1}
     change |= {"empty_seconds": None, "note": "", "awaited": False, "lag_seconds": lag}
+    change["earliest"] = None
     changes = [change | {"time": clock(at), "caught_up": clock(at + lag)} for at in times]
     rest = {"since": clock(0), "problem": "", "left_out": 0, "forgotten_until": {}}
-    return rest | {"changes": changes}
+    return rest | {"changes": changes, "until": None, "gaps": [], "shorter_gaps": 0}
 
 
 def report(changes=30, lag=5, sent=100, failed=10, mode="shadow"):
     requests = {"requests_to_removed_pods": sent, "failed_on_removed_pods": failed}
-    requests["estimated_requests_spared"] = None
+    requests |= {"estimated_requests_spared": None, "failed_on_other_pods": failed and 0}
+    requests |= {"changes": changes, "cold_pods": 0, "waits": 0}
     figures = {f"{name}_seconds": lag for name in ("median", "p99", "worst")}
     service = {"service": "shop/web", "changes": changes, "worst_lag_seconds": lag}
+    part = requests | {"services": [service | requests]}
+    idle = {name: 0 if name in ("changes", "cold_pods", "waits") else None for name in requests}
     return {
         "version": "1",
         "mode": mode,
@@ -45,12 +59,15 @@ def report(changes=30, lag=5, sent=100, failed=10, mode="shadow"):
         "seconds": 60,
         "shadow_seconds": 60,
         "enforce_seconds": 0,
-        "changes": changes,
+        "covered_seconds": 60,
+        "gaps": [],
+        "shorter_gaps": 0,
         "unposted_changes": 0,
         "controller_behind_seconds": 0,
-        **requests,
+        **part,
         "lag": {"samples": changes, **figures},
-        "services": [service | requests],
+        "shadow": part | {"cold_pod_names": [], "waiting_services": []},
+        "enforce": idle | {"services": []},
     }
 
 
@@ -61,6 +78,7 @@ def status(ejected=(), **fields):
     plane["ejected"] = [ejection | {"peer": peer} for peer in ejected]
     health = {"healthy": True, "problem": "", "setting_problems": [], "paused": False}
     health |= {"ignored_variables": [], "idle_namespaces": [], "eject": False}
+    health |= {"settings": [], "unloaded_rule": None}
     return {"version": "1", "mode": "enforce", "planes": {"http": plane}, **health, **fields}
 
 
@@ -111,6 +129,10 @@ def test_what_no_replica_has_counted_is_not_zero():
         (status(mode="shadow"), "mode"),
         (status(version="2"), "version"),
         (status(eject=True), "ejection"),
+        (
+            status(unloaded_rule={"object": "ingress shop/new", "age_seconds": 42}),
+            "oldest rule that nginx has not loaded",
+        ),
         (status(ejected=["10.0.0.1:80"]), "ejection of 10.0.0.1:80"),
     ],
 )

@@ -22,7 +22,7 @@ from endpointsync.config.settings import Settings
 from endpointsync.model.ejection import ConnectResult
 from endpointsync.model.objects import Kind
 from endpointsync.nginx.channel import NginxError
-from endpointsync.observe.timeline import Timeline
+from endpointsync.observe.timeline import Past, Timeline
 from endpointsync.runtime import engine
 from tests.lab.apps import (
     DRAINING,
@@ -105,7 +105,9 @@ class Rig:
     async def running(self, **settings):
         self.configure(**settings)
         controller = Controller(None, "", "", None, None, "", pod=Pod("ingress", "our-uid", (US,)))
-        self.engine = engine.Engine(self.server, controller, self.settings, Timeline())
+        self.engine = engine.Engine(
+            self.server, controller, self.settings, Timeline(Past.beginning(0))
+        )
         async with running(self.engine.run()):
             await asyncio.sleep(5)
             yield

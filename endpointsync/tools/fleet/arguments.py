@@ -2,6 +2,8 @@
 
 import argparse
 
+from endpointsync.commands.arguments import TIMES, add_filters
+
 _LONGEST_TIMEOUT = 3600
 _WHAT = "a host, namespace/service, a pod's address or a backend"
 # command: (summary, the example's arguments)
@@ -9,6 +11,7 @@ _COMMANDS = {
     "status": ("show each replica's mode and health", ""),
     "doctor": ("check each replica's installation, and give the fix for each failure", ""),
     "diff": ("show where each controller's lists differ from ours", ""),
+    "backends": ("list the backends, or find the failing ones", " --failing"),
     "explain": ("show how a backend came by its list on each replica", " shop/web"),
     "history": ("show the changes, and when each controller caught up", " shop/web --since 15m"),
     "report": ("sum up what the controllers' lag has cost", " --since 1h"),
@@ -72,11 +75,15 @@ def parse(argv: list[str], program: str) -> argparse.Namespace:
         for name, (summary, example) in _COMMANDS.items()
     }
     commands["explain"].add_argument("what", metavar="WHAT", type=_name, help=_WHAT)
-    commands["history"].add_argument("what", metavar="WHAT", type=_name, nargs="?", help=_WHAT)
+    for name in ("backends", "history"):
+        commands[name].add_argument("what", metavar="WHAT", type=_name, nargs="?", help=_WHAT)
+    add_filters(commands["backends"])
+    commands["backends"].add_argument(
+        "--of", metavar="NAMESPACE", type=_name, help="only the backends of this namespace"
+    )
     for name in ("history", "report"):
-        commands[name].add_argument(
-            "--since", type=_name, metavar="PERIOD", help="how far back, such as 90s, 15m or 1h"
-        )
+        commands[name].add_argument("--since", type=_name, metavar="TIME", help=TIMES)
+        commands[name].add_argument("--until", type=_name, metavar="TIME", help="(default: now)")
     commands["pause"].add_argument(
         "--dry-run", action="store_true", help="only say what a pause would do"
     )
@@ -90,10 +97,12 @@ def for_replica(options: argparse.Namespace) -> list[str]:
     words = [options.command]
     if what := getattr(options, "what", None):
         words.append(what)
-    if since := getattr(options, "since", None):
-        words += ["--since", since]
-    if getattr(options, "dry_run", False):
-        words.append("--dry-run")
+    for name in ("since", "until", "state", "of"):
+        if value := getattr(options, name, None):
+            words += ["--namespace" if name == "of" else f"--{name}", value]
+    for name in ("dry_run", "empty", "failing", "differing"):
+        if getattr(options, name, False):
+            words.append(f"--{name.replace('_', '-')}")
     if options.command not in ("pause", "resume"):
         words.append("--json")
     return words

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.commands import text
+from endpointsync.commands.query import only_theirs
 from endpointsync.tools.fleet.merging import Answers, Merged, group, who
 
 
@@ -22,8 +23,7 @@ def _backend_lines(rows: dict[str, Any], answers: Answers) -> Iterator[str]:
         yield f"{row['backend']} ({row['service']}) on {who(replicas, answers)}{behind}"
         for peer in row["only_ours"]:
             yield f"  + {peer}  missing from the controller's list"
-        for peer in row["only_controller"]:
-            yield f"  - {peer}  still in the controller's list"
+        yield from only_theirs(row)
 
 
 def _verdict(answer: Any) -> str:

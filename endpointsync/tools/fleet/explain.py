@@ -26,7 +26,7 @@ def _facts(answer: Any) -> Facts:
 def merge(answers: Answers) -> Merged:
     facts = {replica: _facts(answer) for replica, answer in answers.items()}
     likeness = {
-        replica: (answer["problem"], frozenset(facts[replica].items()))
+        replica: (answer["problem"], answer["diagnosis"], frozenset(facts[replica].items()))
         for replica, answer in answers.items()
     }
     lines: list[str] = []

@@ -5,12 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from endpointsync.commands import text
-from endpointsync.commands.history import catching_up, change_lines
+from endpointsync.commands.history import catching_up, change_lines, period
 from endpointsync.tools.fleet.merging import Answers, Merged, group, who
 
 _SAME_SECONDS = 5  # how far apart two replicas may see one change, their clocks' error included
 _ALIKE_SECONDS = 1  # a sidecar may take this long to notice a post, so less is no difference
-_OWN_FIELDS = ("time", "awaited", "caught_up", "lag_seconds")
+_OWN_FIELDS = ("time", "earliest", "awaited", "caught_up", "lag_seconds")
 
 Row = dict[str, Any]  # one change, as each replica saw it
 
@@ -78,12 +78,9 @@ def _row_lines(row: Row, answers: Answers) -> Iterator[str]:
         yield f"    seen only by {', '.join(row)}"
 
 
-def _gaps(replica: str, answer: Any, earliest: str) -> Iterator[str]:
-    for line in text.unhealthy(answer["problem"]):
+def _gaps(replica: str, answer: Any) -> Iterator[str]:
+    for line in (*text.unhealthy(answer["problem"]), *text.gaps(answer)):
         yield f"({replica}: {line})"
-    late = datetime.fromisoformat(answer["since"]) - datetime.fromisoformat(earliest)
-    if late.total_seconds() > _SAME_SECONDS:
-        yield f"({replica} remembers only since {text.moment(answer['since'])})"
     if answer["left_out"]:
         yield f"({replica} left out {answer['left_out']:,} earlier ones; name a Service)"
     for service, until in answer["forgotten_until"].items():
@@ -100,10 +97,11 @@ def _as_json(row: Row) -> dict[str, Any]:
 def merge(answers: Answers) -> Merged:
     rows = _rows(answers)
     since = min(answer["since"] for answer in answers.values())
-    where = f"since {text.moment(since)} UTC on {who(list(answers), answers)}"
+    earliest = next(answer for answer in answers.values() if answer["since"] == since)
+    where = f"{period(earliest)} on {who(list(answers), answers)}"
     lines = [f"Changes {where}:" if rows else f"No change was seen {where}."]
     for replica, answer in answers.items():
-        lines += _gaps(replica, answer, since)
+        lines += _gaps(replica, answer)
     for row in rows:
         lines += _row_lines(row, answers)
     return Merged(lines, fields={"since": since, "changes": [_as_json(row) for row in rows]})

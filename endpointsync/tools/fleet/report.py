@@ -4,17 +4,24 @@ ones, so the worst replica's stand for all."""
 from collections.abc import Iterator
 from typing import Any
 
+from endpointsync.api.verdict import verdict
 from endpointsync.commands import text
 from endpointsync.commands.report import report_lines
 from endpointsync.tools.fleet.merging import Answers, Merged
 
 _MOST_AFFECTED = 10
-_REQUESTS = ("failed_on_removed_pods", "requests_to_removed_pods", "estimated_requests_spared")
+_REQUESTS = (
+    "failed_on_removed_pods",
+    "failed_on_other_pods",
+    "requests_to_removed_pods",
+    "estimated_requests_spared",
+)
+_SEEN_BY_ALL = ("changes", "cold_pods", "waits")
 _HIGHEST = (
     "seconds",
     "shadow_seconds",
     "enforce_seconds",
-    "changes",
+    "covered_seconds",
     "unposted_changes",
     "controller_behind_seconds",
 )
@@ -37,7 +44,7 @@ def _services(reports: list[Any]) -> list[dict[str, Any]]:
     services: list[dict[str, Any]] = [
         {
             "service": service,
-            "changes": max(each["changes"] for each in parts),
+            **{name: max(each[name] for each in parts) for name in _SEEN_BY_ALL},
             "worst_lag_seconds": max(each["worst_lag_seconds"] for each in parts),
             **_requests(parts),
         }
@@ -48,11 +55,26 @@ def _services(reports: list[Any]) -> list[dict[str, Any]]:
     return services[:_MOST_AFFECTED]
 
 
+def _part(parts: list[Any]) -> dict[str, Any]:
+    highest = {name: max(each[name] for each in parts) for name in _SEEN_BY_ALL}
+    return {**highest, **_requests(parts), "services": _services(parts)}
+
+
 def _total(answers: Answers) -> dict[str, Any]:
     reports = list(answers.values())
     slowest = max(answers, key=lambda replica: answers[replica]["lag"]["worst_seconds"] or -1)
     problems = [f"{name}: {each['problem']}" for name, each in answers.items() if each["problem"]]
-    return {
+    shadows = [each["shadow"] for each in reports]
+    risks = {
+        name: sorted({item for each in shadows for item in each[name]})[:_MOST_AFFECTED]
+        for name in ("cold_pod_names", "waiting_services")
+    }
+    gaps = [
+        gap | {"replica": name, "meaning": f"on {name}, {gap['meaning']}"}
+        for name, each in answers.items()
+        for gap in each["gaps"]
+    ]
+    total = {
         "version": " and ".join(sorted({each["version"] for each in reports})),
         "mode": " and ".join(sorted({each["mode"] for each in reports})),
         "problem": "; ".join(problems),
@@ -60,20 +82,26 @@ def _total(answers: Answers) -> dict[str, Any]:
         "until": max(each["until"] for each in reports),
         **{name: max(each[name] for each in reports) for name in _HIGHEST},
         "lag": answers[slowest]["lag"] | {"replica": slowest},
-        **_requests(reports),
-        "services": _services(reports),
+        "gaps": gaps,
+        "shorter_gaps": sum(each["shorter_gaps"] for each in reports),
+        **_part(reports),
+        "shadow": _part(shadows) | risks,
+        "enforce": _part([each["enforce"] for each in reports]),
     }
+    return total | {"verdict": verdict(total)}
 
 
 def _replica_lines(answers: Answers) -> Iterator[str]:
-    rows = [["REPLICA", "MODE", "COVERS", "CHANGES", "WORST LAG", "TO REMOVED PODS", "FAILED"]]
+    rows = [
+        ["REPLICA", "MODE", "COVERS", "CHANGES", "WORST LAG", "TO REMOVED PODS", "FAILED THERE"]
+    ]
     for replica, each in answers.items():
         worst = each["lag"]["worst_seconds"]
         rows.append(
             [
                 replica,
                 each["mode"],
-                text.duration(each["seconds"]),
+                text.duration(each["covered_seconds"]),
                 each["changes"],
                 "-" if worst is None else text.duration(worst),
                 each["requests_to_removed_pods"],
@@ -85,11 +113,13 @@ def _replica_lines(answers: Answers) -> Iterator[str]:
 
 def merge(answers: Answers) -> Merged:
     total = _total(answers)
+    *body, conclusion = report_lines(total)
     lines = [
-        *report_lines(total),
-        "",
+        *body,
         *_replica_lines(answers),
         "Requests are summed over these replicas. Changes and lags are the worst replica's.",
+        "",
+        conclusion,
     ]
     facts = {
         replica: {"version": each["version"], "mode": each["mode"]}

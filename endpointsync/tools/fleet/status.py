@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from endpointsync.commands.query import comparison
-from endpointsync.commands.text import table
+from endpointsync.commands import text
+from endpointsync.commands.query import comparison, idle_namespaces, setting
 from endpointsync.tools.fleet.merging import Answers, Facts, Merged, gather, who
 
 _HEADINGS = ("REPLICA", "VERSION", "MODE", "HELD", "OBSERVED", "LEFT", "HEALTH", "CONTROLLER")
 
 
-def _controller(planes: dict[str, Any]) -> str:
-    compared = {name: comparison(plane) for name, plane in planes.items()}
+def _controller(status: Any) -> str:
+    rules = {"http": status["unloaded_rule"]}
+    compared = {name: comparison(each, rules.get(name)) for name, each in status["planes"].items()}
     if len(set(compared.values())) > 1:
         return "; ".join(f"{name}: {said}" for name, said in compared.items())
     return next(iter(compared.values()), "-")
@@ -24,7 +25,7 @@ def _row(replica: str, status: Any) -> list[str]:
         for state in ("held", "observed", "controller")
     ]
     health = status["problem"] or "ok"
-    controller = _controller(status["planes"])
+    controller = _controller(status)
     return [replica, status["version"], status["mode"], *counts, health, controller]
 
 
@@ -39,8 +40,11 @@ def _ejection_state(each: Any) -> str:
 def _notes(status: Any) -> Iterator[str]:
     for problem in status["setting_problems"] + status["ignored_variables"]:
         yield f"Ignored setting: {problem}"
-    if idle := status["idle_namespaces"]:
-        yield f"The allow list has no backend in {', '.join(idle)}"
+    for each in status["settings"]:
+        if each["source"] == "ConfigMap":
+            yield setting(each)
+    if status["idle_namespaces"]:
+        yield f"The allow list has {idle_namespaces(status)}"
     for each in _ejections(status):
         where = ", ".join(each["backends"])
         yield f"{each['peer']} of {where} {_ejection_state(each)}: {each['meaning']}"
@@ -53,13 +57,15 @@ def _facts(status: Any) -> Facts:
         "paused": "yes" if status["paused"] else "no",
         "ejection": "on" if status["eject"] else "off",
     }
+    if (rule := status["unloaded_rule"]) and rule["age_seconds"] >= text.STUCK_SECONDS:
+        facts["oldest rule that nginx has not loaded"] = rule["object"]
     for each in _ejections(status):
         facts[f"ejection of {each['peer']}"] = _ejection_state(each)
     return facts
 
 
 def merge(answers: Answers) -> Merged:
-    lines = list(table([_HEADINGS, *(_row(name, each) for name, each in answers.items())]))
+    lines = list(text.table([_HEADINGS, *(_row(name, each) for name, each in answers.items())]))
     noted = gather({replica: _notes(status) for replica, status in answers.items()})
     lines += [f"{note} ({who(replicas, answers)})" for note, replicas in noted.items()]
     return Merged(

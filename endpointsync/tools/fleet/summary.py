@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from endpointsync.tools.fleet import diff, doctor, explain, history, pause, report, status
+from endpointsync.tools.fleet import backends, diff, doctor, explain, history, pause, report, status
 from endpointsync.tools.fleet.asking import Reply
 from endpointsync.tools.fleet.merging import Answers, Merged, disagreements
 
@@ -11,6 +11,7 @@ _MERGES: dict[str, Callable[[Answers], Merged]] = {
     "status": status.merge,
     "doctor": doctor.merge,
     "diff": diff.merge,
+    "backends": backends.merge,
     "explain": explain.merge,
     "history": history.merge,
     "report": report.merge,

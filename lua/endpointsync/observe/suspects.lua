@@ -7,6 +7,7 @@
 -- Tries are noted only while the sidecar listens, with or without a lease.
 local guard = require("cjson.endpointsync.guard")
 local mailbox = require("cjson.endpointsync.observe.mailbox")
+local outcomes = require("cjson.endpointsync.observe.outcomes")
 local upstream = require("ngx.balancer")
 
 local IS_STREAM = ngx.config.subsystem == "stream"
@@ -23,15 +24,10 @@ local due, backend_of = {}, {} -- by peer
 
 local _M = {}
 
-local function backend_name()
-  local canary = ngx.var.proxy_alternative_upstream_name
-  return canary ~= "" and canary or ngx.var.proxy_upstream_name
-end
-
 -- Reading variables would be most of what a request pays, so a name is kept while its peer is busy.
 local function mark(peer, at)
   due[peer] = at
-  backend_of[peer] = at ~= FAILED and backend_of[peer] or backend_name()
+  backend_of[peer] = at ~= FAILED and backend_of[peer] or outcomes.backend_name()
 end
 
 local function last_try_got_no_answer()

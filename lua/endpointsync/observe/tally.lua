@@ -1,11 +1,12 @@
--- Counts for `report`. Each worker adds them up, and leaves them in the dict for the sidecar.
+-- Counts for the sidecar. Each worker adds them up, and a timer leaves them in the dict, so that no
+-- request takes a lock. channel.py says what a row has.
 local cjson = require("cjson.safe")
 local store = require("cjson.endpointsync.shared.store")
 
 local FLUSH_SECONDS = 0.2
-local SENT, FAILED, SPARED = 2, 3, 4 -- places in a row, after the backend's name
+local MOST_FAILURES = 200 -- pods and kinds, between two flushes
 
-local rows, flush_is_due = {}, false
+local rows, failures, flush_is_due = {}, 0, false
 
 local _M = {}
 
@@ -17,7 +18,13 @@ local function flush()
   if listed[1] then
     store.leave_tally(cjson.encode(listed))
   end
-  rows, flush_is_due = {}, false
+  rows, failures, flush_is_due = {}, 0, false
+end
+
+local function row_of(backend, is_held)
+  local key = is_held and backend or backend .. " in shadow"
+  rows[key] = rows[key] or { backend = backend, is_held = is_held, failures = {} }
+  return rows[key]
 end
 
 local function flush_soon()
@@ -27,24 +34,25 @@ local function flush_soon()
   end
 end
 
-local function add(backend, place, amount)
-  local row = rows[backend] or { backend, 0, 0, 0 }
-  rows[backend] = row
-  row[place] = row[place] + amount
+function _M.add(backend, is_held, field, amount)
+  local row = row_of(backend, is_held)
+  row[field] = (row[field] or 0) + amount
   flush_soon()
 end
 
--- A request has been sent to a pod that Kubernetes had removed.
-function _M.sent(backend, failed)
-  add(backend, SENT, 1)
-  if failed then
-    add(backend, FAILED, 1)
-  end
+function _M.answered(backend, is_held)
+  row_of(backend, is_held).answered_at = ngx.now()
+  flush_soon()
 end
 
--- Stock would have sent this request to a pod that we had taken out, with this probability.
-function _M.spared(backend, probability)
-  add(backend, SPARED, probability)
+function _M.failed_try(backend, is_held, peer, kind)
+  local known, key = row_of(backend, is_held).failures, peer .. " " .. kind
+  if known[key] then
+    known[key] = { known[key][1] + 1, ngx.now() }
+  elseif failures < MOST_FAILURES then
+    known[key], failures = { 1, ngx.now() }, failures + 1
+  end
+  flush_soon()
 end
 
 return _M

@@ -1,0 +1,96 @@
+"""The document behind /report: the sums of a period, with shadow and enforce mode apart."""
+
+import time
+
+from endpointsync.api import health, past, report
+from endpointsync.api.period import Period
+from endpointsync.api.report import Document, rounded
+from endpointsync.api.verdict import verdict
+from endpointsync.model.objects import NO_NAME
+from endpointsync.observe import ledger
+from endpointsync.observe.change import COLD, pods
+from endpointsync.observe.ledger import Sums
+from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.support.timing import clock_time
+
+_MOST_NAMED = 10
+
+
+def _requests(sums: Sums, is_counted: bool, is_estimated: bool) -> Document:
+    """Null is not zero: it says that nothing was counted."""
+    is_counted = is_counted or bool(sums.sent or sums.errors)
+    return {
+        "requests_to_removed_pods": sums.sent if is_counted else None,
+        "failed_on_removed_pods": sums.failed if is_counted else None,
+        "failed_on_other_pods": sums.errors if is_counted else None,
+        "estimated_requests_spared": round(sums.spared) if is_estimated or sums.spared else None,
+    }
+
+
+def _part(sums: ledger.Period, is_counted: bool, is_estimated: bool) -> Document:
+    def figures(each: Sums) -> Document:
+        risks = {"cold_pods": each.cold_pods, "waits": each.waits}
+        return {"changes": each.changes, **_requests(each, is_counted, is_estimated), **risks}
+
+    services = [
+        {"service": service, "worst_lag_seconds": rounded(each.worst_lag), **figures(each)}
+        for service, each in sums.most_affected(_MOST_NAMED).items()
+    ]
+    return {**figures(sums.total), "services": services}
+
+
+def _risks(sidecar: Sidecar, shadow: ledger.Period) -> Document:
+    cold = [
+        f"{service.partition('/')[0]}/{each.peer if each.pod == NO_NAME else each.pod}"
+        for service, change in sidecar.timeline.past.journal.since(shadow.began)
+        if COLD in change.came and change.at <= shadow.ended and shadow.total.cold_pods
+        for each in pods(change.came)
+        if each.reason == COLD
+    ]
+    waiting = sorted(service for service, each in shadow.services.items() if each.waits)
+    return {"cold_pod_names": cold[-_MOST_NAMED:], "waiting_services": waiting[:_MOST_NAMED]}
+
+
+def summary(sidecar: Sidecar, period: Period) -> Document:
+    timeline, now = sidecar.timeline, time.monotonic()
+    shadow, enforce = (timeline.past.ledger(each).between(*period[:2]) for each in (False, True))
+    planes = sidecar.planes if period.is_open else []
+    for plane in planes:  # a Service that is still waiting may be the most affected
+        lag = timeline.lag(plane.name)
+        for name, at in lag.behind.items():
+            part = enforce if name in plane.snapshot.backends and plane.enforces(name) else shadow
+            part.services.setdefault(lag.services[name], Sums()).add(Sums(worst_lag=now - at))
+    whole = ledger.Period(shadow.began, shadow.ended)
+    whole.absorb(shadow)
+    whole.absorb(enforce)
+    spans = list(timeline.past.spans.between(whole.began, whole.ended))
+    in_shadow = sum(each.ended - each.began for each in spans if each.coverage.shadow)
+    enforced = sum(each.ended - each.began for each in spans if each.coverage.enforce)
+    behind = max((report.behind_seconds(sidecar, each) for each in planes), default=0)
+    kept_since = max(timeline.past.shadow.complete_since, timeline.past.enforce.complete_since)
+    document = {
+        "version": report.VERSION,
+        "mode": "paused" if sidecar.paused else sidecar.settings.mode,
+        "problem": health.problem(sidecar),
+        "since": clock_time(whole.began, "seconds"),
+        "until": clock_time(whole.ended, "seconds"),
+        "seconds": round(whole.ended - whole.began, 1),
+        "covered_seconds": round(sum(s.ended - s.began for s in spans if not s.coverage.gap), 1),
+        **past.gaps(sidecar, period, kept_since),
+        "shadow_seconds": round(in_shadow, 1),
+        "enforce_seconds": round(enforced, 1),
+        "lag": {
+            "samples": whole.lags.total(),
+            "median_seconds": rounded(whole.lag(0.5)),
+            "p99_seconds": rounded(whole.lag(0.99)),
+            "worst_seconds": rounded(max(whole.total.worst_lag, behind))
+            if whole.lags or behind
+            else None,
+        },
+        "unposted_changes": sum(timeline.lag(each.name).unposted for each in planes),
+        "controller_behind_seconds": behind,
+        **_part(whole, bool(in_shadow or enforced), bool(enforced)),
+        "shadow": _part(shadow, bool(in_shadow), False) | _risks(sidecar, shadow),
+        "enforce": _part(enforce, bool(enforced), bool(enforced)),
+    }
+    return document | {"verdict": verdict(document)}

@@ -1,0 +1,58 @@
+"""The recent failed tries at each pod. Times are arguments: there is no clock here."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+RECENT_SECONDS = 300  # page.lua must agree
+MOST_IN_ALL, MOST_EACH = 5000, 400  # pods and kinds; those that have not failed for longest go
+
+
+class Failed(NamedTuple):
+    """The tries of one kind at one pod, since it last went without one for RECENT_SECONDS."""
+
+    peer: str
+    kind: str  # refused, timed-out, reset or 5xx
+    tries: int
+    at: float  # the last
+
+
+@dataclass(slots=True)
+class _Backend:
+    answered_at: float = -math.inf
+    failed: dict[tuple[str, str], Failed] = field(default_factory=dict)  # the last at the end
+
+
+class Failures:
+    def __init__(self) -> None:
+        self._backends: dict[str, _Backend] = {}  # the last that was heard of at the end
+        self._size = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._backends
+
+    def add(self, name: str, failures: list[Failed], answered_at: float) -> None:
+        self._size += name not in self._backends
+        backend = self._backends[name] = self._backends.pop(name, _Backend())
+        backend.answered_at = max(backend.answered_at, answered_at)
+        self._size -= len(backend.failed)
+        for new in failures:
+            old = backend.failed.pop(new[:2], None)
+            if old and new.at - old.at < RECENT_SECONDS:
+                new = new._replace(tries=old.tries + new.tries, at=max(old.at, new.at))
+            backend.failed[new[:2]] = new
+        for key in list(backend.failed)[:-MOST_EACH]:
+            del backend.failed[key]
+        self._size += len(backend.failed)
+        while self._size > MOST_IN_ALL:
+            self._size -= 1 + len(self._backends.pop(next(iter(self._backends))).failed)
+
+    def recent(self, name: str, now: float) -> list[Failed]:
+        """The newest first."""
+        known = self._backends[name].failed.values() if name in self._backends else ()
+        found = (each for each in known if now - each.at < RECENT_SECONDS)
+        return sorted(found, key=lambda each: -each.at)
+
+    def answered_at(self, name: str) -> float:
+        """When a request last succeeded, as far as we have heard since a failure."""
+        return self._backends[name].answered_at if name in self._backends else -math.inf
