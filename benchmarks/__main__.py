@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import (
     backlog,
+    busy_pods,
     chart,
     cost,
     dead_pods,
@@ -55,7 +56,9 @@ APART = {
     "event_cost": backlog.event_cost,
     "backlog": backlog.backlog,
     "dead_pods": dead_pods.compare,
-    "eject_cost": throughput.eject_cost,
+    "eject_cost": partial(throughput.option_cost, eject="true"),
+    "busy_pods": busy_pods.compare,
+    "least_busy_cost": partial(throughput.option_cost, least_busy_namespaces="*"),
     "throughput": throughput.throughput,
     "released_throughput": throughput.released_throughput,
     "hooks": throughput.hooks,

@@ -67,6 +67,7 @@ def _judge(requests: list[Request], pod: str, recovering: float) -> Figures:
         "requests": len(requests),
         "slow": sum(each.is_slow for each in requests),
         "failed": sum(not each.pod for each in requests),
+        "longest_s": round(max(each.seconds for each in requests), 2),
         "out_s": round(max(met) - min(met), 2)
         if met
         else 0,  # from the first to meet it to the last
@@ -98,5 +99,4 @@ def compare(lab: Lab, scale: float) -> Figures:
             victims = _PODS if scale == 1 else _PODS[:1] if fault == "crash" else _PODS[1:2]
             rounds = [asyncio.run(_round(lab, ports, app.host, pod, kill)) for pod in victims]
             figures[fault] = {side: _total([each[side] for each in rounds]) for side in ports}
-    bad = {s: sum(f[s]["slow"] + f[s]["failed"] for f in figures.values()) for s in ports}
-    return figures | {"slow_or_failed": bad}
+    return figures

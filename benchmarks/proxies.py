@@ -2,6 +2,7 @@
 time-outs and tries, and Traefik on the lab's cluster."""
 
 import contextlib
+import socket
 from collections.abc import Iterator
 
 from tests.lab import ROOT, nginx, web
@@ -31,6 +32,7 @@ http {
 _HAPROXY = """
 global
     maxconn 4000
+    stats socket %(socket)s level admin
 defaults
     mode http
     timeout connect 5s
@@ -42,8 +44,8 @@ defaults
     http-reuse always
 listen pods
     bind 127.0.0.1:%(port)d
-    balance roundrobin
-    default-server check observe layer4 error-limit 1 on-error mark-down
+    balance %(balance)s
+    default-server check observe layer4 error-limit 1 on-error mark-down %(options)s
 %(servers)s
 """
 
@@ -64,11 +66,21 @@ def plain_nginx(lab: Lab, pods: list[str], port: int) -> contextlib.AbstractCont
     return _serving(nginx.start(directory), port)
 
 
-def haproxy(lab: Lab, pods: list[str], port: int) -> contextlib.AbstractContextManager[int]:
+def haproxy(
+    lab: Lab, pods: list[str], port: int, balance: str = "roundrobin", options: str = ""
+) -> contextlib.AbstractContextManager[int]:
     conf = lab.directory() / "haproxy.cfg"
-    servers = "\n".join(f"    server pod{n} {pod}:8080" for n, pod in enumerate(pods))
-    conf.write_text(_HAPROXY % {"port": port, "servers": servers})
+    servers = "\n".join(f"    server {pod} {pod}:8080" for pod in pods)
+    values = {"port": port, "servers": servers, "balance": balance, "options": options}
+    conf.write_text(_HAPROXY % (values | {"socket": lab.shared / f"haproxy-{port}"}))
     return _serving(Process(["haproxy", "-db", "-f", conf], conf.with_name("log")), port)
+
+
+def set_haproxy_pod(lab: Lab, port: int, pod: str, is_in: bool) -> None:
+    with socket.socket(socket.AF_UNIX) as admin:
+        admin.connect(str(lab.shared / f"haproxy-{port}"))
+        admin.sendall(f"set server pods/{pod} state {'ready' if is_in else 'maint'}\n".encode())
+        assert not admin.recv(1000).strip()
 
 
 def traefik(

@@ -1,6 +1,7 @@
 """The targets, each as a ratio or a count from one run."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -96,9 +97,20 @@ def evaluate(figures: Figures) -> list[Target]:
         ratio(f"{measure} over stock's", path.format("endpointsync"), path.format("stock"), bound)
     plain("restart_50000: lapses of the lease", "restart_50000 endpointsync lapses", 0)
     plain("throughput with ejection over that without", "eject_cost idle ratio", 0.98, True)
-    for side in ("stock", "nginx", "haproxy"):
-        ours, theirs = (f"dead_pods slow_or_failed {each}" for each in ("ejecting", side))
-        ratio(f"dead_pods: slow or failed requests over those of {side}", ours, theirs, 0.999)
+    plain("dead_pods: failed requests", "dead_pods lost_node ejecting failed", 0)
+    plain("dead_pods: the longest request, s", "dead_pods lost_node ejecting longest_s", 3)
+    for side, measure in itertools.product(("nginx", "haproxy"), ("slow", "failed")):
+        ours, theirs = (f"dead_pods lost_node {each} {measure}" for each in ("ejecting", side))
+        add(f"dead_pods: {measure}, less those of {side}", lambda: get(ours) - get(theirs), -1)  # noqa: B023
+    for case in ("cold_rollout", "scale_up", "hung_pod", "failing_pod"):
+        ours, stock = (f"busy_pods {case} {side}" for side in ("least_busy", "round_robin"))
+        ratio(f"{case}: slow or failed over stock's", ours, stock, 0.1)
+        others = [
+            f"busy_pods {case} {s}" for s in ("round_robin", "ewma", "leastconn", "slowstart")
+        ]
+        add(f"{case}: those less the best other's", lambda: get(ours) - min(map(get, others)), 0)  # noqa: B023
+    plain("least busy: an equal pod's distance from its share", "busy_pods spread", 0.1)
+    plain("throughput with least busy over that without", "least_busy_cost idle ratio", 0.97, True)
     for fault, bound in (("crash", 0.3), ("lost_node", 2)):
         plain(f"dead_pods: {fault}, seconds until out", f"dead_pods {fault} ejecting out_s", bound)
         plain(f"dead_pods: {fault}, seconds until back", f"dead_pods {fault} ejecting back_s", 2)

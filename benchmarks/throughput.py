@@ -33,7 +33,7 @@ _STEPS = {
     "all_hooks": (),
     "no_header_or_log": (
         'guard.run("log", log, ngx.ctx)',
-        'guard.run("header", request.answered, ngx.ctx)',
+        'guard.run("header", answered, ngx.ctx)',
     ),
     "nor_balance": ('request.run("balance", try)',),
 }
@@ -163,12 +163,12 @@ def released_throughput(lab: Lab, scale: float) -> Figures:
     return _beside_stock(lab, scale, "released")
 
 
-def eject_cost(lab: Lab, scale: float) -> Figures:
-    """Ejection on, over off."""
+def option_cost(lab: Lab, scale: float, **option: str) -> Figures:
+    """With an option, over without."""
 
     def prepare(off: Rig, on: Rig) -> None:
         for rig in (off, on):
-            rig.sidecar.set(eject=rig is on)
+            rig.sidecar.set(**option if rig is on else dict.fromkeys(option, ""))
             rig.become("endpointsync")
 
     return _compare(lab, scale, prepare, lambda off, on: {"idle": _on_one_core(off, on)})

@@ -17,7 +17,8 @@ LOADER = "safe.lua"
 _PACKAGE = Path(__file__).parent.parent
 _STREAM_DICT_BYTES = 8 * MIB
 _MARKS_DICT_BYTES = 4 * MIB  # about 16,000 removed pods; only shadow mode touches it
-_TRIALS_DICT_BYTES = 2 * MIB  # about 4,000 early pods; past that, the oldest have another trial
+# About 8,000 early pods, or counts for 30,000. Past that, those unused for longest start afresh.
+_TRIALS_DICT_BYTES = 4 * MIB
 _ANSWER_SECONDS = 5
 _STREAM = """\
 lua_shared_dict endpointsync_stream {size};

@@ -102,6 +102,7 @@ class Settings(BaseModel):
 
     # Off, because it connects to pods that nginx has no request for.
     eject: bool = Field(False, description=_SWITCH)
+    least_busy_namespaces: Namespaces = Field(frozenset(), description=_NAMES)
     use_terminating: bool = Field(False, description=_SWITCH)
     drain_sticky: bool = Field(False, description=_SWITCH)
     slices_by_label: bool = Field(False, description=_SWITCH)
@@ -142,6 +143,7 @@ LIVE = frozenset(
     {"mode", "log_level", "allow_namespaces", "deny_namespaces", "rules_first"}
     | {"lease_seconds", "max_stale_seconds", "drain_seconds", "shutdown_seconds", "audit_seconds"}
     | {"eject", "use_terminating", "drain_sticky", "slices_by_label", "zone_fallback"}
+    | {"least_busy_namespaces"}
 )
 VARIABLES = {PREFIX + field.upper(): field for field in Settings.model_fields}
 

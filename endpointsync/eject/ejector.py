@@ -80,7 +80,7 @@ class Ejector:
             else:
                 examiner.take(report)
 
-        with suspects.listen(self._mailbox, take):
+        with suspects.listen(self._mailbox, take, examiner.hear):
             async with asyncio.TaskGroup() as group:
                 jobs = [
                     group.create_task(each.run()) for each in (recovery, examiner, stream_filter)

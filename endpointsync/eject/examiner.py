@@ -1,6 +1,8 @@
 """Finds out whether a suspect is dead, and ejects it if so."""
 
 import asyncio
+import contextlib
+import math
 import random
 import time
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from endpointsync.eject.recovery import Recovery
 from endpointsync.eject.suspects import Suspect
 from endpointsync.model import peers
 from endpointsync.model.ejection import DEAD, MEANING, ConnectResult
+from endpointsync.nginx.channel import NginxError
 from endpointsync.nginx.plane import Plane
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import Alarm
@@ -20,7 +23,8 @@ _WITNESSES = 4  # from the suspect's backend, and as many from others
 # A case keeps its place while it rests, and that bounds the rate of connects.
 _REST_SECONDS = 0.5
 _DOUBT_SECONDS = 2
-_GIVE_WAY_SECONDS = 0.001
+_QUIET_SECONDS = 1.5  # since its last answer, for a pod to count as silent
+_PUSH_SECONDS, _PUSH_LOOKS = 0.01, 50
 _REMEMBERED = 4096
 
 
@@ -28,6 +32,7 @@ _REMEMBERED = 4096
 class _Case:
     report: Suspect | None  # the newest that has not been looked into
     failure: Alarm = field(default_factory=Alarm)
+    heard_at: float = -math.inf  # when its pod last answered a request
 
 
 class Examiner:
@@ -37,7 +42,7 @@ class Examiner:
         self._recovery = recovery
         self._cases: dict[str, _Case] = {}
         self._opened = asyncio.Queue[str]()
-        self._ejecting = asyncio.Lock()
+        self._announcing = asyncio.Lock()
         self._found_alive: set[str] = set()
 
     def concerns_us(self, report: Suspect) -> bool:
@@ -53,6 +58,12 @@ class Examiner:
         elif self._has_room(report):
             self._cases[report.peer] = _Case(report)
             self._opened.put_nowait(report.peer)
+
+    def hear(self, peer: str, is_back: bool) -> None:
+        if is_back:
+            self._recovery.bring_back(peer, "it has answered a request")
+        elif case := self._cases.get(peer):
+            case.heard_at = time.monotonic()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -88,10 +99,15 @@ class Examiner:
             if first in DEAD:
                 witnessed = await self._has_witnesses(report, first)
                 answer = await connects.insist() if witnessed else ConnectResult.UNKNOWN
+        if answer in DEAD and answer is not ConnectResult.REFUSED:
+            heard_at = case.heard_at
+            await asyncio.sleep(heard_at + _QUIET_SECONDS - time.monotonic())
+            if case.heard_at > heard_at:  # its listen queue is full
+                first = answer = ConnectResult.ACCEPTED
         if answer in DEAD:
-            async with self._ejecting:  # each looks at all backends, and a node's pods die together
-                self._eject(report, answer)
-                await asyncio.sleep(_GIVE_WAY_SECONDS)
+            names = self._eject(report, answer)
+            if answer is not ConnectResult.REFUSED and any(map(self._plane.enforces, names)):
+                await self._release_tries(report.peer, names)
         elif first in DEAD:
             await asyncio.sleep(_DOUBT_SECONDS)
         else:
@@ -120,9 +136,20 @@ class Examiner:
         usable = list(set(self._list_of(name).split()) - {*but, *self._snapshot.ejected})
         return random.sample(usable, min(count, len(usable)))
 
-    def _eject(self, report: Suspect, cause: ConnectResult) -> None:
+    async def _release_tries(self, peer: str, names: list[str]) -> None:
+        """After the push, or new tries would take their place."""
+        for _ in range(_PUSH_LOOKS):
+            if self._snapshot.pending.keys().isdisjoint(names):
+                break
+            await asyncio.sleep(_PUSH_SECONDS)
+        async with self._announcing:
+            with contextlib.suppress(NginxError):  # they then sit out nginx's time-outs
+                await self._plane.channel.announce_lost(peer)
+
+    def _eject(self, report: Suspect, cause: ConnectResult) -> list[str]:
+        """Returns the backends that it has left."""
         if not self.concerns_us(report) or len(self._snapshot.ejected) >= MOST_OUT:
-            return
+            return []
         if names := self._plane.eject(report.peer, cause):
             out_for = self._recovery.admit(report.peer, time.monotonic())
             metrics.EJECTIONS.labels(cause).inc()
@@ -134,3 +161,4 @@ class Examiner:
                 detail=MEANING[cause],
                 at_least_seconds=out_for,
             )
+        return names

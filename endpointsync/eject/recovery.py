@@ -51,6 +51,12 @@ class Recovery:
         for peer in self._delays.keys() & set(entry.ejected.split() if entry else ()):
             self._delays[peer] = self._delays[peer]._replace(until=0)
 
+    def bring_back(self, peer: str, why: str) -> None:
+        if peer in self._snapshot.ejected:
+            out_for = self._delays.get(peer, _NO_DELAY).seconds
+            self._returns[peer] = _Return(time.monotonic(), out_for)
+            self._end(peer, why)
+
     async def run(self) -> None:
         while True:
             now = time.monotonic()
@@ -63,16 +69,13 @@ class Recovery:
         entries = [e for n, e in self._snapshot.thinned.items() if n not in self._plane.refused]
         in_effect = {peer for entry in entries for peer in entry.ejected.split()}
         for peer in self._snapshot.ejected.keys() - in_effect:
-            self._end(peer, "it has left our lists, or is the last pod in them")
+            self._end(peer, "it has left our lists, or they cannot spare it")
 
     async def _check(self, peer: str) -> None:
         with connecting_to(peer) as connects:
             answer = await connects.once(_ROUND_SECONDS)
-        if answer is ConnectResult.ACCEPTED and peer in self._snapshot.ejected:
-            self._returns[peer] = _Return(
-                time.monotonic(), self._delays.get(peer, _NO_DELAY).seconds
-            )
-            self._end(peer, "it accepts connections")
+        if answer is ConnectResult.ACCEPTED:
+            self.bring_back(peer, "it accepts connections")
 
     def _end(self, peer: str, why: str) -> None:
         seconds = round(time.monotonic() - self._snapshot.ejected[peer].at, 1)

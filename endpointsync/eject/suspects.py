@@ -21,14 +21,22 @@ class Suspect(NamedTuple):
 
 
 @contextlib.contextmanager
-def listen(path: Path, take: Callable[[Suspect], None]) -> Iterator[None]:
-    """Workers watch their requests only while this socket is open. Raises OSError."""
+def listen(
+    path: Path, take: Callable[[Suspect], None], hear: Callable[[str, bool], None]
+) -> Iterator[None]:
+    """Workers watch their requests only while this socket is open. Raises OSError.
+
+    `hear` is given a peer that has answered, and whether that was to a try since its ejection.
+    """
 
     def read() -> None:
         for line in mailbox.recv(_DATAGRAM_BYTES).decode(errors="replace").splitlines():
             kind, _, rest = line.partition(" ")
             backend, _, peer = rest.partition(" ")
-            take(Suspect(backend, peer, kind == "failed"))
+            if kind in ("answered", "back"):
+                hear(peer, kind == "back")
+            else:
+                take(Suspect(backend, peer, kind == "failed"))
 
     loop = asyncio.get_running_loop()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as mailbox:

@@ -1,5 +1,6 @@
 -- The steps of attaching that HTTP and stream share. Raises if the host is not one that we know.
 local backends = require("cjson.endpointsync.pick.backends")
+local flight = require("cjson.endpointsync.pick.flight")
 local host = require("cjson.endpointsync.host.balancer")
 local marks = require("cjson.endpointsync.observe.marks")
 local posts = require("cjson.endpointsync.host.posts")
@@ -10,6 +11,7 @@ local suspects = require("cjson.endpointsync.observe.suspects")
 
 local function every_second()
   backends.prune()
+  flight.audit()
   suspects.follow_sidecar()
   marks.follow_sidecar()
 end

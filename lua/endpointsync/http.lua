@@ -45,10 +45,14 @@ local function try(ctx)
   return request.try(ctx)
 end
 
+local function answered(ctx)
+  request.answered(ctx)
+  suspects.answered(ctx)
+end
+
 local function log(ctx)
-  request.answered(ctx) -- a client that has left gets no header
+  answered(ctx) -- a client that has left gets no header
   outcomes.log(ctx)
-  suspects.log(ctx)
 end
 
 local function hook_into_requests(balancer)
@@ -79,7 +83,7 @@ local function hook_into_headers(phases)
   local stock_header = type(phases) == "table" and phases.header
   if stock_header then
     function phases.header(...)
-      guard.run("header", request.answered, ngx.ctx)
+      guard.run("header", answered, ngx.ctx)
       return stock_header(...)
     end
   end

@@ -61,3 +61,8 @@ def count_connects(address):
         f"insert rule inet lab input ip daddr {address} {_SYN} counter name {name}",
     )
     return lambda: int(re.search(r"packets (\d+)", _nft(f"list counter inet lab {name}"))[1])
+
+
+def drop_connects(address):
+    """Its connections go on."""
+    _nft(f"add rule inet lab input ip daddr {address} {_SYN} drop")

@@ -60,6 +60,15 @@ http {
                 await(ngx.var.arg_stream)
                 return ngx.print("k")
             end
+            while pods:get("hung " .. pod) do ngx.sleep(0.05) end
+            if ngx.var.arg_threads then -- four, for each Side
+                local threads = package.loaded[twin] or { 0, 0, 0, 0, served = 0 }
+                package.loaded[twin], threads.served = threads, threads.served + 1
+                table.sort(threads)
+                local is_cold = threads.served <= (pods:get("cold " .. pod) or 0)
+                threads[1] = math.max(threads[1], ngx.now()) + (is_cold and 0.4 or 0.005)
+                if not pods:get("failing " .. pod) then ngx.sleep(threads[1] - ngx.now()) end
+            end
             if ngx.var.arg_late then await(ngx.var.arg_late) end
             if ngx.var.arg_sleep then ngx.sleep(tonumber(ngx.var.arg_sleep)) end
             ngx.status = pods:get("failing " .. pod) and 503 or tonumber(ngx.var.arg_status) or 200
@@ -161,6 +170,14 @@ class Pods:
         """From now on these pods answer 503, as when they are cold or their database is down."""
         for address in addresses:
             web.request(CONTROL, "/set" if failing else "/delete", f"failing {address}")
+
+    def hang(self, address, hung=True):
+        """From now on this pod takes requests, and answers them only when that ends."""
+        web.request(CONTROL, "/set" if hung else "/delete", f"hung {address}")
+
+    def chill(self, address, requests):
+        """So many requests for `/?threads=1` from each Side take this pod 400 ms in place of 5."""
+        web.request(CONTROL, f"/set?{requests}", f"cold {address}")
 
     def limit(self, address, per_second):
         """From now on this pod answers 503 to any further request in a second, for each Side."""

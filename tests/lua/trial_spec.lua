@@ -1,46 +1,26 @@
 local fixtures = require("tests.lua.fixtures")
 
 local N = "n:80"
-local now
+local nginx = require("tests.lua.nginx")
 
--- As much of a shared dict as the trial uses.
-local function new_dict()
-  local dict, values, ends = {}, {}, {}
-  function dict.get(_, key)
-    return (ends[key] or math.huge) > now and values[key] or nil
-  end
-  function dict.set(_, key, value, seconds)
-    values[key], ends[key] = value, now + seconds
-    return true
-  end
-  function dict.add(_, key, value, seconds)
-    return dict:get(key) == nil and dict:set(key, value, seconds)
-  end
-  function dict.incr(_, key, amount, first, seconds)
-    dict:set(key, (dict:get(key) or first) + amount, seconds)
-    return dict:get(key)
-  end
-  function dict.delete(_, key)
-    values[key] = nil
-  end
-  return dict
-end
-
--- A worker, with its own copy of the module and of a backend that has the early pod N.
+-- A worker, with its own copy of the modules and of a backend that has the early pod N.
 local function new_worker()
-  package.loaded["cjson.endpointsync.pick.trial"] = nil
-  local trial, backend = require("cjson.endpointsync.pick.trial"), { name = "web", misses = 0 }
-  local worker = {}
+  local worker, backend, admitted = nginx.new_worker(), { name = "web", misses = 0 }, nil
+  local trial, flight = worker.trial, worker.flight
   function worker.follow(given)
     local before = backend.view
     backend.view = fixtures.view(given)
     trial.follow(backend, before, backend.view)
   end
   function worker.admits(key)
-    return not backend.unproven[N] or trial.admit({}, backend, N, key)
+    local request = nginx.new_request(worker)
+    local is_admitted = not backend.unproven[N] or trial.admit(request, backend, N, key)
+    admitted = request.flight or admitted
+    return is_admitted
   end
   function worker.hears(has_answered)
-    trial.conclude(backend, N, has_answered)
+    trial.conclude(admitted, has_answered)
+    flight.finish(admitted)
   end
   function worker.hears_of_another(has_answered)
     trial.compare(backend, has_answered)
@@ -53,9 +33,7 @@ describe("a pod on trial", function()
   local one, other
 
   before_each(function()
-    now = 1000
-    _G.ngx = { shared = { endpointsync_trials = new_dict() }, crc32_long = string.byte }
-    package.loaded["cjson.endpointsync.shared.clock"] = { ms = function() return now * 1000 end }
+    nginx.start()
     one, other = new_worker(), new_worker()
   end)
 
@@ -80,7 +58,7 @@ describe("a pod on trial", function()
   it("pauses for longer after each failure", function()
     local times = {}
     for second = 0, 100 do
-      now = 1000 + second
+      nginx.set_time(1000 + second)
       if one.admits() then
         times[#times + 1] = second
         one.hears(false)
@@ -91,7 +69,8 @@ describe("a pod on trial", function()
 
   it("gets another request if the worker with the first has died", function()
     assert.is_true(one.admits())
-    now = now + 31
+    one.is_dead = true
+    nginx.audit(other)
     assert.is_true(other.admits())
   end)
 

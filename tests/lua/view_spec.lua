@@ -22,7 +22,7 @@ describe("a view", function()
   end)
 
   it("makes an ejected pod a last resort, and ejects none if that would leave none", function()
-    assert.same({ "a", "b", "" }, groups({ peers = "a b c", ejected = "b c", listed = "a b" }))
+    assert.same({ "a", "b c", "" }, groups({ peers = "a b c", ejected = "b c", listed = "a b" }))
     assert.same({ "b", "", "" }, groups({ peers = "b", ejected = "b", listed = "b" }))
   end)
 

@@ -7,9 +7,11 @@ from tests.lab.duel.arena import Arena
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("first", "fault", "eject"), [(0, "", "true"), (12, "refused", "false")])
-def test_no_scenario_is_lost(lab, first, fault, eject):
-    with Arena(lab, [eject]) as arena:
+@pytest.mark.parametrize(
+    ("first", "fault", "side"), [(0, "", "ejecting"), (12, "refused", "least-busy")]
+)
+def test_no_scenario_is_lost(lab, first, fault, side):
+    with Arena(lab, [side]) as arena:
         results = arena.round(range(first, first + 12), "late", fault)
         assert not arena.errors()
     if losses := [account for each in results for account in each.losses.values()]:

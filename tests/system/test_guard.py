@@ -33,6 +33,7 @@ MODULES = {
     "host.progress": "",
     "host.splitter": "",
     "pick.backends": "",
+    "pick.flight": "",
     "pick.identity": "",
     "pick.request": "run",
     "pick.trial": "",

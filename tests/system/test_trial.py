@@ -73,7 +73,7 @@ def test_the_header_is_the_answer(lab, ingress, sidecar, start):
     with contextlib.closing(web.connect(ingress.port)) as connection:
         connection.request("GET", "/?stream=long", headers={"Host": app.host})
         until(lambda: reached() == [1])
-        until(lambda: ingress.served(app.host) == {B}, 20)  # before a trial would be given up
+        until(lambda: ingress.served(app.host) == {B})
         lab.pods.release("long")
         assert connection.getresponse().read() == b"ok"
 

@@ -47,6 +47,9 @@ class Nginx:
     def close(self):
         pass
 
+    async def announce_lost(self, peer):
+        self.routes.append(f"lost {peer}")
+
     async def last_post(self):
         return self.posts[-1].encode()
 

@@ -44,8 +44,8 @@ class Rig:
         return answer
 
     @contextlib.contextmanager
-    def _listen(self, _, take):
-        self._take = take
+    def _listen(self, _, take, hear):
+        self._take, self.hear = take, hear
         yield
 
     def add(self, pods, name="dns"):
@@ -178,7 +178,7 @@ async def test_two_of_three_can_be_out_but_never_the_last(rig):
     async with rig.running():
         rig.answers[B] = ConnectResult.SILENT
         await rig.kill(A, ConnectResult.SILENT)
-        await rig.kill(B, ConnectResult.SILENT)
+        await rig.kill(B)
         rig.answers[C] = ConnectResult.SILENT
         rig.report(C)
         await asyncio.sleep(5)
@@ -249,3 +249,44 @@ def test_a_udp_backend_keeps_a_pod_that_refuses_tcp():
     world.snapshot.allow_ejections(True, 0)
     assert world.snapshot.eject(f"{A}:1053", ConnectResult.REFUSED, 0) == ["tcp-a-dns-53"]
     assert world.snapshot.eject(f"{A}:2053", ConnectResult.REFUSED, 0) == []
+
+
+async def test_silence_takes_at_most_half_of_a_backend(monkeypatch, tmp_path):
+    rig, pods = Rig(monkeypatch, tmp_path), [address(number) for number in range(5)]
+    rig.add(pods)
+    async with rig.running():
+        for pod in pods[:2]:
+            await rig.kill(pod, ConnectResult.SILENT)
+        rig.answers[pods[2]] = ConnectResult.SILENT
+        rig.report(pods[2], failed=False)
+        await asyncio.sleep(10)
+        assert rig.out == set(pods[:2])
+        await rig.kill(pods[3])
+    assert [each for each in rig.nginx.routes if "lost" in each] == [
+        f"lost {p}:1053" for p in pods[:2]
+    ]
+
+
+async def test_a_pod_that_goes_on_answering_is_not_silent(rig):
+    rig.answers[A] = ConnectResult.SILENT
+    async with rig.running():
+        for _ in range(20):
+            rig.report(A, failed=False)
+            await asyncio.sleep(0.5)
+            rig.hear(f"{A}:1053", False)
+        assert not rig.out
+        assert await rig.kill(A, ConnectResult.SILENT) < 3
+
+
+def test_an_ejection_costs_only_the_backends_that_have_the_pod(rig):
+    for number in range(50):
+        rig.add([address(number), B], f"other{number}")
+    snapshot, computed = rig.world.snapshot, []
+    snapshot.allow_ejections(True, 0)
+    rig.world.pods("a/other1", [A, B])
+    rig.world.pods("a/dns", [B, C])
+    snapshot.eject(f"{address(2)}:1053", ConnectResult.REFUSED, 0)
+    snapshot.on_step = lambda step: computed.append(step.backend)
+    assert snapshot.eject(f"{A}:1053", ConnectResult.REFUSED, 0) == ["a-other1-53"]
+    snapshot.readmit([f"{A}:1053"], 0)
+    assert computed == ["a-other1-53"] * 2

@@ -99,6 +99,23 @@ function PICKERS.ewma(balancer, members, accepts, request, backend)
   return any(members, accepts, request, backend)
 end
 
+function PICKERS.least_busy(_, members, accepts, request, backend)
+  if #members > 1 then
+    local place = math.random(#members)
+    local one = members[place]
+    local other = members[(place + math.random(#members - 1) - 1) % #members + 1]
+    if request.ask.in_flight(backend, other) < request.ask.in_flight(backend, one) then
+      one, other = other, one
+    end
+    if accepts(request, backend, one) then
+      return one
+    elseif accepts(request, backend, other) then
+      return other
+    end
+  end
+  return any(members, accepts, request, backend)
+end
+
 function PICKERS.hash(balancer, members, accepts, request, backend)
   local peer = on_ring(balancer, hash_key(balancer), accepts, request, backend)
   return peer or any(members, accepts, request, backend), true

@@ -4,10 +4,15 @@
 -- never reported, however slow it is. The stream host has no log phase, so there every peer that is
 -- tried is reported, and the sidecar asks the kernel whether the connection has been made.
 --
+-- While a pod is suspected, every worker reports its answers too: a full listen queue looks like a
+-- lost node to the sidecar. And an ejected pod that has answered as a last resort is back.
+--
 -- Tries are noted only while the sidecar listens, with or without a lease.
 local guard = require("cjson.endpointsync.guard")
 local mailbox = require("cjson.endpointsync.observe.mailbox")
 local outcomes = require("cjson.endpointsync.observe.outcomes")
+local page = require("cjson.endpointsync.shared.page")
+local stranded = require("cjson.endpointsync.pick.stranded")
 local upstream = require("ngx.balancer")
 
 local IS_STREAM = ngx.config.subsystem == "stream"
@@ -20,7 +25,7 @@ local CLIENT_LEFT, BAD_GATEWAY, GATEWAY_TIMEOUT = 499, 502, 504
 local stock_set_peer = upstream.set_current_peer
 local timer
 local tick = 0
-local due, backend_of = {}, {} -- by peer
+local due, backend_of, answers = {}, {}, {} -- by peer
 
 local _M = {}
 
@@ -41,7 +46,7 @@ local function note_try(peer)
   if before and last_try_got_no_answer() then
     mark(before, FAILED)
   elseif before then
-    due[before] = nil
+    due[before], answers[before] = nil, answers[before] or "answered"
   end
   ctx.endpointsync_peer = peer
   if not due[peer] then
@@ -54,12 +59,15 @@ local function set_peer(peer, port, host)
   return stock_set_peer(peer, port, host)
 end
 
-function _M.log(ctx)
+-- The response's header, or the end of the request.
+function _M.answered(ctx)
   local peer = ctx.endpointsync_peer
   if peer then
-    local status = ngx.status
+    ctx.endpointsync_peer = nil
+    local status, request = ngx.status, ctx.endpointsync
     if status < CLIENT_LEFT or (ngx.var.upstream_header_time or ""):find("%d$") then
-      due[peer] = nil
+      local is_back = request and request.to_ejected == peer and status < CLIENT_LEFT
+      due[peer], answers[peer] = nil, is_back and "back" or answers[peer] or "answered"
     elseif status ~= CLIENT_LEFT then
       mark(peer, FAILED)
     end
@@ -69,6 +77,12 @@ end
 local function report()
   tick = tick + 1
   local lines, reported = {}, {}
+  for peer, kind in pairs(answers) do
+    answers[peer] = nil
+    if #lines < MOST_LINES / 2 and (kind == "back" or page.is_suspected(page.slot(peer))) then
+      lines[#lines + 1] = kind .. " - " .. peer
+    end
+  end
   for peer, backend in pairs(backend_of) do
     local at = due[peer]
     if not at then
@@ -80,6 +94,7 @@ local function report()
   end
   if #lines > 0 and mailbox.send(table.concat(lines, "\n")) then
     for _, peer in ipairs(reported) do
+      page.suspect(page.slot(peer))
       due[peer] = nil
       backend_of[peer] = nil
     end
@@ -88,6 +103,7 @@ end
 
 local function on_tick()
   guard.run("suspects", report)
+  guard.run("stranded", stranded.follow)
 end
 
 -- Sets or removes the hook. Call it every second.
@@ -96,7 +112,7 @@ function _M.follow_sidecar()
   if listening then
     timer = timer or ngx.timer.every(TICK_SECONDS, on_tick)
   else
-    due, backend_of = {}, {}
+    due, backend_of, answers = {}, {}, {}
   end
   if listening ~= (upstream.set_current_peer == set_peer) then
     upstream.set_current_peer = listening and set_peer or stock_set_peer

@@ -28,7 +28,10 @@ def _options():
     parser.add_argument("--seed", type=int, default=0, help="that of the first scenario")
     parser.add_argument("--controller", choices=CONTROLLERS, help="by default, the seed decides")
     parser.add_argument("--fault", choices=["none", *BLINDING, *OPERATIONS], help="likewise")
-    parser.add_argument("--eject", choices=OURS, help="by default, two pods of ours play both")
+    parser.add_argument(
+        "--ours", nargs="+", choices=OURS, default=list(OURS), help="which pods play"
+    )
+    parser.add_argument("--eject", choices=("false", "true"), help="short for one of those")
     parser.add_argument("--checkout", type=Path, help="another version to put on our side")
     return parser.parse_args()
 
@@ -56,10 +59,10 @@ def _print_comparisons(results, sides):
     """Returns whether ours has lost any."""
     samples = [sample for each in results for sample in each.samples]
     comparisons = totals.compare(samples, sides)
-    print(f"{'':<34}", *(f"{heading:>9}" for heading in (*sides, "allowed")))
+    print(f"{'':<34}", *(f"{heading:>10}" for heading in (*sides, "allowed")))
     for each in comparisons:
         if any(each.sums.values()):
-            figures = (f"{figure:>9,.0f}" for figure in (*each.sums.values(), each.allowed))
+            figures = (f"{figure:>10,.0f}" for figure in (*each.sums.values(), each.allowed))
             print(f"{each.play:<26}{each.measure:<8}", *figures, "LOST" * bool(each.losers))
         for side in each.losers:
             excess = collections.Counter(
@@ -78,9 +81,9 @@ def _print_comparisons(results, sides):
 def main():
     options = _options()
     lab_package.enter()
-    ejections = [options.eject] if options.eject else list(OURS)
+    ours = {"false": ["ours"], "true": ["ejecting"]}.get(options.eject, options.ours)
     checkout = options.checkout and options.checkout.absolute()
-    with Lab() as lab, Arena(lab, ejections, checkout) as arena:
+    with Lab() as lab, Arena(lab, ours, checkout) as arena:
         results, errors = list(_play(arena, options)), arena.errors()
     print(f"\n{lab_package.describe()}\n", *errors, sep="\n")
     has_lost = _print_comparisons(results, arena.sides)

@@ -21,7 +21,7 @@ from tests.lab.relay import Relay
 from tests.lab.scripted import View
 
 CONTROLLERS = ("free", "late")
-OURS = {"false": "ours", "true": "ejecting"}  # by the value of ENDPOINTSYNC_EJECT
+OURS = {"ours": {}, "ejecting": {"eject": "true"}, "least-busy": {"least_busy_namespaces": "*"}}
 _SYNC_SECONDS = 3.4  # the real controller's rate limit
 _SCRIPTED_SYNC_SECONDS = 1
 _RECOVERY_SECONDS = 15  # after a fault: a request's time-out, and the longest back-off
@@ -36,10 +36,10 @@ class Result(NamedTuple):
 
 
 class Arena(Assembly):
-    def __init__(self, lab, ejections=tuple(OURS), checkout=None):
+    def __init__(self, lab, ours=tuple(OURS), checkout=None):
         """`checkout` is another version of endpointsync to put on our side."""
         super().__init__()
-        self.lab, self._ejections, self._checkout = lab, ejections, checkout
+        self.lab, self._ours, self._checkout = lab, ours, checkout
         self.sides, self.sidecars = {}, {}
         self._conditions = Conditions(Spans(), Spans(), Spans())
         self._addresses = itertools.cycle([address(n) for n in range(50000)])  # threads share it
@@ -49,15 +49,15 @@ class Arena(Assembly):
         self.lab.cluster.start_slice_controller()
         self.relay = self.enter_context(Relay())
         self._live = kubelet.project(self.lab.directory(), {})
-        for slot, side in enumerate((STOCK, CONTROL), 2):
+        for slot, side in enumerate((STOCK, CONTROL), len(self._ours)):
             self.sides[side], _ = self.enter_context(self.lab.pod(slot))
-        for slot, eject in enumerate(self._ejections):
-            self.sides[OURS[eject]], sidecar = self.enter_context(self.lab.pod(slot))
-            self.sidecars[OURS[eject]] = sidecar
+        for slot, side in enumerate(self._ours):
+            self.sides[side], sidecar = self.enter_context(self.lab.pod(slot))
+            self.sidecars[side] = sidecar
             sidecar.use(self.relay.url, self.lab.cluster.ca)
             if self._checkout:
                 sidecar.env["PYTHONPATH"] = str(self._checkout)
-            sidecar.set(config_dir=self._live, eject=eject).install()
+            sidecar.set(config_dir=self._live, **OURS[side]).install()
         for ingress in self.sides.values():
             ingress.flags, ingress.free = [], True  # the real controller's defaults
         self._sync()
