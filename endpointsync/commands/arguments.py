@@ -32,7 +32,7 @@ _COMMANDS = {
     "helm-values": (
         "helm",
         "print your Helm values for ingress-nginx with ours merged in",
-        "values.yaml --image registry.example.com/endpointsync:0.2.0 --mode shadow",
+        "values.yaml --image registry.example.com/endpointsync:0.3.0 --mode shadow",
     ),
 }
 

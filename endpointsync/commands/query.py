@@ -43,7 +43,9 @@ def comparison(plane: Any, unloaded_rule: Any) -> str:
 
 def setting(each: Any) -> str:
     hidden = "" if each["overrides"] is None else f", over the pod spec's {each['overrides']}"
-    return f"{each['name']}={each['value']}, from the {each['source']}{hidden}"
+    has_all = each["name"].endswith("NAMESPACES") and "all" in each["value"].split(",")
+    hint = f"; {ALL_IS_A_NAME}" * has_all
+    return f"{each['name']}={each['value']}, from the {each['source']}{hidden}{hint}"
 
 
 def idle_namespaces(status: Any) -> str:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 PREFIX = "ENDPOINTSYNC_"
 MIB = 1024 * 1024
 LUA_DIR = Path("/etc/nginx/lua/cjson")
-ALL_IS_A_NAME = "`all` in the allow list is the name of one namespace; write * for all of them"
+ALL_IS_A_NAME = "`all` is the name of one namespace; write * for all of them"
 _SAVED, _PAUSED = "settings.json", "paused"
 
 

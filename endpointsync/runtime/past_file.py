@@ -22,7 +22,7 @@ MOST_BYTES = 8 * MIB  # the journal, the ledgers and the lags have limits that a
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 _CPU_SHARE, _LONGEST_REST_SECONDS = 0.003, 30
 _SHORTEST_REST_SECONDS = 0.5
-_TOUCH_SECONDS = 5
+_TOUCH_SECONDS, _RETRY_SECONDS = 5, 600
 _FORMAT = TypeAdapter(tuple[Past], config=ConfigDict(ser_json_inf_nan="constants"))
 
 
@@ -72,12 +72,13 @@ async def keep(settings: Local, timeline: Timeline) -> None:
     while True:
         await timeline.catch_up()
         timeline.unsaved.clear()
-        async with ration.spending():
-            try:
+        try:
+            async with ration.spending():
                 _write(path, timeline.past)
-            except OSError as error:
-                logs.warning("cannot leave the history for the next start", error=str(error))
-                return await asyncio.Future()
+        except OSError as error:
+            logs.warning("cannot leave the history for the next start", error=str(error))
+            await asyncio.sleep(_RETRY_SECONDS)
+            continue
         await asyncio.sleep(_SHORTEST_REST_SECONDS)
         while not timeline.unsaved.is_set():
             with contextlib.suppress(OSError):  # the next write tells

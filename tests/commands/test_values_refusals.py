@@ -77,7 +77,7 @@ def test_it_says_what_the_file_is_and_offers_no_path(name):
 
 
 def test_the_section_that_a_template_is_sent_to_exists():
-    assert "\n### With a template\n" in (ROOT / "docs/install.md").read_text()
+    assert "\n## With a template\n" in (ROOT / "docs/install-cases.md").read_text()
 
 
 def test_ours_can_still_be_upgraded_and_removed_in_a_patch():

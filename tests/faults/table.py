@@ -69,6 +69,12 @@ FAULTS = {
         "true",
         "tests/system/test_trial.py::test_a_cold_pod_costs_one_request_and_then_gets_its_share",
     ),
+    "overload-is-silence": Fault(
+        "endpointsync/eject/examiner.py",
+        "if case.heard_at > heard_at:",
+        "if False:",
+        "tests/system/test_stranded.py::test_pods_that_are_only_overloaded_are_not_ejected",
+    ),
     "no-last-resort": Fault(
         _CHOOSE,
         "local OWN_PODS = { READY, LAST_RESORT }",

@@ -1,6 +1,6 @@
 """The lab: a real API server, real nginx and pods, for the tests, the benchmarks and the demo.
 
-It runs inside the namespaces that `enter` makes. docs/contributing.md describes the variables.
+It runs inside the namespaces that `enter` makes. docs/testing.md describes the variables.
 """
 
 import os

@@ -41,9 +41,5 @@ def check(release):
     _run(_first_block("docs/install.md", "Check it"), release)
 
 
-def enforce_live(release):
-    _run(_first_block("docs/install.md", "Roll out"), release)
-
-
 def uninstall(release):
     _run(_first_block("docs/install.md", "## Uninstall"), release)

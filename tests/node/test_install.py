@@ -51,7 +51,8 @@ def test_the_live_settings_enforce_until_they_are_deleted(
             release.await_healthy(pod, mode)
 
     try:
-        recipes.enforce_live(release)
+        setting = "--from-literal=ENDPOINTSYNC_MODE=enforce"
+        node.kubectl("create", "-n", NAMESPACE, "configmap", "endpointsync", setting)
         await_mode("enforce")
         assert_sidecars_move_traffic(release, shadowing, app)
     finally:

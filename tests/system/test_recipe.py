@@ -95,6 +95,7 @@ def test_the_recipes_install_in_shadow_mode_and_then_leave_nothing(lab, tmp_path
 
     own = "helm -n ingress-nginx get values ingress-nginx -o yaml > own.yaml"
     upgrade = "helm -n ingress-nginx upgrade ingress-nginx ./chart --reset-values -f own.yaml"
-    run(f"{own}\n{recipe('docs/install.md', 'endpointsync.yaml')}{upgrade} -f endpointsync.yaml")
+    second_file = recipe("docs/install-cases.md", "endpointsync.yaml")
+    run(f"{own}\n{second_file}{upgrade} -f endpointsync.yaml")
     assert deployed() == after
     run("helm -n ingress-nginx uninstall ingress-nginx")

@@ -7,7 +7,7 @@ from typing import Any
 from endpointsync.tools.helm.yaml_read import at
 
 Keys = tuple[str | int, ...]
-_COMPONENTS = "use the Kustomize components (docs/install.md)"
+_COMPONENTS = "use the Kustomize components (docs/install-cases.md)"
 _PATCH = "is a patch, whose lists and snippets replace its base's; run this on the base"
 _IN_GIT = "the chart's own values.yaml"
 _OTHER_KINDS = {

@@ -80,7 +80,7 @@ def overlay(base: Any, top: Any) -> Any:
 def template_advice(text: str) -> str:
     """To follow an error in this text."""
     kind = next((kind for kind, sign in _TEMPLATES.items() if re.search(sign, text)), None)
-    advice = 'keep ours in a second values file; see "With a template" in docs/install.md'
+    advice = 'keep ours in a second values file; see "With a template" in docs/install-cases.md'
     return f"\nthis looks like a {kind} template: {advice}" if kind else ""
 
 
