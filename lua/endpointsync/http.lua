@@ -1,5 +1,6 @@
 -- The hooks of the HTTP subsystem: the control routes, and the phases of a request.
 local attach = require("cjson.endpointsync.attach")
+local flight = require("cjson.endpointsync.pick.flight")
 local guard = require("cjson.endpointsync.guard")
 local outcomes = require("cjson.endpointsync.observe.outcomes")
 local request = require("cjson.endpointsync.pick.request")
@@ -83,7 +84,9 @@ local function hook_into_headers(phases)
   local stock_header = type(phases) == "table" and phases.header
   if stock_header then
     function phases.header(...)
-      guard.run("header", answered, ngx.ctx)
+      if not (flight.is_idle and suspects.is_idle) then
+        guard.run("header", answered, ngx.ctx)
+      end
       return stock_header(...)
     end
   end

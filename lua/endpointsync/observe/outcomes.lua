@@ -83,9 +83,10 @@ function _M.before_try(ctx)
 end
 
 local function log_held(request)
-  if request.tries > 1 or request.to_removed or request.status >= SERVER_ERROR then
+  local status = ngx.status
+  if request.tries > 1 or request.to_removed or status >= SERVER_ERROR then
     count(_M.backend_name(), true, request.to_removed, LAST_GROUP)
-  elseif request.status < CLIENT_LEFT and page.has_failed(request.backend.slot) then
+  elseif status < CLIENT_LEFT and page.has_failed(request.backend.slot) then
     tally.answered(_M.backend_name(), true)
   end
 end
@@ -103,7 +104,7 @@ end
 function _M.log(ctx)
   local request = ctx.endpointsync
   if request then
-    return request.status and log_held(request)
+    return request.tries > 0 and log_held(request)
   end
   local tried = marks.in_shadow and ngx.var.upstream_addr
   return tried and log_in_shadow(_M.backend_name(), tried)

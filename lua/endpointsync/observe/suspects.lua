@@ -27,7 +27,7 @@ local timer
 local tick = 0
 local due, backend_of, answers = {}, {}, {} -- by peer
 
-local _M = {}
+local _M = { is_idle = true } -- whether no sidecar listens
 
 -- Reading variables would be most of what a request pays, so a name is kept while its peer is busy.
 local function mark(peer, at)
@@ -109,6 +109,7 @@ end
 -- Sets or removes the hook. Call it every second.
 function _M.follow_sidecar()
   local listening = mailbox.connect()
+  _M.is_idle = not listening
   if listening then
     timer = timer or ngx.timer.every(TICK_SECONDS, on_tick)
   else

@@ -20,15 +20,32 @@ local failed = {} -- by the second until which they count: how many each pod has
 local size = 0 -- of both
 local era, place -- this worker's
 
-local _M = {}
+local _M = { is_idle = true } -- whether this worker counts no try
+
+local function pod_of(backend, peer)
+  backend.pods = backend.pods or {}
+  backend.pods[peer] = backend.pods[peer] or { name = backend.name .. " " .. peer }
+  return backend.pods[peer]
+end
+
+local function key_of(pod)
+  if pod.era ~= era then
+    pod.era, pod.key = era, era .. " " .. pod.name
+  end
+  return pod.key
+end
 
 local function add(pod, amount)
-  local key = era .. pod
-  local sum = sums:incr(key, amount, 0) or 1
+  local sum = sums:incr(key_of(pod), amount, 0) or 1
   if sum < 0 then -- a full dict has forgotten it
-    sums:incr(key, -sum)
+    sums:incr(key_of(pod), -sum)
   end
   return sum
+end
+
+local function set_size(count)
+  size, _M.is_idle = count, count == 0
+  page.set_in_flight(place, count)
 end
 
 local function each_own(action)
@@ -52,8 +69,7 @@ end
 local function change(pod, amount)
   follow_era()
   place = place or page.take_place(sums:incr("workers", 1, 0) or 0, ngx.worker.pid())
-  size = size + amount
-  page.set_in_flight(place, size)
+  set_size(size + amount)
   return add(pod, amount)
 end
 
@@ -75,13 +91,9 @@ local function this_request()
   return tonumber(ffi.cast("uintptr_t", base.get_request()))
 end
 
-local function pod_of(backend, peer)
-  return " " .. backend.name .. " " .. peer
-end
-
 function _M.count(backend, peer)
   follow_era()
-  return sums:get(era .. pod_of(backend, peer)) or 0
+  return sums:get(key_of(pod_of(backend, peer))) or 0
 end
 
 -- The try that this request has in flight, if any.
@@ -120,8 +132,7 @@ function _M.audit()
   local alive = 0
   each_own(function(_, count) alive = alive + count end)
   if alive ~= size then
-    size = alive
-    page.set_in_flight(place, size)
+    set_size(alive)
     page.begin_flight_era()
   end
   if sums and ngx.worker.id() == 0 and page.bury_workers(store.is_alive) then
