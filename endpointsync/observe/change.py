@@ -60,13 +60,15 @@ def pods(lines: str) -> list[Pod]:
 
 
 def _lines(listed: Iterable[Pod]) -> str:
-    return "\n".join(" ".join(each) for each in listed)
+    return "\n".join(map(" ".join, listed))
 
 
 def _look_up(
     wanted: list[str], slices: tuple[Slice, ...], others: tuple[Slice, ...]
 ) -> dict[str, _Named]:
     """By peer. The slices that are not among the others have changed, and are searched first."""
+    if not wanted:
+        return {}
     missing: dict[str, list[str]] = {}
     for peer in wanted:
         missing.setdefault(peers.address_of(peer), []).append(peer)
@@ -127,8 +129,8 @@ def describe(step: Step, is_enforced: bool) -> Change:
         step.backend,
         size=None if after.listed is None else peers.size(after.listed),
         note=_note(step),
-        came=_lines(pod(peer, came[peer], present) for peer in shown_came),
-        went=_lines(pod(peer, went[peer], past) for peer in shown_went),
+        came=_lines([pod(peer, came[peer], present) for peer in shown_came]),
+        went=_lines([pod(peer, went[peer], past) for peer in shown_went]),
         unnamed=len(came) + len(went) - len(shown_came) - len(shown_went),
         awaited=step.is_change,
     )

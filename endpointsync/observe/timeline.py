@@ -181,10 +181,11 @@ class Timeline:
         change, service = describe(step, is_enforced), step.service or step.backend
         change.awaited &= not is_late
         self.past.journal.add(step.service, change)
-        if step.is_change or step.holds_pods_back:
-            sums = Sums(changes=int(step.is_change), waits=int(step.holds_pods_back))
-            self.past.ledger(is_enforced).add(service, sums, step.at)
-            metrics.CHANGES.inc(sums.changes)
+        if step.is_change:
+            self.past.ledger(is_enforced).add_change(service, step.at)
+            metrics.CHANGES.inc()
+        if change.note and step.holds_pods_back:
+            self.past.ledger(is_enforced).add(service, Sums(waits=1), step.at)
         if self._allowance.take(service, step.at):
             _log(step.service, change)
         else:

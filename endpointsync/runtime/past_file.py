@@ -21,7 +21,7 @@ from endpointsync.support.timing import Ration, from_unix
 MOST_BYTES = 8 * MIB  # the journal, the ledgers and the lags have limits that add up to less
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 _CPU_SHARE, _LONGEST_REST_SECONDS = 0.003, 30
-_SHORTEST_REST_SECONDS = 0.5
+_GATHER_SECONDS = 1  # so that a burst of changes is one write
 _TOUCH_SECONDS, _RETRY_SECONDS = 5, 600
 _FORMAT = TypeAdapter(tuple[Past], config=ConfigDict(ser_json_inf_nan="constants"))
 
@@ -79,9 +79,9 @@ async def keep(settings: Local, timeline: Timeline) -> None:
             logs.warning("cannot leave the history for the next start", error=str(error))
             await asyncio.sleep(_RETRY_SECONDS)
             continue
-        await asyncio.sleep(_SHORTEST_REST_SECONDS)
         while not timeline.unsaved.is_set():
             with contextlib.suppress(OSError):  # the next write tells
                 path.touch()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(timeline.unsaved.wait(), _TOUCH_SECONDS)
+        await asyncio.sleep(_GATHER_SECONDS)
