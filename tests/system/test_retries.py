@@ -14,13 +14,14 @@ KEYS = range(60)
 SPY = """
 local read, upstream = package.loaded.read, require("ngx.balancer")
 if not read then
-  read = { bytes = 0, tries = 0 }
+  read = { bytes = 0, bytes_at_the_end = 0, tries = 0 }
   package.loaded.read = read
   local variables, more = getmetatable(ngx.var), upstream.set_more_tries
   local index = variables.__index
   function variables.__index(self, name)
     local value = index(self, name)
-    read.bytes = read.bytes + (tostring(name):find("^upstream_") and #(value or "") or 0)
+    local sum = ngx.get_phase() == "log" and "bytes_at_the_end" or "bytes"
+    read[sum] = read[sum] + (tostring(name):find("^upstream_") and #(value or "") or 0)
     return value
   end
   function upstream.set_more_tries(count)
@@ -203,4 +204,4 @@ def test_a_try_costs_the_same_however_many_have_gone_before(lab, ingress, start,
     ingress.lua(SPY)
     ingress.poke(app.host)
     read = until(lambda: [each for each in ingress.lua(SPY) if each["tries"] > 100])
-    assert read[0]["bytes"] < 1000
+    assert read[0]["bytes"] < 1000 and read[0]["bytes_at_the_end"] < 100 * read[0]["tries"]
