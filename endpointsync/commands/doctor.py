@@ -25,7 +25,8 @@ _NGINX_FIXES = {
     " chroot image) and restart the pod; if it is mounted, look for endpointsync in nginx's log",
     "token": "mount the same volume in the init container, the sidecar and the controller",
     "protocol": "use one image for the init container and the sidecar, and restart the pod",
-    "passive": "add the snippet if it is missing; if the host is unknown, use a tested version",
+    "passive": "add the snippet if it is missing; for an unknown host or an untested platform, use"
+    " a tested controller image",
 }
 _STREAM_FIX = (
     "set the same free ENDPOINTSYNC_STREAM_PORT for the init container and the sidecar, and add"
@@ -122,7 +123,7 @@ def _sidecar(status: Any) -> list[Check]:
 async def _cluster_without_the_sidecar(settings: Local) -> Any:
     """This takes much memory, so doctors go one by one, and only if there is room."""
     fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)  # until this process ends
-    container = memory.Container.find()
+    container = memory.Container.read()
     if container and container.room() < _CLIENT_BYTES:
         skipped = Check("api server", "skipped", "too near the container's memory limit")
         return {"nginx_url": settings.nginx_url, "checks": [skipped._asdict()]}

@@ -15,35 +15,34 @@ _SAFE_SHARE = 0.95
 
 
 class Container(NamedTuple):
-    """Our own cgroup, if it has a limit."""
+    """Our own cgroup at one moment. Its limit can change while we run."""
 
     limit: int
-    usage_file: Path
+    used: int  # less the cached files, which the kernel drops before it kills
 
     @classmethod
-    def find(cls) -> "Container | None":
+    def read(cls) -> "Container | None":
+        """None without a limit."""
         for limit_file, usage_file in (
             ("memory.max", "memory.current"),
             ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),  # cgroup v1
         ):
             with contextlib.suppress(OSError, ValueError):
-                limit = int((_CGROUP / limit_file).read_text())
-                return cls(limit, _CGROUP / usage_file) if limit < _NO_LIMIT else None
+                limit = int((_CGROUP / limit_file).read_bytes())
+                return cls(limit, _used(_CGROUP / usage_file)) if limit < _NO_LIMIT else None
         return None
 
-    def used(self) -> int:
-        """Less the cached files, which the kernel drops before it kills."""
-        words = self.usage_file.with_name("memory.stat").read_bytes().split()
-        cached = sum(int(words[words.index(key) + 1]) for key in (b"active_file", b"inactive_file"))
-        return int(self.usage_file.read_bytes()) - cached
-
     def room(self) -> int:
-        return int(self.limit * _SAFE_SHARE) - self.used()
+        return int(self.limit * _SAFE_SHARE) - self.used
 
 
-def container_limit() -> int | None:
-    container = Container.find()
-    return container.limit if container else None
+def _used(usage_file: Path) -> int:
+    try:
+        words = usage_file.with_name("memory.stat").read_bytes().split()
+        cached = sum(int(words[words.index(key) + 1]) for key in (b"active_file", b"inactive_file"))
+        return int(usage_file.read_bytes()) - cached
+    except (OSError, ValueError):  # gVisor has no such file, and a sum with the cache is too high
+        return resident()
 
 
 def _statm(process: int | str, column: int) -> int:

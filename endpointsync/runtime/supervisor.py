@@ -60,7 +60,6 @@ class Supervisor:
         self._worker = 0  # its process id, while it has one
         self._stopping = False
         self._ever_beat = False
-        self._container = memory.Container.find()
 
     def run(self) -> int:
         for number in _SIGNALS:
@@ -132,16 +131,17 @@ class Supervisor:
 
     def _guard_memory(self) -> float | None:
         """Returns when to look again, or None if the worker must go to save the container."""
-        if self._container is None:
-            return BEAT_SECONDS
-        room = self._container.room()
-        if room <= 0:
-            return None
-        # Looking is too slow for a spike, so the kernel refuses the worker more than there is.
-        with contextlib.suppress(OSError):  # it has just ended
-            most = memory.data_size(self._worker) + room
+        wait: float = BEAT_SECONDS
+        with contextlib.suppress(Exception):  # a guard that fails must not end the container
+            most = resource.RLIM_INFINITY
+            if container := memory.Container.read():
+                if (room := container.room()) <= 0:
+                    return None
+                wait = min(wait, max(0.02, room / memory.FASTEST_GROWTH))
+                most = memory.data_size(self._worker) + room
+            # Looking is too slow for a spike, so the kernel refuses the worker more than there is.
             resource.prlimit(self._worker, resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
-        return min(BEAT_SECONDS, max(0.02, room / memory.FASTEST_GROWTH))
+        return wait
 
     def _reap(self) -> int:
         worker, self._worker = self._worker, 0

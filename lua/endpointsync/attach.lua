@@ -3,6 +3,7 @@ local backends = require("cjson.endpointsync.pick.backends")
 local flight = require("cjson.endpointsync.pick.flight")
 local host = require("cjson.endpointsync.host.balancer")
 local marks = require("cjson.endpointsync.observe.marks")
+local platform = require("cjson.endpointsync.shared.platform")
 local posts = require("cjson.endpointsync.host.posts")
 local progress = require("cjson.endpointsync.host.progress")
 local routes = require("cjson.endpointsync.control.routes")
@@ -17,6 +18,7 @@ local function every_second()
 end
 
 local function hook_into_posts(balancer, configuration, exports)
+  platform.check()
   assert(type(configuration.get_backends_data) == "function",
     "unknown host: it exports no get_backends_data")
   host.check(balancer, exports)

@@ -149,6 +149,11 @@ HALF_INSTALLED = {
         "unknown host",
         "stays passive",
     ),
+    "untested platform": (
+        lambda mount: edit(mount / "endpointsync/shared/platform.lua", "ffi.arch", '"ppc"'),
+        "untested platform: Linux ppc glibc",
+        "stays passive",
+    ),
     "protocol mismatch": (
         lambda mount: edit(
             mount / "endpointsync/control/routes.lua", "PROTOCOL = 3", "PROTOCOL = 4"

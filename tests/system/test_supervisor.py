@@ -1,6 +1,7 @@
 """The container outlives its worker. tests/node/ has the same under a real kubelet."""
 
 import json
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,10 +37,10 @@ def replace_worker(sidecar, how):
 def fake_container(sidecar, directory, more=""):
     """A cgroup with a limit of 256 MiB. Returns a function that sets how much of it is used."""
 
-    def use(mib):
+    def use(mib, limit=256 * MIB):
         stat = f"anon 1\nactive_file {60 * MIB}\ninactive_file {40 * MIB}\n"
         usage = {"memory.current": str((mib + 100) * MIB), "memory.stat": stat}
-        project(directory, {"memory.max": str(256 * MIB), **usage}, keep_old=True)
+        project(directory, {"memory.max": str(limit), **usage}, keep_old=True)
 
     use(100)
     sidecar.prelude(f"""
@@ -82,6 +83,53 @@ def test_memory_is_judged_for_the_whole_container(lab, ingress, sidecar, start, 
     use(100)
     until(lambda: sidecar.holds(app.backend, B), 60)
     assert sidecar.metric("restarts_total", cause="memory") >= 1
+
+
+def test_a_limit_that_changes_in_place_is_followed(sidecar, start, tmp_path):
+    def data_limit():
+        return resource.prlimit(worker, resource.RLIMIT_DATA)[0]
+
+    use = fake_container(sidecar, tmp_path)
+    start()
+    worker = sidecar.worker
+    use(400, limit=2048 * MIB)
+    until(lambda: data_limit() > 1024 * MIB)
+    use(400, limit="max")
+    until(lambda: data_limit() == resource.RLIM_INFINITY)
+    assert sidecar.health() == "ok"
+    use(900, limit=1024 * MIB)
+    until(lambda: "900 of 1024 MiB" in sidecar.health())
+    assert sidecar.worker == worker
+
+
+@pytest.mark.parametrize("stat", [None, "anon 1\n"], ids=["missing", "without the cache"])
+def test_it_runs_in_a_cgroup_that_does_not_tell_its_cache(lab, sidecar, start, tmp_path, stat):
+    app = lab.app("web", [A])
+    fake_container(sidecar, tmp_path)
+    files = {"memory.max": str(256 * MIB), "memory.current": str(255 * MIB)}
+    project(tmp_path, files | ({"memory.stat": stat} if stat else {}))
+    start()
+    app.set([B])
+    sidecar.acknowledged(app.backend, B)
+    assert sidecar.metric("restarts_total", cause="memory") == 0
+
+
+def test_a_guard_that_fails_does_not_end_the_supervisor(sidecar, start, tmp_path):
+    fake_container(sidecar, tmp_path, "memory.data_size = None")
+    start()
+    replace_worker(sidecar, lambda pid: send(pid, signal.SIGKILL))
+    assert sidecar.metric("restarts_total", cause="crash") == 1
+
+
+def test_settings_are_reread_when_no_inotify_instance_is_left(sidecar, start, tmp_path):
+    """The limit is that of a user namespace which only this sidecar is in."""
+    project(tmp_path, {})
+    script = 'echo 0 >/proc/sys/user/max_inotify_instances && exec "$@"'
+    sidecar.program = ("unshare", "--map-root-user", "sh", "-c", script, "-", *sidecar.program)
+    start(config_dir=tmp_path)
+    project(tmp_path, {"ENDPOINTSYNC_MODE": "shadow"})
+    until(lambda: sidecar.metric("info", mode="shadow") == 1)
+    assert sidecar.metric("task_failures_total") == 0
 
 
 def test_a_spike_is_refused_before_it_reaches_the_limit(sidecar, start, tmp_path):

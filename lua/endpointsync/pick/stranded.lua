@@ -20,13 +20,13 @@ int endpointsync_disconnect(int fd, const void *nowhere, unsigned size) asm("con
 ]])
 
 local SOCKET, TCP, PEER_NAME, TCP_INFO = 1, 6, 28, 11
-local AF_INET, AF_INET6, EBADF = 2, 10, 9
+local AF_INET, AF_INET6 = 2, 10
 local ESTABLISHED, CONNECTING = 1, 2
 local RETRANSMISSIONS = 2
 -- Each option's level, name and value: one probe now, and a second to answer it.
 local PROBING = { { SOCKET, 9, 1 }, { TCP, 6, 1 }, { TCP, 5, 1 }, { TCP, 4, 1 } }
 local WATCH_MS = 2000 -- after which a socket has its own options again
-local MOST_CLOSED = 4096 -- in a row; the kernel gives out the lowest descriptors first
+local MOST_MISSES = 4096 -- descriptors in a row with no other end; the lowest are given out first
 
 local NOWHERE = ffi.new("uint8_t[16]")
 local bytes, size = ffi.new("uint8_t[32]"), ffi.new("unsigned[1]")
@@ -45,7 +45,7 @@ end
 -- The port and the address of the other end, as they are sent.
 local function other_end(fd)
   if not read(fd, SOCKET, PEER_NAME, bytes, 16) then
-    return nil, ffi.errno() == EBADF
+    return nil
   end
   local family = ffi.cast("uint16_t *", bytes)[0]
   if family == AF_INET6 and read(fd, SOCKET, PEER_NAME, bytes, 28) then
@@ -66,13 +66,13 @@ local function set_options(fd, options)
 end
 
 local function find(lost)
-  local fd, closed = 0, 0
-  while closed < MOST_CLOSED do
-    local pod, is_closed = other_end(fd)
+  local fd, misses = 0, 0
+  while misses < MOST_MISSES do
+    local pod = other_end(fd)
     if lost[pod] and not (watched[fd] and watched[fd].pod == pod) then
       watched[fd] = { pod = pod, ends_at = clock.ms() + WATCH_MS }
     end
-    fd, closed = fd + 1, is_closed and closed + 1 or 0
+    fd, misses = fd + 1, pod and 0 or misses + 1
   end
 end
 
