@@ -63,6 +63,7 @@ http {
             if ($route ~ !403) { return 403; }
             if ($route ~ !grpc) { rewrite ^ /grpc last; }
             if ($route ~ !tls) { rewrite ^ /tls last; }
+            if ($route ~ !once) { rewrite ^ /once last; }
             header_filter_by_lua_block { require("lua_ingress").header() }
             rewrite_by_lua_block { require("balancer").rewrite() }
             log_by_lua_block { require("balancer").log() }
@@ -81,6 +82,15 @@ http {
             log_by_lua_block { require("balancer").log() }
             proxy_pass https://pods;
         }
+        location = /once {
+            internal;
+            header_filter_by_lua_block { require("lua_ingress").header() }
+            rewrite_by_lua_block { require("balancer").rewrite() }
+            log_by_lua_block { require("balancer").log() }
+            proxy_next_upstream off;
+            proxy_read_timeout 1s;
+            proxy_pass http://pods;
+        }
         location @error {
             set $proxy_upstream_name $error_backend;
             proxy_pass http://pods;
@@ -95,6 +105,7 @@ http {
     }
 }
 """
+_ERROR_PAGE = "proxy_intercept_errors on; error_page 404 502 503 = @error;"
 _STREAM_CONF = """
 stream {
     lua_package_path "%(path)s";
@@ -215,6 +226,7 @@ class View:
             refusal = "!401" * ("auth-url" in notes or "global-auth-url" in config)
             refusal += "!403" * ("127." not in notes.get("whitelist-source-range", "127."))
             refusal += {"GRPC": "!grpc", "HTTPS": "!tls"}.get(notes.get("backend-protocol"), "")
+            refusal += "!once" * (notes.get("proxy-read-timeout") == "1")
             if not backend["noServer"]:
                 routes[where] = name + refusal
             if fallback := notes.get("default-backend"):
@@ -317,7 +329,7 @@ class ScriptedIngress(Ingress):
                 f"~^{h}{path} {name};\n" for (h, path), name in ordered if path != "/"
             ),
             "error_routes": "\n".join(f"{host} {name};" for host, name in error_routes.items()),
-            "error_page": "error_page 502 503 = @error;" if error_routes else "",
+            "error_page": _ERROR_PAGE if error_routes else "",
             "port": self.port,
             "status_port": self.status_port,
         }
