@@ -45,7 +45,9 @@ def test_a_cold_pod_costs_one_request_and_then_gets_its_share(lab, ingress, side
         seen = outcomes(ingress, app)
         assert seen.keys() <= {A, 503} and 0 < max(reached()) <= trials_since(began)
     lab.pods.fail(*new, failing=False)
-    until(lambda: outcomes(ingress, app).keys() == set(new))
+    # The host's EWMA takes the better of two pods, so the one with the worst score gets nothing.
+    shares = len(new) - (notes == BALANCERS["ewma"])
+    until(lambda: (seen := set(outcomes(ingress, app))) <= set(new) and len(seen) >= shares)
 
 
 def test_a_healthy_pod_has_one_request_at_a_time_until_it_answers(lab, ingress, sidecar, start):
