@@ -39,7 +39,7 @@ _COMMANDS = {
 
 class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print(importlib.import_module("importlib.metadata").version("endpointsync"))
+        print(importlib.import_module("endpointsync.support.version").full())
         parser.exit()
 
 

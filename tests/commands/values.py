@@ -2,7 +2,6 @@
 
 import io
 import sys
-import tomllib
 from contextlib import redirect_stderr, redirect_stdout
 from subprocess import CompletedProcess
 from unittest import mock
@@ -10,11 +9,11 @@ from unittest import mock
 import yaml
 
 from endpointsync import cli
+from release.version import RELEASE
 from tests.lab import ROOT
 
 MANIFESTS = ROOT / "manifests"
-VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-IMAGE = f"endpointsync:{VERSION}"
+IMAGE = f"endpointsync:{RELEASE}"
 VARIANTS = {
     "values": ("{}", []),
     "plain-sidecar": ("{}", ["--sidecar", "plain"]),

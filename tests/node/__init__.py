@@ -3,9 +3,10 @@
 Every address here exists only in the network namespace that `enter` makes.
 """
 
-import tomllib
+import subprocess
 from pathlib import Path
 
+from release.version import RELEASE
 from tests.lab import ROOT
 
 HERE = Path(__file__).parent
@@ -19,8 +20,8 @@ API_SERVICE_ADDRESS = "198.19.0.1"
 
 REGISTRY = f"{CONTROL_ADDRESS}:5000"  # nothing listens there, so a pull goes nowhere
 HOST_IMAGE = f"{REGISTRY}/host:lab"  # for sandboxes, applications and the ingress controller
-VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-IMAGE = f"{REGISTRY}/endpointsync:{VERSION}"
+COMMIT = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
+IMAGE = f"{REGISTRY}/endpointsync:{RELEASE}"
 
 # A bound on each wait, so that a failing test ends. No test asserts how long something took.
 PATIENCE = 600

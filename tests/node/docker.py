@@ -25,6 +25,7 @@ def _parser():
     commands = parser.add_subparsers(dest="command", required=True)
     build = commands.add_parser("build")
     build.add_argument("-t", dest="image", required=True)
+    build.add_argument("--build-arg", action="append", default=[])
     build.add_argument("context")
     commands.add_parser("push").add_argument("image")
     run = commands.add_parser("run")
@@ -39,7 +40,7 @@ def main():
     given = _parser().parse_args()
     images = Images(given.directory)
     if given.command == "build":
-        images.build(given.image, given.context)
+        images.build(given.image, given.context, given.build_arg)
     elif given.command == "push":
         images.push(given.image, Guest(given.directory))
     else:

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from tests.lab import UPSTREAM
-from tests.node import CACHE, HOST_IMAGE, REGISTRY
+from tests.node import CACHE, COMMIT, HOST_IMAGE, REGISTRY
 
 BASE_IMAGE = f"{REGISTRY}/base:lab"
 _PIP_CONF = "[global]\nno-index = true\nfind-links = /wheels\n"
@@ -83,12 +83,16 @@ class Images:
         lua += ["--env=LUA_CPATH=/usr/local/lib/lua/?.so;;"]
         self._buildah("config", *lua, "--workingdir=/etc/nginx", container)
 
-    def build(self, name, context):
+    def build(self, name, context, arguments=(f"COMMIT={COMMIT}",)):
         self._buildah(
             *("build", "--isolation=chroot", "--pull-never", f"--tag={name}"),
+            *(f"--build-arg={each}" for each in arguments),
             *(f"--build-arg=BASE_IMAGE={BASE_IMAGE}", f"--volume={CACHE}/wheels:/wheels:ro"),
             context,
         )
+
+    def describe(self, image):
+        return json.loads(self._buildah("inspect", "--type=image", image))["OCIv1"]["config"]
 
     def has(self, image):
         return image in self._buildah("images", "--format={{.Name}}:{{.Tag}}").split()
@@ -101,8 +105,7 @@ class Images:
 
     def run(self, image, arguments, entrypoint=None, **options):
         """Runs it outside the guest, as the image's user. The options are subprocess.run's."""
-        described = json.loads(self._buildah("inspect", "--type=image", image))
-        words = [*(entrypoint or described["OCIv1"]["config"]["Entrypoint"]), *arguments]
+        words = [*(entrypoint or self.describe(image)["Entrypoint"]), *arguments]
         with self._container(image) as container:
             command = self._command("run", "--isolation=chroot", "--", container, *words)
             return subprocess.run(command, **options)

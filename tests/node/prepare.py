@@ -79,6 +79,7 @@ def _host(directory):
 def _wheels(directory):
     download = [sys.executable, "-m", "pip", "download", "-q", "--disable-pip-version-check"]
     download += ["--python-version=3.11", "--only-binary=:all:", f"--dest={directory}"]
+    _run(*download, "--require-hashes", "-r", ROOT / "release/requirements.lock")
     for tree in (ROOT, CACHE / "released"):
         _run(*download, "--require-hashes", "-r", tree / "requirements.lock")
         project = tomllib.loads((tree / "pyproject.toml").read_text())
@@ -94,7 +95,8 @@ def main():
     _cached("base", _base, SUITE, BASE_PACKAGES)
     _cached("host", _host, SUITE, HOST_PACKAGES)
     _cached("released", unpack, RELEASED)
-    _cached("wheels", _wheels, RELEASED, (ROOT / "requirements.lock").read_text())
+    locks = [(ROOT / folder / "requirements.lock").read_text() for folder in (".", "release")]
+    _cached("wheels", _wheels, RELEASED, locks)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def _run(script, release):
 
 def install(release):
     """The README's recipe, in a copy of the checkout."""
-    unwanted = shutil.ignore_patterns(".git", ".lab", ".venv", ".*_cache")
+    unwanted = shutil.ignore_patterns(".lab", ".venv", ".*_cache")
     shutil.copytree(ROOT, release.node.home, ignore=unwanted, dirs_exist_ok=True)
     release.node.shell(_fill_in(_first_block("README.md", "# endpointsync"), release))
 

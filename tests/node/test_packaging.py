@@ -2,7 +2,8 @@
 
 import re
 
-from tests.node import VERSION
+from release.version import RELEASE
+from tests.node import COMMIT
 
 # The same interpreter as the entry point's, telling where it takes each module's code from.
 _VERBOSE = ["python3", "-v", "-c"]
@@ -39,4 +40,12 @@ def test_the_interpreter_starts_with_sigterm_blocked(node, image):
         >/tmp/probe/sitecustomize.py && PYTHONPATH=/tmp/probe endpointsync --version
     """
     done = node.images.run(image, [script], ["sh", "-ec"], capture_output=True, text=True)
-    assert "SIGTERM" in done.stdout and VERSION in done.stdout, done.stderr
+    assert "SIGTERM" in done.stdout and RELEASE in done.stdout, done.stderr
+
+
+def test_the_program_and_the_labels_give_the_commit(node, image):
+    done = node.images.run(image, ["--version"], capture_output=True, text=True)
+    assert done.stdout == f"{RELEASE}+g{COMMIT[:7]}\n"
+    labels = node.images.describe(image)["Labels"]
+    assert labels["org.opencontainers.image.revision"] == COMMIT
+    assert labels["org.opencontainers.image.version"] == RELEASE

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.commands.values import VERSION
+from endpointsync.support.version import full
 from tests.lab.apps import A, B
 from tests.lab.process import until
 from tests.lab.sidecar import NAMESPACE
@@ -152,7 +152,7 @@ def test_it_gives_up_on_a_replica_that_hangs(operator):
 
 
 def test_it_names_a_replica_of_another_version_and_still_pauses_it(operator):
-    for name, version in (("other", "0.0.9"), ("same", VERSION)):
+    for name, version in (("other", "0.0.9"), ("same", full())):
         operator.add_pod(name)
         script = f"""
         case $1 in
@@ -163,7 +163,7 @@ def test_it_names_a_replica_of_another_version_and_still_pauses_it(operator):
         esac
         """
         operator.answer_with(name, script)
-    versions = f" (it runs version 0.0.9, and this `fleet` is {VERSION}; use the same)"
+    versions = f" (it runs version 0.0.9, and this `fleet` is {full()}; use the same)"
     for command, why in (("status", "its answer cannot be read"), ("history", "no history")):
         failures = operator.document(command, status=1)["failures"]
         assert failures == {"other": why + versions, "same": why}

@@ -1,7 +1,6 @@
 """Running one command in every sidecar's container."""
 
 import contextlib
-import importlib.metadata
 import json
 import re
 import subprocess
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpointsync.commands import CommandError
+from endpointsync.support import version
 from endpointsync.tools.fleet.kubectl import Kubectl, complaint
 from endpointsync.tools.fleet.replicas import SIDECAR, Replica
 
@@ -46,7 +46,7 @@ def ask_all(
     seconds: float,
     understands: Callable[[Any], bool],
 ) -> list[Reply]:
-    ours = importlib.metadata.version("endpointsync")
+    ours = version.full()
 
     def run(replica: Replica, *arguments: str) -> subprocess.CompletedProcess[str]:
         where = ["-n", replica.namespace, replica.name, "-c", SIDECAR]
