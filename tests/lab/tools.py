@@ -16,6 +16,9 @@ PACKAGES = {
         "kubernetes-helm",
     ],
     "traefik": ["traefik=3"],  # only for the benchmarks
+    "oldest-python": ["python=3.11"],  # these two for tests/versions
+    "image-python": ["python=3.13"],
+    "syft": ["syft=1"],  # for release/build
 }
 
 
