@@ -65,13 +65,9 @@ def _print_comparisons(results, sides):
             figures = (f"{figure:>10,.0f}" for figure in (*each.sums.values(), each.allowed))
             print(f"{each.play:<26}{each.measure:<8}", *figures, "LOST" * bool(each.losers))
         for side in each.losers:
-            excess = collections.Counter(
-                {
-                    s.seed: s.counts[side, each.measure] - s.counts[STOCK, each.measure]
-                    for s in samples
-                    if s.play == each.play
-                }
-            )
+            excess = collections.Counter()
+            for s in (s for s in samples if each.play in (s.play, totals.ALL_PLAYS)):
+                excess[s.seed] += s.counts[side, each.measure] - s.counts[STOCK, each.measure]
             print(f"    {side} over stock, by seed:", dict((+excess).most_common(_WORST_SHOWN)))
             worst = max(excess, key=excess.get)
             _print_worst(next(r for r in results if r.scenario.seed == worst), side, each.measure)
