@@ -27,6 +27,12 @@ FAULTS = {
         "waiting = for_service",
         "tests/system/test_leaks.py::test_new_pods_are_not_reached_before_their_rules",
     ),
+    "syncs-back-to-back-end-a-wait": Fault(
+        "endpointsync/model/evidence.py",
+        "CATCH_UP_SECONDS = 2",
+        "CATCH_UP_SECONDS = 0",
+        "tests/unit/test_loaded.py::test_a_sync_right_after_another_proves_nothing",
+    ),
     "old-worker-gains-a-pod": Fault(
         "endpointsync/model/pods.py",
         'self._gained(found.peers) if waiting else ""',

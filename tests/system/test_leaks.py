@@ -3,8 +3,11 @@
 The controller acts only in `ingress.sync()`, so it is late everywhere else.
 """
 
+import time
+
 import pytest
 
+from endpointsync.model.evidence import CATCH_UP_SECONDS
 from tests.lab.apps import PREFIX, A, B, C, D, address, endpoint, ingress_body
 from tests.lab.ingress import NAMESPACE
 from tests.lab.load import Load
@@ -100,7 +103,8 @@ def test_a_post_ends_no_wait_while_the_old_workers_still_serve(lab, ingress, sid
     conf = ingress.directory / "etc/nginx/nginx.conf"
     conf.write_text(f"# another\n{conf.read_text()}")
     with frozen([ingress.master()]):
-        for _ in range(3):
+        for pause in (0, 0, CATCH_UP_SECONDS):
+            time.sleep(pause)
             ingress.post(ingress.backends())
             sidecar.caught_up()
         assert ingress.served(app.host) == {A} and sidecar.plane()["waiting_for"]

@@ -12,7 +12,7 @@ class Story:
     """nginx is asked after each step, as it is after each edit and each second."""
 
     def __init__(self):
-        self.waits, self.clock = Waits(), itertools.count()
+        self.waits, self.clock = Waits(), itertools.count()  # each step takes a second
         self.evidence = Evidence(self.waits)
         self.progress, self.workers_follow = Progress("first", 1, 1, 2), True
         self.ask()
@@ -60,6 +60,26 @@ def test_the_sync_that_may_have_been_under_way_proves_nothing_but_the_next_does(
     story.act(writes, posts=1)
     assert story.waiting == {"web"}
     story.act(posts=1)
+    assert not story.waiting
+
+
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_sync_right_after_another_proves_nothing(story, writes):
+    story.edit("web")
+    story.clock = itertools.count(20, 0.2)
+    story.act(writes=1, posts=1)
+    story.act(writes, posts=1)
+    assert story.waiting == {"web"}
+    story.clock = itertools.count(23.3, 0.2)
+    story.act(posts=1)
+    assert not story.waiting
+
+
+def test_syncs_that_are_all_close_together_end_a_wait_too(story):
+    story.edit("web")
+    story.clock = itertools.count(20, 0.1)
+    for _ in range(10):
+        story.act(posts=1)
     assert not story.waiting
 
 
