@@ -169,7 +169,7 @@ def test_shadow_and_enforce_mode_are_kept_apart(lab, ingress, sidecar, start, tm
     app = lab.app("web", [A])
     project(tmp_path, {"ENDPOINTSYNC_MODE": "shadow"})
     start(config_dir=tmp_path)
-    assert report(sidecar)["verdict"].startswith("Too early to say")
+    until(lambda: report(sidecar)["verdict"].startswith("Too early to say"))  # once it counts
     app.set([B])
     lab.pods.crash(A)
     await_marks(ingress, sidecar, app)
