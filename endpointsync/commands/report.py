@@ -48,7 +48,7 @@ def _risks(shadow: Any) -> Iterator[str]:
     yield ""
     yield "What enforcing would risk"
     yield _row(
-        "Pods that failed in the first 10 s", _named(shadow["cold_pods"], shadow["cold_pod_names"])
+        "Pods failing in the first 10 s", _named(shadow["cold_pods"], shadow["cold_pod_names"])
     )
     yield _row(
         "Deploys that would have waited", _named(shadow["waits"], shadow["waiting_services"])
