@@ -18,7 +18,7 @@ class Circumstances(NamedTuple):
     """All that a backend's entry depends on, apart from the cache and the options."""
 
     blind: bool  # Services and slices may have changed without our knowing
-    has_gap: bool  # the slices may skip states, as a listing does
+    has_gap: bool  # the slices may skip states, as after a listing or a rest
     rule_is_awaited: bool
     has_news: bool  # the controller's, which we have yet to refute
     edited_at: int  # the resource version of the change of rules that we are just told of

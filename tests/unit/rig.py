@@ -60,8 +60,8 @@ class Rig:
         self.server.request = forbid
         return lambda: setattr(self.server, "request", request)
 
-    def post(self, pod):
-        endpoints = [{"address": pod, "port": "1053"}]
+    def post(self, *pods):
+        endpoints = [{"address": pod, "port": "1053"} for pod in pods]
         self.nginx.post([{"name": WEB, "service": {"spec": SPEC}, "endpoints": endpoints}])
 
     def fail(self, error, *verbs):

@@ -11,7 +11,7 @@ from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.events import Event
 from endpointsync.model.objects import Kind
 from endpointsync.runtime import memory
-from tests.lab.apps import A, B, C, address, slice_body
+from tests.lab.apps import UNREADY, A, B, C, address, endpoint, slice_body
 from tests.unit.clock import running
 from tests.unit.rig import WEB, Rig
 
@@ -102,11 +102,11 @@ async def test_a_late_post_needs_no_read_but_a_controller_that_stays_behind_does
     rig.configure(lease_seconds=60)  # so that nothing is read without a cause
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
-        rig.move(B)
+        rig.move(endpoint(A, UNREADY))
         rig.move(C)
         rig.fail(ApiError("down"), "read")
         for held in (C, C, None):
-            rig.post(B)
+            rig.post()
             await asyncio.sleep(3.3)
             assert rig.held == held
 
