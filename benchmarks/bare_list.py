@@ -1,4 +1,4 @@
-"""The floor for a cold start: pages through both kinds, keeps nothing, and prints the seconds."""
+"""The floor for a cold start: pages through each kind, keeps nothing, and prints the seconds."""
 
 import asyncio
 import ssl
@@ -7,6 +7,12 @@ import time
 
 import aiohttp
 import orjson
+
+_PATHS = (
+    "/api/v1/services",
+    "/apis/discovery.k8s.io/v1/endpointslices",
+    "/apis/networking.k8s.io/v1/ingresses",
+)
 
 
 async def _list(session: aiohttp.ClientSession, path: str) -> None:
@@ -24,8 +30,7 @@ async def _main(url: str, ca: str, token: str) -> None:
     headers = {"Authorization": f"Bearer {token}", "Accept-Encoding": "identity"}
     began, connector = time.perf_counter(), aiohttp.TCPConnector(ssl=context)
     async with aiohttp.ClientSession(url, headers=headers, connector=connector) as session:
-        paths = ("/api/v1/services", "/apis/discovery.k8s.io/v1/endpointslices")
-        await asyncio.gather(*(_list(session, path) for path in paths))
+        await asyncio.gather(*(_list(session, path) for path in _PATHS))
     print(time.perf_counter() - began)
 
 

@@ -36,6 +36,7 @@ _STEPS = {
         'guard.run("header", answered, ngx.ctx)',
     ),
     "nor_balance": ('request.run("balance", try)',),
+    "nor_rewrite": ('request.run("rewrite", request.begin)',),
 }
 Ratios = dict[str, float]  # of one turn, by state
 

@@ -20,8 +20,8 @@ _CONNECT_SECONDS = 5
 _LONGEST_RETRY_AFTER = 60
 # Decoding a page blocks the live path and takes several times the page's size in memory. A limit
 # counts objects, so a page that turns out too large is dropped unread and asked for in parts.
-_PAGE_BYTES = 512 * 1024
-_MOST_PAGE_BYTES = 3 * _PAGE_BYTES
+_PAGE_BYTES = 256 * 1024
+_MOST_PAGE_BYTES = 6 * _PAGE_BYTES
 _FIRST_PAGE, _LARGEST_PAGE = 50, 500
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 _METADATA_LANES = ("news", "audit")  # they compare resource versions, and need no more

@@ -90,39 +90,49 @@ def _define(name: str, raw: Any, text: bytes) -> Definition:
         return Definition(name, reason=Reason.UNREADABLE)
 
 
-def _value_at(post: memoryview, start: int, window: int) -> tuple[Any, bytes]:
+def _value_at(post: bytearray, start: int, window: int) -> tuple[Any, bytes]:
     """The JSON value that starts here, and its text."""
     try:
         # With one character to each byte, the decoder tells how many bytes the value has.
-        raw, size = _decode(str(post[start : start + window], "latin-1"))
+        raw, size = _decode(post[start : start + window].decode("latin-1"))
     except ValueError:
         if start + window >= len(post):
             raise
         return _value_at(post, start, 8 * window)
-    text = post[start : start + size].tobytes()
+    text = bytes(post[start : start + size])
     return raw if text.isascii() else json.loads(text.decode(errors="replace")), text
 
 
-def read(text: bytearray, known: Mapping[str, Definition]) -> Iterator[Definition]:
+def read(
+    post: bytearray, known: Mapping[str, Definition], is_whole: bool = True
+) -> Iterator[Definition]:
     """Yields a post's backends one by one, or raises ValueError if it is not an array of them.
+    While more is to come, it takes out those that it has yielded, and leaves the rest for later.
 
     The controller posts megabytes to change one backend, so one whose text has not changed is
     not decoded: the object in `known` is yielded again. That reads a post eight times faster.
-    Nor is the whole post turned into a string, which saves 5 MiB in 5,000 Services.
     """
-    post = memoryview(text)
-    separator = _FIRST.match(post)
-    while separator and post[(start := separator.end()) : start + 1].tobytes() != b"]":
+    start, separator = 0, _FIRST.match(post)
+    while separator and not post.startswith(b"]", start := separator.end()):
         named = _NAME.match(post, start)
         definition = known.get(named[1].decode(errors="replace")) if named else None
         size = definition.size if definition else 0
-        piece = post[start : start + size].tobytes()
+        piece, window = bytes(post[start : start + size]), _WINDOW_BYTES + 2 * size
+        if not is_whole and start + window > len(post):
+            break
         if not (definition and piece and hash(piece) == definition.fingerprint):
-            raw, piece = _value_at(post, start, _WINDOW_BYTES + 2 * size)
+            try:
+                raw, piece = _value_at(post, start, window)
+            except ValueError:
+                if is_whole:
+                    raise
+                break
             if not (isinstance(raw, dict) and isinstance(raw.get("name"), str)):
-                raise ValueError(f"the backend at byte {start} has no name")
+                raise ValueError("a backend has no name")
             definition = _define(raw["name"], raw, piece)
         yield definition
         separator = _NEXT.match(post, start + len(piece))
-    if not separator:
+    if is_whole and not separator:
         raise ValueError("it is not a JSON array")
+    if start and not is_whole:
+        post[:start] = b"["

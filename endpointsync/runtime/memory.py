@@ -77,9 +77,14 @@ def loading() -> Iterator[None]:
 
 
 def give_back() -> None:
-    import ctypes  # the supervisor has no use for it
-
     gc.unfreeze()
     gc.collect()
+    trim()
+
+
+def trim() -> None:
+    """Returns what is free to the kernel. The decoding of a listing leaves some MiB."""
+    import ctypes  # the supervisor has no use for it
+
     with contextlib.suppress(AttributeError):  # only glibc has it, and only glibc needs it
         ctypes.CDLL(None).malloc_trim(0)

@@ -50,8 +50,8 @@ class Nginx:
     async def announce_lost(self, peer):
         self.routes.append(f"lost {peer}")
 
-    async def last_post(self):
-        return self.posts[-1].encode()
+    async def last_post(self, _):
+        return bytearray(self.posts[-1].encode())
 
     async def entries(self):
         if self.unreadable:

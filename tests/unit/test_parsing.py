@@ -16,7 +16,7 @@ from endpointsync.model import catalog, objects
 from endpointsync.model.cache import Cache
 from endpointsync.model.objects import Kind
 from tests.fuzz import FUZZ, JSON
-from tests.lab.apps import A, endpoint, ingress_body, slice_body
+from tests.lab.apps import A, address, endpoint, ingress_body, slice_body
 
 SLICE = slice_body("shop", "web", "web-1", [endpoint(A, zone="a")], [{"name": "x", "port": 80}])
 SLICE["metadata"] |= {"resourceVersion": "7", "annotations": {"note": "€ \n }{"}}
@@ -162,6 +162,24 @@ def test_a_backend_of_any_length_and_script_is_read_whole(pods):
     assert again[0] is first and again[1] is second
     with pytest.raises(ValueError):
         list(read_post(text[: len(text) // 2], {}))
+
+
+@pytest.mark.parametrize("piece", [1000, 8191, 65536])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_post_that_comes_in_pieces_reads_the_same_and_is_not_kept(piece, indent):
+    listed = [{"address": address(n), "port": "80"} for n in range(500)]
+    backends = [{"name": f"ü{n}", "endpoints": listed[: n % 9 or n]} for n in range(500)]
+    text = f" {json.dumps(backends, indent=indent, ensure_ascii=False)}".encode()
+    whole = {each.name: each for each in catalog.read(text, {})}
+    for known in ({}, whole):
+        kept, found = bytearray(), {}
+        for start in range(0, len(text), piece):
+            kept += text[start : start + piece]
+            found |= {each.name: each for each in catalog.read(kept, known, is_whole=False)}
+            assert len(kept) < len(text) / 8
+        assert found | {each.name: each for each in catalog.read(kept, known)} == whole
+        with pytest.raises(ValueError):
+            list(catalog.read(kept[:-1], known))
 
 
 def read_post(text, known):
