@@ -28,15 +28,16 @@ from tests.lab.session import Lab
 _WORKERS, _TURNS, _TURN_SECONDS = 6, 16, 2
 _CHANGE_SECONDS = 0.01
 _HOOKS = "endpointsync/http.lua"
-# Each step also takes these out of that file.
-_STEPS = {
-    "all_hooks": (),
-    "no_header_or_log": (
-        'guard.run("log", log, ngx.ctx)',
-        'guard.run("header", answered, ngx.ctx)',
-    ),
-    "nor_balance": ('request.run("balance", try)',),
-    "nor_rewrite": ('request.run("rewrite", request.begin)',),
+_CATCH_UP = 'package.loaded["cjson.endpointsync.host.posts"].catch_up("shop-web-80")'
+# Each step also makes these replacements in that file.
+_STEPS: dict[str, dict[str, str]] = {
+    "all_hooks": {},
+    "no_header_or_log": {
+        'guard.run("log", log, ngx.ctx)': "",
+        'guard.run("header", answered, ngx.ctx)': "",
+    },
+    "nor_balance": {'request.run("balance", try)': "false"},
+    "nor_rewrite": {'request.run("rewrite", request.begin)': _CATCH_UP},
 }
 Ratios = dict[str, float]  # of one turn, by state
 
@@ -191,9 +192,9 @@ def hooks(lab: Lab, scale: float) -> Figures:
         for _ in range(rigs[0].scaled(5 * len(sides))):
             rigs, text = [*rigs[1:], rigs[0]], source
             for side, rig in zip(sides, rigs, strict=True):
-                for call in _STEPS.get(side, ()):
+                for call, replacement in _STEPS.get(side, {}).items():
                     assert call in text
-                    text = text.replace(call, "false" if "request.run" in call else "")
+                    text = text.replace(call, replacement)
                 (rig.ingress.mount / _HOOKS).write_text(text)
                 (rig.ingress.mount / "safe.lua").write_text(loader)
                 if side == "stock":
