@@ -73,6 +73,8 @@ def heavy_tenant(rig: Rig) -> Figures:
         ):
             count = rig.scaled(500)
             delays = measure(rig, rig.apps[:1], count, 0.05, land=side != "floor")
+            if side == "endpointsync":  # what is only our share of the machine's CPU
+                figures["floor_beside_us"] = spread(measure(rig, rig.apps[:1], count, 0.05, False))
         figures[side] = spread(delays) | load | setbacks
     tenant.delete()
     return figures

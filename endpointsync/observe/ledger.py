@@ -80,14 +80,6 @@ class Ledger:
         period.total.add(sums)
         period.services.setdefault(service, Sums()).add(sums)
 
-    def add_change(self, service: str, now: float) -> None:
-        """As `add` would, with less work for each event."""
-        period = self._present(now)
-        if service not in period.services:
-            period.services[service] = Sums()
-        period.services[service].changes += 1
-        period.total.changes += 1
-
     def add_lags(self, service: str, lags: list[float], now: float) -> None:
         self.add(service, Sums(worst_lag=max(lags)), now)
         steps = (round(math.log(max(lag / _SHORTEST, 1), _STEP)) for lag in lags)

@@ -182,9 +182,9 @@ class Timeline:
         change.awaited &= not is_late
         self.past.journal.add(step.service, change)
         if step.is_change:
-            self.past.ledger(is_enforced).add_change(service, step.at)
+            self.past.ledger(is_enforced).add(service, Sums(changes=1), step.at)
             metrics.CHANGES.inc()
-        if change.note and step.holds_pods_back:
+        if step.holds_pods_back:
             self.past.ledger(is_enforced).add(service, Sums(waits=1), step.at)
         if self._allowance.take(service, step.at):
             _log(step.service, change)
