@@ -16,7 +16,6 @@ from pathlib import Path
 from benchmarks.probe import measure
 from benchmarks.rig import Figures, Rig, spread
 from endpointsync.config.settings import Settings
-from tests.lab import ROOT
 from tests.lab.process import cpu_seconds, memory_mib, until
 from tests.lab.scripted import View
 from tests.lab.session import Lab
@@ -54,12 +53,13 @@ def _workers_cpu(rig: Rig) -> float:
     return sum(map(cpu_seconds, rig.ingress.workers()))
 
 
-def cold_start(rig: Rig, post: bytes) -> Figures:
+def _cold_start(rig: Rig, post: bytes, side: str) -> Figures:
     cluster, sidecar = rig.lab.cluster, rig.sidecar
     bare = [sys.executable, "-m", "benchmarks.bare_list", cluster.url, cluster.ca, rig.lab.token]
-    rig.switch(ours=True)
+    rig.become(side)
     lists, imports, starts, peaks = [], [], [], []
-    compileall.compile_dir(ROOT / "endpointsync", quiet=1)  # as installing it does
+    tree = Path(sidecar.env["PYTHONPATH"])
+    compileall.compile_dir(tree / "endpointsync", quiet=1)  # as installing it does
     for _ in range(15 if len(rig.apps) < 10_000 else 3):
         sidecar.stop()
         rig.forget_entries()
@@ -78,6 +78,11 @@ def cold_start(rig: Rig, post: bytes) -> Figures:
         "sidecar_peak_mib": round(max(peaks), 1),
         "dict_used_mib": round(sidecar.metric("dict_used_bytes") / 2**20, 1),
     }
+
+
+def cold_start(rig: Rig, post: bytes) -> Figures:
+    released = _cold_start(rig, post, "released")
+    return _cold_start(rig, post, "endpointsync") | {"released": released}
 
 
 def relist(rig: Rig) -> Figures:
