@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,7 +15,8 @@ from tests.lab import web
 from tests.lab.apps import DRAINING, READY, App, address, endpoint
 
 _SLICE = 100  # pods, as Kubernetes fills them by default
-_ROLL_SECONDS, _REFUSING_SECONDS = 40, 15
+_SIDES, _TURNS = ("stock", "released", "endpointsync"), 4
+_ROLL_SECONDS, _REFUSING_SECONDS = 10, 15
 _CALLERS, _CALL_SECONDS = 8, 5  # to reach each worker, and for thousands of tries
 
 
@@ -59,44 +61,58 @@ class _Tenant:
             app.delete("Ingress", "Service")
 
 
-def heavy_tenant(rig: Rig) -> Figures:
-    """A bystander's change, while a Service of 4,000 pods gets 60 writes a second."""
-    tenant, figures = _Tenant(rig, "heavy", 1, 4000, {}), {}
-    rig.ingress.sync()
-    for side in ("floor", "released", "endpointsync"):
+def _turns(rig: Rig) -> Iterator[str]:
+    """Each side has several, so that drift in the machine's speed falls on all."""
+    for side in _SIDES * _TURNS:
         progress(f"  {side}")
-        rig.become("stock" if side == "floor" else side)
+        rig.become(side)
+        yield side
+
+
+def heavy_tenant(rig: Rig) -> Figures:
+    """A bystander's change, while a Service of 4,000 pods gets 60 writes a second.
+
+    The floor is stock's. That beside a sidecar shows how much of the difference is only its share
+    of the machine's CPU.
+    """
+    tenant, bystander = _Tenant(rig, "heavy", 1, 4000, {}), rig.apps[:1]
+    floors, delays, loads = defaultdict(list), defaultdict(list), defaultdict(list)
+    rig.ingress.sync()
+    for side in _turns(rig):
         with (
             counting_setbacks(rig) as setbacks,
             tenant.rolling(60, 2) as load,
             traffic(rig, [tenant.apps[0].host], 0.01),
         ):
-            count = rig.scaled(500)
-            delays = measure(rig, rig.apps[:1], count, 0.05, land=side != "floor")
-            if side == "endpointsync":  # what is only our share of the machine's CPU
-                figures["floor_beside_us"] = spread(measure(rig, rig.apps[:1], count, 0.05, False))
-        figures[side] = spread(delays) | load | setbacks
+            for _ in range(rig.scaled(5)):
+                floors[side] += measure(rig, bystander, 25, 0.05, land=False)
+                if side != "stock":
+                    delays[side] += measure(rig, bystander, 25, 0.05)
+        loads[side].append(load | setbacks)
     tenant.delete()
-    return figures
+    return {"floor": spread(floors["stock"]) | {"turns": loads["stock"]}} | {
+        side: spread(each) | {"floor_beside": spread(floors[side]), "turns": loads[side]}
+        for side, each in delays.items()
+    }
 
 
 def sticky_tenant(rig: Rig) -> Figures:
     """A bystander's requests, while ten sticky Services of 1,000 pods roll under traffic."""
-    tenant, figures = _Tenant(rig, "sticky", 10, 1000, {"affinity": "cookie"}), {}
+    tenant = _Tenant(rig, "sticky", 10, 1000, {"affinity": "cookie"})
+    times, loads = defaultdict(list), defaultdict(list)
     rig.ingress.sync()
-    for side in ("stock", "released", "endpointsync"):
-        progress(f"  {side}")
-        rig.become(side)
+    for side in _turns(rig):
         with (
             traffic(rig, [app.host for app in tenant.apps], 0.005) as theirs,
             tenant.rolling(30, 5) as load,
             traffic(rig, [rig.apps[0].host], 0.02) as samples,
         ):
             time.sleep(rig.scaled(_ROLL_SECONDS))
+        times[side] += [each.ended - each.began for each in samples]
         failed = sum(isinstance(each.outcome, int) for each in (*samples, *theirs))
-        figures[side] = spread([s.ended - s.began for s in samples]) | load | {"failed": failed}
+        loads[side].append(load | {"failed": failed})
     tenant.delete()
-    return figures
+    return {side: spread(each) | {"turns": loads[side]} for side, each in times.items()}
 
 
 def refusing_grpc(rig: Rig) -> Figures:
@@ -114,7 +130,7 @@ def refusing_grpc(rig: Rig) -> Figures:
         with ThreadPoolExecutor(_CALLERS) as callers:
             list(callers.map(call, range(_CALLERS)))
 
-    for side in ("stock", "released", "endpointsync"):
+    for side in _SIDES:
         progress(f"  {side}")
         rig.become(side)
         with background(call_at_once, 0.2), traffic(rig, [rig.apps[0].host], 0.02) as samples:
