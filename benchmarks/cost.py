@@ -27,9 +27,9 @@ _IMPORTS = (
 
 
 def resize(rig: Rig, count: int) -> bytes:
-    """Grows the cluster, and returns its post. The first 5,000 Services have an Ingress each."""
+    """Grows the cluster, and returns its post. As in a real one, each backend has an Ingress."""
     rig.sidecar.stop()
-    rig.grow(rig.scaled(count), PODS, exposed=count <= 5000)
+    rig.grow(rig.scaled(count), PODS, exposed=True)
     return post_all(rig)
 
 
@@ -99,6 +99,11 @@ def relist(rig: Rig) -> Figures:
 
 
 def idle(rig: Rig) -> Figures:
+    released = _idle(rig, "released")
+    return _idle(rig, "endpointsync") | {"released": released}
+
+
+def _idle(rig: Rig, side: str) -> Figures:
     """A minute holds all that recurs but the audit, which is measured apart and added."""
 
     def api_requests() -> float:
@@ -107,7 +112,7 @@ def idle(rig: Rig) -> Figures:
         return sum(map(float, re.findall(pattern, text, re.MULTILINE)))
 
     sidecar = rig.sidecar.set(memory_limit="256m")  # as in the manifests, so it has one to watch
-    rig.switch(ours=True)
+    rig.become(side)
     time.sleep(2)
     seconds, requests = rig.scaled(65), api_requests()
     before = sidecar.cpu_seconds()
