@@ -5,6 +5,7 @@ import shutil
 import threading
 
 from tests.lab import CHART, ROOT, web
+from tests.lab.apps import ingress_body
 from tests.lab.scripted import View
 from tests.node import HERE
 from tests.node.node import wait
@@ -30,20 +31,24 @@ class RealHost(contextlib.AbstractContextManager):
     def _failed_reloads(self, pod):
         return self.node.logs(pod, "controller").count("Unexpected failure reloading")
 
-    def _set_snippet(self, text):
-        self.node.cluster.patch("ConfigMap", NAMESPACE, NAME, {"data": {"main-snippet": text}})
-
     @contextlib.contextmanager
     def late(self):
-        """A controller whose config does not load posts nothing, and its pod stays ready."""
-        pods = list_pods(self.node.cluster, NAMESPACE)
+        """A controller whose config does not load posts nothing, and its pod stays ready.
+
+        The fault is another host's. One in the ConfigMap would have every backend wait for it.
+        """
+        cluster, pods = self.node.cluster, list_pods(self.node.cluster, NAMESPACE)
         before = {pod: self._failed_reloads(pod) for pod in pods}
-        self._set_snippet("broken;")
+        notes = {"use-regex": "true"}
+        ingress = ingress_body(NAMESPACE, "broken", "broken.test", "broken", 80, notes, "/(")
+        ingress["spec"]["ingressClassName"] = "nginx"
+        ingress["spec"]["rules"][0]["http"]["paths"][0]["pathType"] = "ImplementationSpecific"
+        cluster.create(ingress)
         try:
             wait(lambda: all(self._failed_reloads(pod) > before[pod] for pod in pods))
             yield
         finally:
-            self._set_snippet(None)
+            cluster.delete("Ingress", NAMESPACE, "broken")
 
 
 class StandinHost:
