@@ -44,10 +44,10 @@ class Rulebook:
             for name in server_names(new):
                 self._named[name] = (*self._named.get(name, ()), new)
 
-    def is_edit(self, label: str, new: Rule | None) -> bool:
-        """Whether the controller has anything to load, if this becomes the rule."""
+    def digests(self, label: str, new: Rule | None) -> tuple[int, int]:
+        """What the controller has, and would have to load if this became the rule. 0 is nothing."""
         old, new = self._counted(self.rules.get(label)), self._counted(new)
-        return (old.whole if old else 0) != (new.whole if new else 0)
+        return old.whole if old else 0, new.whole if new else 0
 
     def affected_by(self, label: str, new: Rule | None) -> Names:
         old = self.rules.get(label)

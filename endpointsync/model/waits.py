@@ -23,6 +23,8 @@ class Edit(NamedTuple):
     names: Names  # the backends that wait for it, which are none if it is harmless
     is_single: bool  # or else it stands for any number of changes, which we have not seen
     version: int = 0  # its resource version; 0 if the pods have been checked against that
+    before: int = 0  # the digest of the rule that it replaces, or 0 for none
+    after: int | None = None  # the same of the new rule, if we know it
 
 
 class Waits:
@@ -72,9 +74,15 @@ class Waits:
                 return edit.at
         return -math.inf
 
-    def first_after(self, at: float) -> Edit | None:
-        """Of those that we have seen as they happened."""
-        return next((edit for edit in self._edits if edit.is_single and edit.at > at), None)
+    def first_after(self, at: float, earlier: Edit | None = None) -> Edit | None:
+        """Of those that we have seen as they happened, and that no later one has undone."""
+        standing = {earlier.label: earlier} if earlier else {}
+        for edit in self._edits:
+            if edit.label in standing and standing[edit.label].before == edit.after:
+                del standing[edit.label]
+            elif edit.is_single and edit.at > at:
+                standing.setdefault(edit.label, edit)
+        return next(iter(standing.values()), None)
 
     def end(self, until: float) -> Names:
         """The edits up to this time have loaded. Returns the backends that they concern."""

@@ -123,3 +123,14 @@ def test_a_rule_that_nginx_has_not_loaded_is_lag(lab, ingress, sidecar, start):
     )
     ingress.sync()
     until(lambda: sidecar.status()["unloaded_rule"] is None)
+
+
+def test_an_ingress_that_is_deleted_before_it_loads_is_no_lag(lab, sidecar, start):
+    lab.app("web", [A])
+    start()
+    new, newer = lab.app("new", [B]), lab.app("newer", [C])
+    until(lambda: (sidecar.status()["unloaded_rule"] or {}).get("object") == "ingress shop/new")
+    new.delete("Ingress")
+    until(lambda: (sidecar.status()["unloaded_rule"] or {}).get("object") == "ingress shop/newer")
+    newer.delete("Ingress")
+    until(lambda: sidecar.status()["unloaded_rule"] is None)

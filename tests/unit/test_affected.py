@@ -24,7 +24,8 @@ class Book:
     def put(self, key, raw, kind=Kind.INGRESS):
         """The backends that wait, or "no edit"."""
         new = raw and rules.parse(kind, raw, key, "1", "", self.prefix)
-        found = self.book.affected_by(key, new) if self.book.is_edit(key, new) else "no edit"
+        before, after = self.book.digests(key, new)
+        found = "no edit" if before == after else self.book.affected_by(key, new)
         self.book.put(key, new)
         return found
 

@@ -1,6 +1,7 @@
 """The whole engine on a fake clock: waits across restarts, and while Ingresses cannot be seen."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -109,3 +110,31 @@ async def test_slices_that_come_back_first_bring_no_pod_past_a_rule_that_was_mis
         slices.queue.put_nowait(ApiError("the API server has gone silent"))
         await asyncio.sleep(0.3)
         assert slices not in rig.server.watches and not await is_early(rig)
+
+
+@pytest.mark.parametrize("undone", ["at once", "after a restart", "during a restart"])
+async def test_an_edit_that_was_undone_is_no_lag(rig, undone):
+    def unloaded():
+        return rig.engine.planes[0].unloaded
+
+    def edit():
+        rig.annotate({"proxy-read-timeout": 5})
+        rig.annotate(ALLOW)
+        if undone == "at once":
+            rig.annotate({})
+
+    await run_for_a_while(rig, edit)
+    if undone == "during a restart":
+        rig.annotate({})
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        if undone == "after a restart":
+            assert unloaded()
+            rig.annotate({})
+            await asyncio.sleep(1)
+        assert not unloaded()
+        assert not await is_early(rig)  # the controller may yet load what was in between
+        edited_at = time.monotonic()
+        rig.annotate(ALLOW)
+        await asyncio.sleep(1)
+        assert unloaded().at >= edited_at
