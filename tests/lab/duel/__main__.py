@@ -13,7 +13,7 @@ from tests.lab.duel.faults import BLINDING, OPERATIONS
 from tests.lab.duel.judge import STOCK, account, has_failed
 from tests.lab.session import Lab
 
-_SIDE_BY_SIDE = 32
+_SIDE_BY_SIDE = 16  # twice as many can saturate two cores, and then all requests are slow
 # One for each round. Their number is odd, so the next pass gives each the other controller.
 _FAULTS = (
     *("none", "none", "refused", "pause", "silent", "none", "shadow", "throttled", "deny list"),

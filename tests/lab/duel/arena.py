@@ -106,9 +106,9 @@ class Arena(Assembly):
         stage = scenario.stage
         judge = Judge(stage.truth, traffic.requests[stage.host], self._conditions)
         losses = {
-            side: account(stage.story, side, offences)
-            for side in self.sidecars
-            if (offences := judge.offences(side, traffic.posts[side]))
+            side: account([*stage.story, *judge.circumstances(side, posts)], side, offences)
+            for side, posts in traffic.posts.items()
+            if side in self.sidecars and (offences := judge.offences(side, posts))
         }
         has_sessions = scenario.annotations.get("affinity-mode") == "persistent"
         return Result(scenario, judge, losses, totals.samples(scenario.seed, judge, has_sessions))

@@ -47,6 +47,15 @@ class Judge:
             *((r, OVER_BUDGET) for r in self._over_budget(side)),
         ]
 
+    def circumstances(self, side, posts):
+        """For an account: what the arena and this side's controller did meanwhile."""
+        for name, each in self.conditions._asdict().items():
+            for first, last in each.spans:
+                if last > self.requests[0].began:
+                    yield from [(first, f".. {name} begins"), (last, f".. {name} ends")]
+        for backend in {each.answers[side].backend for each in self.requests}:
+            yield from posts.story(backend)
+
     def pod(self, request, side):
         served_by = request.answers[side].pod
         return served_by and self.truth.pod_at(*served_by, request.ended)

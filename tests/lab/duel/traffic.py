@@ -63,6 +63,13 @@ class Posts:
         posts = self._routes[bisect.bisect(self.times, start) - 1 : bisect.bisect(self.times, end)]
         return set().union(*(post.get(backend, ()) for post in posts))
 
+    def story(self, backend):
+        """Each post that changes where its requests go."""
+        lists = [sorted(post.get(backend, ())) for post in self._routes]
+        for at, (old, new) in zip(self.times[1:], itertools.pairwise(lists), strict=True):
+            if old != new:
+                yield at, f".. its controller lists {new} for {backend}"
+
 
 class Traffic:
     def __init__(self, sides, scenarios):
