@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import CHART, ROOT, UPSTREAM
-from tests.node import CACHE, IMAGE
+from tests.node import IMAGE
 from tests.node.app import App
 from tests.node.hosts import NAMESPACE, RealHost, StandinHost
 from tests.node.node import Node, wait
@@ -32,7 +32,6 @@ def pytest_terminal_summary(terminalreporter):
 def node():
     with tempfile.TemporaryDirectory(prefix="node-") as directory, Node(Path(directory)) as node:
         yield node
-        (CACHE / "last-run.log").write_text(node.guest.run("tail -n +1 /var/log/*.log"))
 
 
 @pytest.fixture(scope="session")

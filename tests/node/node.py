@@ -8,7 +8,7 @@ from tests.lab import TOOLS
 from tests.lab.assembly import Assembly
 from tests.lab.cluster import path
 from tests.lab.process import until
-from tests.node import HOST_IMAGE, PATIENCE, agents, docker
+from tests.node import CACHE, HOST_IMAGE, PATIENCE, agents, docker
 from tests.node.control import ControlPlane
 from tests.node.guest import Guest, connect_network
 from tests.node.images import Images
@@ -38,10 +38,14 @@ class Node(Assembly):
         self.images.make_base()
         self.images.make_host()
         self.guest.await_shell()
+        self.callback(self._keep_logs)
         agents.start_containerd(self.guest)
         self.images.push(HOST_IMAGE, self.guest)
         agents.start_kubernetes(self.guest, self.cluster)
         wait(self._is_ready)
+
+    def _keep_logs(self):
+        (CACHE / "last-run.log").write_text(self.guest.run("tail -n +1 /var/log/*.log"))
 
     def _is_ready(self):
         conditions = self.cluster.call(path("Node", name="node"))["status"].get("conditions", ())
