@@ -75,14 +75,12 @@ class Waits:
         return -math.inf
 
     def first_after(self, at: float, earlier: Edit | None = None) -> Edit | None:
-        """Of those that we have seen as they happened, and that no later one has undone."""
-        standing = {earlier.label: earlier} if earlier else {}
+        """That no later one has undone. We cannot tell for an object whose first we have missed."""
+        firsts = {earlier.label: earlier} if earlier else {}
         for edit in self._edits:
-            if edit.label in standing and standing[edit.label].before == edit.after:
-                del standing[edit.label]
-            elif edit.is_single and edit.at > at:
-                standing.setdefault(edit.label, edit)
-        return next(iter(standing.values()), None)
+            if edit.at > at and firsts.setdefault(edit.label, edit).before == edit.after:
+                del firsts[edit.label]
+        return next((edit for edit in firsts.values() if edit.is_single), None)
 
     def end(self, until: float) -> Names:
         """The edits up to this time have loaded. Returns the backends that they concern."""

@@ -1,6 +1,7 @@
 """The whole engine on a fake clock: waits across restarts, and while Ingresses cannot be seen."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
@@ -112,29 +113,38 @@ async def test_slices_that_come_back_first_bring_no_pod_past_a_rule_that_was_mis
         assert slices not in rig.server.watches and not await is_early(rig)
 
 
-@pytest.mark.parametrize("undone", ["at once", "after a restart", "during a restart"])
-async def test_an_edit_that_was_undone_is_no_lag(rig, undone):
-    def unloaded():
-        return rig.engine.planes[0].unloaded
-
-    def edit():
-        rig.annotate({"proxy-read-timeout": 5})
-        rig.annotate(ALLOW)
-        if undone == "at once":
-            rig.annotate({})
-
-    await run_for_a_while(rig, edit)
-    if undone == "during a restart":
-        rig.annotate({})
-    async with running(rig.engine.run()):
-        await asyncio.sleep(2)
-        if undone == "after a restart":
-            assert unloaded()
-            rig.annotate({})
-            await asyncio.sleep(1)
-        assert not unloaded()
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "edit undo stop start",
+        "edit stop undo start",
+        "edit stop start undo",
+        "stop edit start undo",
+        "stop edit start stop start undo",
+        "edit undo stop edit start undo",
+    ],
+)
+async def test_an_edit_that_was_undone_is_no_lag(rig, steps):
+    async with contextlib.AsyncExitStack() as stack:
+        for step in ["start", *steps.split()]:
+            if step == "start":
+                await stack.enter_async_context(running(rig.engine.run()))
+            elif step == "stop":
+                await stack.aclose()
+                rig.restart()
+            else:
+                rig.annotate(ALLOW if step == "edit" else {})
+            await asyncio.sleep(10)
+        assert not rig.engine.planes[0].unloaded
         assert not await is_early(rig)  # the controller may yet load what was in between
-        edited_at = time.monotonic()
-        rig.annotate(ALLOW)
+
+
+async def test_lag_counts_from_the_first_edit_that_stands(rig):
+    async with running(rig.engine.run()):
+        times = []
+        for notes in (ALLOW, {}, {"proxy-read-timeout": 5}, ALLOW):
+            await asyncio.sleep(10)
+            times.append(time.monotonic())
+            rig.annotate(notes)
         await asyncio.sleep(1)
-        assert unloaded().at >= edited_at
+        assert rig.engine.planes[0].unloaded.at == pytest.approx(times[2], abs=1)
