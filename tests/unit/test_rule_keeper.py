@@ -148,3 +148,24 @@ async def test_lag_counts_from_the_first_edit_that_stands(rig):
             rig.annotate(notes)
         await asyncio.sleep(1)
         assert rig.engine.planes[0].unloaded.at == pytest.approx(times[2], abs=1)
+
+
+@pytest.mark.parametrize(("is_replayed", "kept"), [(True, B), (False, "")])
+async def test_a_wait_keeps_its_pod_through_an_outage_unless_changes_are_skipped(
+    rig, is_replayed, kept
+):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(20)
+        assert await is_early(rig)
+        rig.annotate(ALLOW)
+        rig.fail(ApiError("down"), "probe", "list", "watch")
+        rig.server.cut(ApiError("down"))
+        await asyncio.sleep(20)
+        lists = len(rig.server.times("list"))
+        rig.fail(ApiError("down"), "list")
+        await asyncio.sleep(10)
+        rig.move(C, deliver=is_replayed)
+        rig.fail(None)
+        await asyncio.sleep(10)
+        assert len(rig.server.times("list")) > lists and not rig.engine.stale
+        assert rig.held == kept
