@@ -82,6 +82,24 @@ async def test_news_wins_over_a_backlog_and_the_backlog_is_not_listed_again(crow
         assert crowd.engine.planes[0].holding and len(crowd.server.times("list")) == listings
 
 
+async def test_no_claim_is_made_over_a_post_that_only_looks_late(crowd):
+    crowd.configure(mode="shadow", lease_seconds=60)
+    async with running(crowd.engine.run()):
+        await asyncio.sleep(2)
+        for pods in ([A, B], [B], [C]):
+            crowd.server.write(Kind.SLICE, slice_body("a", "web", "web-1", pods, SLICE_PORTS))
+            await asyncio.sleep(0.1)
+        crowd.post(A, B)
+        await asyncio.sleep(3)
+        crowd.move(B, deliver=False)
+        crowd.post(B)
+        crowd.configure(mode="enforce")
+        for _ in range(50):
+            await asyncio.sleep(0.1)
+            assert crowd.held in (None, B)
+        assert crowd.held == B
+
+
 def world_of(count, pods):
     world = World()
     for number in range(count):

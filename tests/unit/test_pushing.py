@@ -22,7 +22,8 @@ STICKY = {"sessionAffinityConfig": {"name": "cookie"}}
 
 def nginx_with_a_post():
     nginx = Nginx()
-    nginx.post([{"name": NAME, "service": {"spec": SPEC}}])
+    endpoints = [{"address": A, "port": "1053"}]
+    nginx.post([{"name": NAME, "service": {"spec": SPEC}, "endpoints": endpoints}])
     return nginx
 
 

@@ -374,7 +374,7 @@ def test_a_canary_waits_with_its_primary():
 def test_a_headless_service_that_may_be_a_twin_needs_a_listed_pod(deletion):
     world = World()
     for _ in range(0 if deletion == "before our start" else 2):
-        world.snapshot.end_post()
+        world.snapshot.end_post(has_lease=True)
     if deletion == "seen":
         world.service("a/b-c", HEADLESS)
         world.service("a/b-c", None)
