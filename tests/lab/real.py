@@ -169,10 +169,11 @@ class RealIngress(Ingress):
         self._await_marker()
         self.await_next_second()  # by then, its other watches have caught up too
         marker = self._await_marker()
-        if not self.free:
-            self._signal(signal.SIGSTOP)
+        # A busy controller posts several times a second, and a worker may miss the last of those.
         self.process.wait_until(
             lambda: self.served(self._marker.host, 1) == {marker}, self.patience
         )
+        if not self.free:
+            self._signal(signal.SIGSTOP)
         if any(self.streams.values()):
             self.await_poll()
