@@ -24,8 +24,12 @@ _WITNESSES = 4  # from the suspect's backend, and as many from others
 _REST_SECONDS = 0.5
 _DOUBT_SECONDS = 2
 _QUIET_SECONDS = 1.5  # since its last answer, for a pod to count as silent
+# A pod that answers while it drops connects has a full listen queue. It can then stall for many
+# seconds, on connections whose requests TCP has yet to send again.
+_OVERLOAD_SECONDS = 60
 _PUSH_SECONDS, _PUSH_LOOKS = 0.01, 50
 _REMEMBERED = 4096
+_MUTE = DEAD - {ConnectResult.REFUSED}
 
 
 @dataclass
@@ -33,6 +37,7 @@ class _Case:
     report: Suspect | None  # the newest that has not been looked into
     failure: Alarm = field(default_factory=Alarm)
     heard_at: float = -math.inf  # when its pod last answered a request
+    drops_connects: bool = False  # in the last examination
 
 
 class Examiner:
@@ -44,6 +49,7 @@ class Examiner:
         self._opened = asyncio.Queue[str]()
         self._announcing = asyncio.Lock()
         self._found_alive: set[str] = set()
+        self._overloaded_at: dict[str, float] = {}
 
     def concerns_us(self, report: Suspect) -> bool:
         listed = self._list_of(report.backend)
@@ -64,6 +70,8 @@ class Examiner:
             self._recovery.bring_back(peer, "it has answered a request")
         elif case := self._cases.get(peer):
             case.heard_at = time.monotonic()
+            if case.drops_connects:
+                self._overloaded_at[peer] = case.heard_at
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -96,17 +104,19 @@ class Examiner:
     async def _examine(self, report: Suspect, case: _Case) -> None:
         with connecting_to(report.peer) as connects:
             first = answer = await connects.insist()
+            case.drops_connects = first in _MUTE
+            if case.drops_connects:
+                self._forget_old_overloads()
             if first in DEAD:
                 witnessed = await self._has_witnesses(report, first)
                 answer = await connects.insist() if witnessed else ConnectResult.UNKNOWN
-        if answer in DEAD and answer is not ConnectResult.REFUSED:
-            heard_at = case.heard_at
-            await asyncio.sleep(heard_at + _QUIET_SECONDS - time.monotonic())
-            if case.heard_at > heard_at:  # its listen queue is full
+        if answer in _MUTE:
+            await asyncio.sleep(case.heard_at + _QUIET_SECONDS - time.monotonic())
+            if case.drops_connects and report.peer in self._overloaded_at:
                 first = answer = ConnectResult.ACCEPTED
         if answer in DEAD:
             names = self._eject(report, answer)
-            if answer is not ConnectResult.REFUSED and any(map(self._plane.enforces, names)):
+            if answer in _MUTE and any(map(self._plane.enforces, names)):
                 await self._release_tries(report.peer, names)
         elif first in DEAD:
             await asyncio.sleep(_DOUBT_SECONDS)
@@ -116,6 +126,10 @@ class Examiner:
             self._found_alive.add(report.peer)
             # A failure is news about a pod that was only slow, and does not wait.
             await (asyncio.sleep if report.failed else case.failure.sleep)(_REST_SECONDS)
+
+    def _forget_old_overloads(self) -> None:
+        since = time.monotonic() - _OVERLOAD_SECONDS
+        self._overloaded_at = {p: at for p, at in self._overloaded_at.items() if at > since}
 
     async def _has_witnesses(self, report: Suspect, answer: ConnectResult) -> bool:
         siblings = self._draw(report.backend, _WITNESSES, report.peer)

@@ -77,7 +77,7 @@ FAULTS = {
     ),
     "overload-is-silence": Fault(
         "endpointsync/eject/examiner.py",
-        "if case.heard_at > heard_at:",
+        "if case.drops_connects and report.peer in self._overloaded_at:",
         "if False:",
         "tests/system/test_stranded.py::test_pods_that_are_only_overloaded_are_not_ejected",
     ),

@@ -267,15 +267,40 @@ async def test_silence_takes_at_most_half_of_a_backend(monkeypatch, tmp_path):
     ]
 
 
-async def test_a_pod_that_goes_on_answering_is_not_silent(rig):
+async def _overload(rig, pod):
+    rig.answers[pod] = ConnectResult.SILENT
+    for _ in range(20):
+        rig.report(pod, failed=False)
+        await asyncio.sleep(0.5)
+        rig.hear(f"{pod}:1053", False)
+    assert not rig.out
+
+
+async def test_an_overloaded_pod_is_not_silent_until_it_has_stalled_for_a_minute(rig):
+    async with rig.running():
+        await _overload(rig, A)
+        for _ in range(59):
+            rig.report(A)
+            await asyncio.sleep(1)
+            assert not rig.out
+        await asyncio.sleep(2)
+        assert await rig.kill(A, ConnectResult.SILENT) < 3
+
+
+@pytest.mark.parametrize(("pod", "answer"), [(A, ConnectResult.REFUSED), (B, ConnectResult.SILENT)])
+async def test_overload_excuses_neither_a_refusal_nor_another_pod(rig, pod, answer):
+    async with rig.running():
+        await _overload(rig, A)
+        assert await rig.kill(pod, answer) < 3
+
+
+async def test_the_last_answers_of_a_lost_pod_are_no_sign_of_overload(rig):
     rig.answers[A] = ConnectResult.SILENT
     async with rig.running():
-        for _ in range(20):
-            rig.report(A, failed=False)
-            await asyncio.sleep(0.5)
-            rig.hear(f"{A}:1053", False)
-        assert not rig.out
-        assert await rig.kill(A, ConnectResult.SILENT) < 3
+        rig.report(A, failed=False)
+        await asyncio.sleep(0.2)
+        rig.hear(f"{A}:1053", False)
+        assert await rig.seconds_until({A}) < 2
 
 
 def test_an_ejection_costs_only_the_backends_that_have_the_pod(rig):
