@@ -73,6 +73,7 @@ class Ingress:
         self.env = {}  # for nginx and its workers
         self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
         self.name = f"controller-{slot}"  # of its pod and its ConfigMap
+        self.lab_snippet = _LAB_SNIPPET % self.probe_port
         self.config = {}  # what an operator has added to that
         self.process = None
         self._posted_in = 0
@@ -95,7 +96,7 @@ class Ingress:
         if plane == "main":
             return "".join(f"env {name};" for name in self.env)
         include = f"include {mount}/{plane}*.conf;" if self.snippets else ""
-        return include + (_LAB_SNIPPET % self.probe_port if plane == "http" else "")
+        return include + (self.lab_snippet if plane == "http" else "")
 
     def stop(self):
         if self.process:

@@ -8,7 +8,8 @@ import pytest
 from tests.lab.apps import A, B
 from tests.lab.duel import totals
 from tests.lab.duel.judge import LEAKED, OVER_BUDGET, UNSERVED, Conditions, Judge
-from tests.lab.duel.traffic import PAUSE_SECONDS, Answer, Posts, Request
+from tests.lab.duel.posts import Posts
+from tests.lab.duel.traffic import PAUSE_SECONDS, Answer, Request
 from tests.lab.duel.truth import Pod, Spans, Truth
 
 SIDES = ("stock", "control", "ours")

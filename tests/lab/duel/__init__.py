@@ -3,6 +3,6 @@
     python -m tests.lab.duel --scenarios 500
 
 plays.py has what operators do, stage.py carries it out, and truth.py is what that leaves on record.
-arena.py supplies the controllers, and faults.py what goes wrong with ours. judge.py judges each
-scenario by its truth, and totals.py each kind of play by the two stock pods.
+arena.py supplies the controllers, posts.py has what they said, and faults.py what goes wrong with
+ours. judge.py judges each scenario by its truth, and totals.py each kind of play by the stock pods.
 """

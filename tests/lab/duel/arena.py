@@ -14,6 +14,7 @@ from tests.lab.duel import totals
 from tests.lab.duel.faults import BLINDING, OPERATIONS
 from tests.lab.duel.judge import CONTROL, RULE_SECONDS, STOCK, Conditions, Judge, account
 from tests.lab.duel.plays import Scenario
+from tests.lab.duel.posts import Recorder
 from tests.lab.duel.traffic import Traffic
 from tests.lab.duel.truth import Spans
 from tests.lab.process import until
@@ -60,6 +61,7 @@ class Arena(Assembly):
             sidecar.set(config_dir=self._live, **OURS[side]).install()
         for ingress in self.sides.values():
             ingress.flags, ingress.free = [], True  # the real controller's defaults
+        self._recorders = {side: Recorder(ingress) for side, ingress in self.sides.items()}
         self._sync()
         self.lab.cluster.each(lambda sidecar: sidecar.start(), self.sidecars.values())
 
@@ -93,21 +95,22 @@ class Arena(Assembly):
                 jobs = [each.play for each in scenarios]
                 if controller == "late":
                     seconds = chance.uniform(0, 3), chance.uniform(8, 14)
-                    jobs.append(lambda: self._hold(*seconds, traffic.posts))
+                    jobs.append(lambda: self._hold(*seconds))
                 if fault:
                     jobs.append(lambda: self._inject(chance.uniform(1, 6), fault))
                 cluster.each(lambda job: job(), jobs, len(jobs))
                 time.sleep(5)  # the controllers catch up
+        posts = {side: recorder.take() for side, recorder in self._recorders.items()}
         cluster.clear()
         self.lab.pods.reset()
-        return [self._judge(each, traffic) for each in scenarios]
+        return [self._judge(each, traffic, posts) for each in scenarios]
 
-    def _judge(self, scenario, traffic):
+    def _judge(self, scenario, traffic, all_posts):
         stage = scenario.stage
         judge = Judge(stage.truth, traffic.requests[stage.host], self._conditions)
         losses = {
             side: account([*stage.story, *judge.circumstances(side, posts)], side, offences)
-            for side, posts in traffic.posts.items()
+            for side, posts in all_posts.items()
             if side in self.sidecars and (offences := judge.offences(side, posts))
         }
         has_sessions = scenario.annotations.get("affinity-mode") == "persistent"
@@ -152,11 +155,11 @@ class Arena(Assembly):
             yield
         self._conditions.held.set(False)
 
-    def _hold(self, after, seconds, posts):
+    def _hold(self, after, seconds):
         """Between two syncs, or one controller would stand a whole sync behind the others."""
 
         def are_between_syncs():
-            return all(0.3 < time.monotonic() - each.times[-1] < 2 for each in posts.values())
+            return all(0.3 < each.seconds_since_last() < 2 for each in self._recorders.values())
 
         time.sleep(after)
         with contextlib.suppress(TimeoutError):

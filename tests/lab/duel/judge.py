@@ -94,7 +94,7 @@ class Judge:
         return request.began - changed - seconds_lost >= RULE_SECONDS
 
     def _leaks(self, request, side, posts):
-        answer, span = request.answers[side], (request.began - POST_SECONDS, request.ended + 1)
+        answer, span = request.answers[side], (request.began - POST_SECONDS, request.ended)
         return self.is_private(request, side) and (
             answer.pod[0] not in posts.listed(answer.backend, *span)
         )

@@ -1,10 +1,7 @@
-"""Sends each request to all pods at the same moment, and notes what each controller has posted."""
+"""Sends each request to all pods at the same moment."""
 
 import asyncio
-import bisect
 import itertools
-import json
-import math
 import random
 import re
 import threading
@@ -15,7 +12,6 @@ from typing import NamedTuple
 from tests.lab.web import fetch
 
 PAUSE_SECONDS = 0.15
-_POLL_SECONDS = 0.25
 _MOST_SECONDS = 180
 _PATIENCE_SECONDS = 4.5  # less than nginx's connect time-out, so a try at a silent pod is a failure
 _SESSIONS = 3  # on a sticky host, they send every other request
@@ -36,45 +32,10 @@ class Request(NamedTuple):
     answers: dict  # by side
 
 
-def _routes(backends):
-    """The addresses that a request for each backend can go to."""
-    listed = {b["name"]: {each["address"] for each in b.get("endpoints", ())} for b in backends}
-    weighted = {b["name"] for b in backends if b.get("trafficShapingPolicy", {}).get("weight")}
-    return {
-        each["name"]: listed[each["name"]].union(
-            *(listed[name] for name in weighted.intersection(each.get("alternativeBackends", ())))
-        )
-        for each in backends
-    }
-
-
-class Posts:
-    """One controller's posts over time."""
-
-    def __init__(self):
-        self.times, self._routes = [-math.inf], [{}]
-
-    def add(self, backends, at):
-        self._routes.append(_routes(backends))
-        self.times.append(at)
-
-    def listed(self, backend, start, end):
-        """Where the posts that were the latest at some time in this span send its requests."""
-        posts = self._routes[bisect.bisect(self.times, start) - 1 : bisect.bisect(self.times, end)]
-        return set().union(*(post.get(backend, ()) for post in posts))
-
-    def story(self, backend):
-        """Each post that changes where its requests go."""
-        lists = [sorted(post.get(backend, ())) for post in self._routes]
-        for at, (old, new) in zip(self.times[1:], itertools.pairwise(lists), strict=True):
-            if old != new:
-                yield at, f".. its controller lists {new} for {backend}"
-
-
 class Traffic:
     def __init__(self, sides, scenarios):
         """`sides` has each pod's nginx by name."""
-        self.requests, self.posts = defaultdict(list), {side: Posts() for side in sides}
+        self.requests = defaultdict(list)
         self._sides, self._scenarios, self._cookies = sides, scenarios, {}
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
@@ -89,20 +50,11 @@ class Traffic:
         self._thread.join()
 
     async def _run(self):
-        await asyncio.gather(*map(self._follow, self._sides), *map(self._load, self._scenarios))
-
-    async def _follow(self, side):
-        last = ""
-        while time.monotonic() < self._deadline:
-            text = await fetch(self._sides[side].status_port, "/configuration/backends", "", 20)
-            body = text.partition("\r\n\r\n")[2]
-            if body != last and body.startswith("["):
-                self.posts[side].add(json.loads(last := body), time.monotonic())
-            await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.gather(*map(self._load, self._scenarios))
 
     async def _load(self, scenario):
         stage, is_sticky = scenario.stage, "affinity" in scenario.annotations
-        await asyncio.sleep(_POLL_SECONDS + random.uniform(0, PAUSE_SECONDS))
+        await asyncio.sleep(random.uniform(0, PAUSE_SECONDS))
         async with asyncio.TaskGroup() as requests:
             for key in itertools.takewhile(
                 lambda _: time.monotonic() < self._deadline, range(10**6)
