@@ -30,6 +30,8 @@ def resize(rig: Rig, count: int) -> bytes:
     """Grows the cluster, and returns its post. As in a real one, each backend has an Ingress."""
     rig.sidecar.stop()
     rig.grow(rig.scaled(count), PODS, exposed=True)
+    # As in a new pod. With the last start's rules, each backend that was added since would wait.
+    (rig.ingress.mount / "state/rules").unlink(missing_ok=True)
     return post_all(rig)
 
 
