@@ -27,6 +27,7 @@ _SYNC_SECONDS = 3.4  # the real controller's rate limit
 _SCRIPTED_SYNC_SECONDS = 1
 _RECOVERY_SECONDS = 15  # after a fault: a request's time-out, and the longest back-off
 _RESUME_SECONDS = 2
+_WATCH_SECONDS = 1  # for a running controller to see a write
 
 
 class Result(NamedTuple):
@@ -83,11 +84,13 @@ class Arena(Assembly):
     def round(self, seeds, controller, fault):
         cluster, chance = self.lab.cluster, random.Random(seeds[0])
         scenarios = [Scenario(self.lab, seed, self._addresses) for seed in seeds]
-        with (
-            self._controllers_held()
-        ):  # from then on they sync in step, which leaves less to chance
+        # A controller that sees an Ingress before its default backend's Service never uses that.
+        cluster.each(Scenario.create_services, scenarios)
+        time.sleep(_WATCH_SECONDS)
+        # From here on they sync in step, which leaves less to chance.
+        with self._controllers_held():
             began = time.monotonic()
-            cluster.each(Scenario.prepare, scenarios)
+            cluster.each(Scenario.expose, scenarios)
             time.sleep(max(0, began + _SYNC_SECONDS * REAL_CONTROLLER - time.monotonic()))
         with self._busy_controllers():
             self._await_service([each.stage.host for each in scenarios])

@@ -34,13 +34,16 @@ class Scenario:
         self.label = None  # of the pods that the Service selects
         self.canary = self.stage.new_name("canary")  # both its Ingress and its Service
 
-    def prepare(self):
+    def create_services(self):
         stage = self.stage
         self.label = self.deploy(flawed=0)
         stage.create_service(self.service, self.label)
         if self.chance(0.2):
             fallback = self.annotations["default-backend"] = stage.new_name("fallback")
             stage.create_service(fallback, stage.start(fallback).label)
+
+    def expose(self):
+        stage = self.stage
         self.route()
         if {argo_canary, flagger_canary, shift_and_shrink} & {*self.plays}:
             stage.create_service(self.canary, "nothing")
