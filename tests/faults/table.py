@@ -19,7 +19,7 @@ FAULTS = {
         _BACKEND,
         "waiting = for_service or around.rule_is_awaited or goes_on",
         "waiting = True",
-        "tests/system/test_duel.py::test_no_scenario_is_lost[0--ejecting]",
+        "tests/system/test_duel.py::test_we_serve_what_stock_fails",
     ),
     "pods-before-rules": Fault(
         _BACKEND,
