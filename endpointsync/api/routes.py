@@ -47,15 +47,18 @@ class Routes:
         self._waits = WaitRoute(sidecar)
         metrics.REGISTRY.register(Gauges(sidecar))
 
-    async def serve(self) -> None:
+    def application(self) -> web.Application:
         app = web.Application(middlewares=[_keep_local, self._catch_up])
         present = self.livez, self.healthz, self.status, self.metrics, self.diff, self.backends
         for route in (*present, self.explain, self.history, self.report):
             app.router.add_get(f"/{route.__name__}", route)
         app.router.add_get("/cluster-checks", self.check_cluster)
         app.router.add_get("/wait", self._waits.handle)
+        return app
+
+    async def serve(self) -> None:
         runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
+            self.application(), access_log=None, shutdown_timeout=0.1, handler_cancellation=True
         )
         await runner.setup()
         try:
