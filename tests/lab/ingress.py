@@ -1,5 +1,5 @@
 """An ingress pod's nginx, as clients and the controller see it. Subclasses supply the controller,
-which is as slow as a test likes: it acts only in sync()."""
+which is as slow as a test likes: it acts only in sync(), unless it has been set `free`."""
 
 import contextlib
 import glob
@@ -8,8 +8,9 @@ import signal
 import socket
 import time
 
-from tests.lab import web
+from tests.lab import UPSTREAM, nginx, web
 from tests.lab.cluster import path
+from tests.lab.pace import Pace
 from tests.lab.process import children, frozen, send, title, until
 
 NAMESPACE = "controllers"
@@ -75,8 +76,29 @@ class Ingress:
         self.name = f"controller-{slot}"  # of its pod and its ConfigMap
         self.lab_snippet = _LAB_SNIPPET % self.probe_port
         self.config = {}  # what an operator has added to that
+        self.flags = ["--sync-rate-limit=100"]  # by default, a sync begins at most every 3.3 s
+        self.pace = Pace(directory / "etc/pace", nginx.program(bool(UPSTREAM)))
         self.process = None
+        self._is_free = False
         self._posted_in = 0
+
+    @property
+    def free(self):
+        """Whether the controller syncs by itself, back to back while there is something to sync."""
+        return self._is_free
+
+    @free.setter
+    def free(self, is_free):
+        self._is_free = is_free
+        if self.process:
+            self._apply_freedom()
+
+    def slow(self, *seconds):
+        """Sets how long each later config test takes. Several times are used in turn.
+
+        Only a sync that changes nginx.conf tests it. One that only moves pods stays quick.
+        """
+        self.pace.slow(*seconds)
 
     def configure(self, **config):
         """Edits the controller's ConfigMap. The keys have underscores for hyphens."""
@@ -102,6 +124,7 @@ class Ingress:
         if self.process:
             self.process.stop()
         self.process = None
+        self.pace.forget_held_syncs()
 
     def restart(self):
         self.stop()
@@ -114,6 +137,9 @@ class Ingress:
     def reload(self):
         old = self.workers()
         send(self.master(), signal.SIGHUP)
+        self.await_new_workers(old)
+
+    def await_new_workers(self, old):
         until(lambda: len(now := self.workers()) == self.worker_count and not now & old, 900)
 
     def workers_frozen(self, workers=None):

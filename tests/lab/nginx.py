@@ -11,13 +11,13 @@ load_module /usr/lib/nginx/modules/ngx_http_lua_module.so;
 """
 
 
-def _program(upstream):
+def program(upstream):
     return UPSTREAM / "usr/bin/nginx" if upstream else "nginx"
 
 
 def temp_paths(upstream=False):
     """Keeps temporary files in the prefix. The image's nginx lacks some of these modules."""
-    built = subprocess.run([_program(upstream), "-V"], capture_output=True, text=True).stderr
+    built = subprocess.run([program(upstream), "-V"], capture_output=True, text=True).stderr
     names = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     present = [name for name in names if f"--without-http_{name}_module" not in built]
     return "".join(f"{name}_temp_path {name};" for name in present)
@@ -28,14 +28,18 @@ def upstream_environment():
     return {"LUA_PATH": f"{libraries}/?.lua;;", "LUA_CPATH": f"{libraries}/?.so;;"}
 
 
-def write_conf(directory, body, upstream=False):
+def preamble(upstream=False):
     head = "daemon off; pid nginx.pid; events { worker_connections 8192; }"
+    return ("" if upstream else _MODULES) + head
+
+
+def write_conf(directory, body, upstream=False):
     draft = directory / "nginx.conf.new"
-    draft.write_text(("" if upstream else _MODULES) + head + body)
+    draft.write_text(preamble(upstream) + body)
     draft.replace(directory / "nginx.conf")
 
 
-def start(directory, upstream=False, env=None):
-    command = [_program(upstream), "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
+def start(directory, upstream=False, env=None, conf="nginx.conf"):
+    command = [program(upstream), "-p", directory, "-c", conf, "-e", "stderr"]
     env = (upstream_environment() if upstream else {}) | (env or {})
     return Process(command, directory / "nginx.log", env)

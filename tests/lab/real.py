@@ -23,8 +23,6 @@ class RealIngress(Ingress):
 
     def __init__(self, directory, cluster, slot=0):
         super().__init__(directory, cluster, slot)
-        self.flags = ["--sync-rate-limit=100"]
-        self.free = False
         self.patience = 60
         self._round = 0
         self._marker = App(cluster, f"marker-{slot}", cluster.namespace(NAMESPACE))
@@ -114,7 +112,7 @@ class RealIngress(Ingress):
             | {
                 "POD_NAME": self.name,
                 "POD_NAMESPACE": NAMESPACE,
-                "NGINX_BINARY": str(UPSTREAM / "usr/bin/nginx"),
+                "NGINX_BINARY": f"/{self.pace.script.relative_to(here)}",
                 "PATH": f"{UPSTREAM}/usr/bin:{os.environ['PATH']}",
             },
         )
@@ -122,6 +120,9 @@ class RealIngress(Ingress):
     def _signal(self, number):
         for pid in children(self.process.pid):
             send(pid, number)
+
+    def _apply_freedom(self):
+        self._signal(signal.SIGCONT if self.free else signal.SIGSTOP)
 
     def controller_frozen(self):
         return frozen(children(self.process.pid))
@@ -138,7 +139,7 @@ class RealIngress(Ingress):
                 marker
             ] or time.sleep(0.1)
 
-        self.process.wait_until(posted, self.patience)
+        self.process.wait_until(posted, self.patience + 2 * self.pace.longest)
         self._posted_in = int(time.time())
         return marker
 
@@ -173,7 +174,6 @@ class RealIngress(Ingress):
         self.process.wait_until(
             lambda: self.served(self._marker.host, 1) == {marker}, self.patience
         )
-        if not self.free:
-            self._signal(signal.SIGSTOP)
+        self._apply_freedom()
         if any(self.streams.values()):
             self.await_poll()

@@ -1,15 +1,23 @@
 """A stand-in for the controller. It reads real objects, and handles only what the tests use."""
 
 import contextlib
+import signal
+import threading
 import time
 import zlib
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.lab import UPSTREAM, UPSTREAM_LUA, nginx, web
 from tests.lab.apps import PREFIX
 from tests.lab.ingress import Ingress
-from tests.lab.process import until
+from tests.lab.process import Process, frozen, send, until
+
+_LOOK_SECONDS = 0.2  # how often a free controller lists the cluster, as it has no watches
+_SYNC_SECONDS = 3.3  # from one sync to the next, without a flag that raises the rate limit
+_POST_ATTEMPTS = 16
 
 _CONF = """
 %(main)s
@@ -136,6 +144,17 @@ server {
     proxy_pass pods;
 }
 """
+
+
+class _Sync(NamedTuple):
+    """What one sync gives to nginx."""
+
+    conf: str | None
+    backends: list | None
+    streams: list | None
+
+
+_NOTHING = _Sync(None, None, None)
 
 
 class View:
@@ -272,7 +291,15 @@ class ScriptedIngress(Ingress):
     """
 
     host_lua = UPSTREAM_LUA or Path(__file__).with_name("standin")
-    _conf = None
+
+    def __init__(self, directory, cluster, slot=0):
+        super().__init__(directory, cluster, slot)
+        self._file = directory / "etc/nginx/nginx.conf"  # where the image has it
+        self._synced = _NOTHING  # what the last successful sync has brought
+        self._syncing = threading.Lock()  # syncs run one after the other
+        self._acting = threading.RLock()  # whoever holds it keeps the controller still
+        self._stopped = threading.Event()
+        self._loop = None
 
     def master(self):
         return self.process.pid
@@ -280,32 +307,124 @@ class ScriptedIngress(Ingress):
     def log(self):
         return (self.directory / "nginx.log").read_text(errors="replace")
 
+    def stop(self):
+        self._stopped.set()
+        try:
+            if self._loop:
+                self._loop.result()
+        finally:
+            self._loop, self._synced = None, _NOTHING
+            self._stopped.clear()
+            super().stop()
+
+    @contextlib.contextmanager
+    def controller_frozen(self):
+        with self._acting:
+            yield
+
     def sync(self, view=None):
+        """Runs one sync, and waits until every worker has what it has brought.
+
+        If nothing has changed, it repeats the last post.
+        """
+        with self._syncing:
+            wanted, is_first = self._compute(view), not self.process
+            if is_first:
+                self._file.write_text(wanted.conf)
+                self._start_nginx()
+            self.await_next_second()
+            if wanted.conf == self._synced.conf:
+                assert self._post(wanted, _NOTHING)
+                self.await_poll()
+            else:
+                assert is_first or self._passes_test(wanted.conf), "nginx refuses the config"
+                old, last_post = self.workers(), None if is_first else self.backends()
+                # The post comes before the master is done, so new workers start with it.
+                with frozen([self.master()]):
+                    self._file.write_text(wanted.conf)
+                    send(self.master(), signal.SIGHUP)
+                    assert self._post(wanted, _Sync(None, last_post, None))
+                self.await_new_workers(old)
+            self._synced = wanted
+        self._apply_freedom()
+
+    def _start_nginx(self):
+        self.process = nginx.start(self.directory, bool(UPSTREAM), self.env, self._file)
+        self.process.wait_until(lambda: web.request(self.status_port, "/configuration"))
+        until(lambda: len(self.workers()) == self.worker_count)
+
+    def _apply_freedom(self):
+        if self.free and not self._loop:
+            pool = ThreadPoolExecutor(1)
+            self._loop = pool.submit(self._run)
+            pool.shutdown(wait=False)
+
+    def _run(self):
+        rest = 0
+        while not self._stopped.wait(max(rest, _LOOK_SECONDS)):
+            # The real controller also outlives an API server or an nginx that does not answer.
+            with self._syncing, contextlib.suppress(ConnectionError):
+                began, rest = time.monotonic(), 0
+                if self.free and self._sync_if_needed() and not self.flags:
+                    rest = began + _SYNC_SECONDS - time.monotonic()
+
+    def _sync_if_needed(self):
+        """Takes the real controller's steps in its order. Returns whether there was work to do."""
+        with self._acting:
+            wanted = self._compute()
+        if wanted == self._synced:
+            return False
+        if wanted.conf != self._synced.conf:
+            if not self._passes_test(wanted.conf):
+                self._stopped.wait(1)
+                return True
+            with self._acting:
+                self._file.write_text(wanted.conf)
+            self._run_nginx("-c", self._file, "-s", "reload")
+            if self._synced is _NOTHING:
+                self._stopped.wait(1)  # the first sync gives nginx a second to listen
+        for attempt in range(_POST_ATTEMPTS):
+            self.await_next_second()
+            with self._acting:
+                if self._stopped.is_set():
+                    break
+                if self._post(wanted, self._synced):
+                    self._synced = wanted
+                    break
+            self._stopped.wait(1.3**attempt)
+        return True
+
+    def _compute(self, view=None):
         view = view or View(self.cluster)
         backends, routes, error_routes = view.http(self.config)
         streams = list(view.streams(self.streams))
-        conf = self._render(routes, error_routes, streams)
+        conf = nginx.preamble(bool(UPSTREAM)) + self._render(routes, error_routes, streams)
         checksum = zlib.crc32(repr((conf, self.config, view.annotations())).encode())
-        conf, running = f"\n# Configuration checksum: {checksum}{conf}", bool(self.process)
-        reload, self._conf = conf != self._conf or not running, conf
-        if running:
-            self.await_next_second()
-        if reload:
-            nginx.write_conf(self.directory, conf, bool(UPSTREAM))
-            (self.directory / "etc/nginx/nginx.conf").write_text(conf)  # where the image has it
-        if not running:
-            self.process = nginx.start(self.directory, bool(UPSTREAM), self.env)
-            self.process.wait_until(lambda: web.request(self.status_port, "/configuration"))
-            until(lambda: len(self.workers()) == self.worker_count)
-        if UPSTREAM:
-            self.post_streams(streams)
-        if not running or backends != self.backends() or not reload:
-            self.post(backends, wait=False)
-        self._posted_in = int(time.time())
-        if reload:
-            self.reload()  # new workers read the list as they start
-        else:
-            self.await_poll()
+        return _Sync(f"\n# Configuration checksum: {checksum}\n{conf}", backends, streams)
+
+    def _passes_test(self, conf):
+        draft = self.directory / "draft.conf"
+        draft.write_text(conf)
+        return self._run_nginx("-c", draft, "-t")
+
+    def _run_nginx(self, *arguments):
+        """Returns whether it has succeeded."""
+        command = [self.pace.script, "-p", self.directory, "-e", "stderr", *arguments]
+        process = Process(command, self.directory / "controller.log")
+        while process.poll() is None and not self._stopped.wait(0.01):
+            pass
+        process.stop()
+        return process.returncode == 0
+
+    def _post(self, wanted, last):
+        """Posts the lists that differ from the last. Returns whether nginx has accepted them."""
+        is_accepted = True
+        if wanted.backends != last.backends:
+            response = web.request(self.status_port, "/configuration/backends", wanted.backends)
+            is_accepted, self._posted_in = response.status == 201, int(time.time())
+        if is_accepted and UPSTREAM and wanted.streams != last.streams:
+            self.post_streams(wanted.streams)
+        return is_accepted
 
     def reload_rules(self):
         self.sync()

@@ -61,7 +61,7 @@ class Arena(Assembly):
                 sidecar.env["PYTHONPATH"] = str(self._checkout)
             sidecar.set(config_dir=self._live, **OURS[side]).install()
         for ingress in self.sides.values():
-            ingress.flags, ingress.free = [], True  # the real controller's defaults
+            ingress.flags, ingress.free = [], REAL_CONTROLLER  # the real controller's defaults
         self._recorders = {side: Recorder(ingress) for side, ingress in self.sides.items()}
         self._sync()
         self.lab.cluster.each(lambda sidecar: sidecar.start(), self.sidecars.values())
