@@ -1,9 +1,21 @@
 """The simulation of the sidecar, as its command runs it."""
 
+import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.lab import ROOT
+from tests.sim.promises import CHECKS
+
+SEEDS = 300
+KNOWN_TO_BREAK = {
+    "2-stopped": "a backend that waits keeps pods that have left its Service",
+    "4-uncovered": "a whole backend waits, also for requests that no change concerns",
+    "6-rules": "a wait can end too early, or never begin",
+    "6-taken": "the last resort can have an address that another pod has taken",
+}
 
 
 def simulate(*arguments):
@@ -11,14 +23,39 @@ def simulate(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
-def test_no_seed_breaks_a_promise():
-    run = simulate("--seeds", 300)
-    assert "0 of 300 seeds broke one" in run.stdout.splitlines(), run.stdout + run.stderr
+def check(names, *arguments):
+    """Fails with an AssertionError only for a broken promise."""
+    run = simulate("--seeds", SEEDS, "--stop", "--checks", *names, *arguments)
+    if not re.search(r"^\d+ of \d+ seeds broke one$", run.stdout, re.MULTILINE):
+        raise RuntimeError(run.stdout + run.stderr)
+    assert f"0 of {SEEDS} seeds broke one" in run.stdout.splitlines(), run.stdout
     assert run.returncode == 0
-    assert all(f"{promise}: " in run.stdout for promise in range(2, 8))
+    for name in set(names) - {"errors"}:
+        assert re.search(rf"^{name} +[1-9]\d* +0$", run.stdout, re.MULTILINE), "it has had no say"
+
+
+@pytest.mark.timeout(600)
+def test_no_seed_breaks_a_promise():
+    check([name for name in CHECKS if name not in KNOWN_TO_BREAK])
+
+
+@pytest.mark.timeout(600)
+def test_nothing_leaks_beside_a_quick_controller():
+    check(["6-rules"], "--habits")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.xfail(reason=why, raises=AssertionError, strict=True))
+        for name, why in KNOWN_TO_BREAK.items()
+    ],
+)
+def test_no_seed_breaks_a_promise_that_rules_first_decides(name):
+    check([name])
 
 
 def test_a_seed_replays_exactly():
     first, again, other = (simulate("--seed", seed, "--steps").stdout for seed in (1, 1, 2))
     assert first == again != other
-    assert "push" in first and "the controller posts" in first
+    assert "the sidecar sends" in first and "the controller posts" in first

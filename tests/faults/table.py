@@ -37,7 +37,7 @@ FAULTS = {
         "endpointsync/model/pods.py",
         'self._gained(found.peers) if waiting else ""',
         '""',
-        _SIMULATION,
+        "tests/commands/test_simulation.py::test_nothing_leaks_beside_a_quick_controller",
     ),
     "claim-before-the-post-is-read": Fault(
         "endpointsync/nginx/plane.py",

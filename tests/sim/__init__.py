@@ -1,4 +1,4 @@
-"""A simulation: the real engine on the fake clock, between models of the cluster and of nginx.
+"""A simulation: the real engine and our real Lua on a fake clock, beside a model of the controller.
 
 `python -m tests.sim --help` runs it. One seed decides all, so a failure replays exactly.
 """

@@ -1,132 +1,192 @@
-"""An API server in memory, whose watches can lag, go mute, fall silent and overtake each other."""
+"""An API server in memory, whose watches can lag, go mute, fall silent and overtake each other.
+
+It goes by the plural of a kind, so it serves whichever kinds the sidecar asks for.
+"""
 
 import asyncio
 import collections
 import contextlib
+import math
 import time
 from typing import NamedTuple
 
 from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.events import Event
-from endpointsync.model.objects import SERVICE_LABEL
+from endpointsync.support.timing import Alarm
 
+LISTS = ("services", "endpointslices")  # the other kinds hold rules
 _LATENCY = 0.004
 
 
-class Written(NamedTuple):
+class Write(NamedTuple):
+    key: tuple[str, str, str]  # the plural, the namespace and the name
     version: int
     at: float
     event: Event
 
 
+class Selection:
+    """The objects that a list or a watch is about."""
+
+    def __init__(self, plural, namespace, labelSelector="", fieldSelector=""):
+        self.plural, self._namespace = plural, namespace
+        self._label = labelSelector.partition("=") if labelSelector else None
+        terms = (term.partition("=") for term in fieldSelector.split(","))
+        self._fields = {field: value for field, _, value in terms}
+
+    def has(self, write):
+        plural, namespace, name = write.key
+        if plural != self.plural or self._namespace not in (None, namespace):
+            return False
+        labels = write.event.object["metadata"].get("labels", {})
+        is_labelled = not self._label or labels.get(self._label[0]) == self._label[2]
+        is_named = self._fields.get("metadata.name", name) == name
+        return is_labelled and is_named and self._fields.get("metadata.name!") != name
+
+
 class Server(Api):
-    def __init__(self, on_told):
+    def __init__(self, pod):
         super().__init__()
         self.version, self.oldest = 1, 0  # a watch from before the oldest version gets a 410
-        self.objects, self.log = collections.defaultdict(dict), collections.defaultdict(list)
-        self.lag = collections.defaultdict(float)  # of the watches, by kind
-        self.refusals = {}  # an error, or None to hang, by kind
+        self.log = collections.defaultdict(list)  # by plural
+        self.lag = collections.defaultdict(float)  # of the watches, by plural
+        self.refusals = {}  # an error, or None to hang, by plural
         self.watches = []
-        self.told = collections.defaultdict(int)  # the sidecar has had all up to this, by kind
-        self._on_told = on_told
+        self.on_write = self.on_told = lambda write: None
+        self.told_at = -math.inf  # when the sidecar last heard of a change
+        self.ever_told = {}  # the newest version of each object that any start of it has had
+        self._latest, self._untold = {}, {}  # the last write of each object, and those it lacks
+        self._told = {}  # the version of each object that the running sidecar has, and since when
+        self._pod = pod
 
-    def write(self, kind, raw, deleted=False):
+    def write(self, plural, raw, deleted=False):
         self.version += 1
         raw = raw | {"metadata": raw["metadata"] | {"resourceVersion": str(self.version)}}
-        key = raw["metadata"]["namespace"], raw["metadata"]["name"]
-        self.objects[kind][key] = raw
-        if deleted:
-            del self.objects[kind][key]
+        key = plural, raw["metadata"].get("namespace", ""), raw["metadata"]["name"]
         event = Event("DELETED" if deleted else "MODIFIED", raw)
-        self.log[kind].append(Written(self.version, time.monotonic(), event))
+        write = Write(key, self.version, time.monotonic(), event)
+        self._latest[key] = self._untold[key] = write
+        self.log[plural].append(write)
         for watch in self.watches:
-            watch.news.set()
+            if watch.selection.has(write):
+                watch.add(write)
+        self.on_write(write)
         return self.version
 
-    def end_watches(self, kinds, error=None):
+    def end_watches(self, plurals, error=None):
         for watch in self.watches:
-            if watch.kind in kinds:
+            if watch.selection.plural in plurals:
                 watch.end(error)
 
-    def is_watched(self, kind):
-        """Whether the sidecar has a watch that looks open to it."""
-        return any(watch.kind is kind and not watch.has_ended for watch in self.watches)
+    # What the sidecar can know
 
-    def tell(self, kind, version):
-        if version > self.told[kind]:
-            self.told[kind] = version
-            self._on_told(kind)
+    def forget_sidecar(self):
+        self._told, self._untold = {}, dict(self._latest)
 
-    async def request(self, kind):
+    def tell(self, write):
+        if write.version > self._told.get(write.key, (0,))[0]:
+            self.told_at = time.monotonic()
+            self._told[write.key] = write.version, self.told_at
+            self.ever_told[write.key] = max(write.version, self.ever_told.get(write.key, 0))
+            if self._latest[write.key] is write:
+                del self._untold[write.key]
+            self.on_told(write)
+
+    def heard_at(self, write):
+        """When the running sidecar last heard of that object, if it has had this write."""
+        version, at = self._told.get(write.key, (0, 0))
+        return at if version >= write.version else math.inf
+
+    def _is_watched(self, write):
+        return any(each.selection.has(write) and not each.has_ended for each in self.watches)
+
+    def rules_under_way(self):
+        """The writes of rules that the sidecar lacks, although their watch looks open to it."""
+        plurals = {key[0]: None for key in self._untold if key[0] not in LISTS}
+        writes = (write for plural in plurals for write in self.log[plural])
+        return [
+            each for each in writes if self.heard_at(each) == math.inf and self._is_watched(each)
+        ]
+
+    def has_told_all(self):
+        """Apart from the ConfigMaps and Secrets that the sidecar does not watch."""
+        return not any(
+            key[0] in (*LISTS, "ingresses") or self._is_watched(write)
+            for key, write in self._untold.items()
+        )
+
+    # What the sidecar calls
+
+    async def request(self, plural):
         await asyncio.sleep(_LATENCY)
-        if kind in self.refusals:
-            error = self.refusals[kind]
+        if plural in self.refusals:
+            error = self.refusals[plural]
             await asyncio.sleep(0 if error else 10)
             raise error or ApiError("the API server has gone silent")
 
-    async def get(self, action, path, query, seconds, lane):
-        (kind,) = [each for each in self.log if each.plural == action.split()[1]]
-        with self.failures(action):
-            async with asyncio.timeout(seconds):
-                await self.request(kind)
+    async def get(self, action, path, query=None, seconds=30, lane=""):
+        plural = action.split()[1]
+        if plural == "pods":
+            return self._pod, 0
+        if self.refusals:
+            with self.failures(action):
+                async with asyncio.timeout(seconds):
+                    await self.request(plural)
+        else:
+            await self.request(plural)
         self.version += 1  # in a real cluster, something is always being written
         return {"metadata": {"resourceVersion": str(self.version)}}, 0
 
-    async def pages(self, kind, namespace, lane, labelSelector="", fieldSelector=""):
-        await self.request(kind)
-        items = [
-            raw
-            for (theirs, name), raw in self.objects[kind].items()
-            if namespace in (None, theirs)
-            and fieldSelector in ("", f"metadata.name={name}")
-            and labelSelector
-            in ("", f"{SERVICE_LABEL}={raw['metadata'].get('labels', {}).get(SERVICE_LABEL)}")
-        ]
-        version = self.version
-        yield items, str(version)
-        if lane.startswith("listing"):
-            self.tell(kind, version)
+    async def pages(self, kind, namespace, *, lane, **selectors):
+        await self.request(kind.plural)
+        selection = Selection(kind.plural, namespace, **selectors)
+        writes = list(filter(selection.has, self._latest.values()))
+        yield [e.event.object for e in writes if e.event.type != "DELETED"], str(self.version)
+        for write in writes if lane.startswith("listing") else ():
+            self.tell(write)
 
 
 class Watch:
     """In the place of the sidecar's Connection."""
 
     def __init__(self, server, scope, websocket):
-        self.server, self.kind, self.websocket = server, scope.kind, websocket
+        self._server, self.websocket = server, websocket
+        self.selection = Selection(scope.kind.plural, scope.namespace, **scope.selectors)
         self.action = f"watch {scope.kind.plural}"
-        self.news, self.is_mute, self.has_ended = asyncio.Event(), False, False
-        self._position, self._error = 0, None
+        self.is_mute, self.has_ended = False, False
+        self._backlog, self._news, self._error = collections.deque(), Alarm(), None
+
+    def add(self, write):
+        self._backlog.append(write)
+        self._news.set()
 
     def end(self, error):
         self.has_ended, self._error = True, error
-        self.news.set()
+        self._news.set()
 
     async def open(self, position):
-        await self.server.request(self.kind)
-        self._position = int(position)
-        if self._position < self.server.oldest:
+        await self._server.request(self.selection.plural)
+        if int(position) < self._server.oldest:
             raise ApiError("too old", 410)
-        self.server.watches.append(self)
+        later = (e for e in self._server.log[self.selection.plural] if e.version > int(position))
+        self._backlog.extend(filter(self.selection.has, later))
+        self._server.watches.append(self)
 
     async def close(self):
         with contextlib.suppress(ValueError):
-            self.server.watches.remove(self)
+            self._server.watches.remove(self)
 
     async def read(self, apply, _):
-        log = self.server.log[self.kind]
-        index = sum(each.version <= self._position for each in log)
         while not self.has_ended:
-            self.news.clear()
             wait = None
-            if index < len(log) and not self.is_mute:
-                wait = log[index].at + _LATENCY + self.server.lag[self.kind] - time.monotonic()
+            if self._backlog and not self.is_mute:
+                lag = _LATENCY + self._server.lag[self.selection.plural]
+                wait = self._backlog[0].at + lag - time.monotonic()
             if wait is not None and wait <= 1e-9:
-                self.server.tell(self.kind, log[index].version)
-                apply(log[index].event)
-                index += 1
-                continue
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(wait):
-                    await self.news.wait()
+                write = self._backlog.popleft()
+                self._server.tell(write)
+                apply(write.event)
+            else:
+                await self._news.sleep(wait)
         if self._error:
             raise self._error

@@ -3,94 +3,144 @@
 import asyncio
 import contextlib
 import math
+import os
 import random
-import tempfile
 import time
-from pathlib import Path
+import traceback
+from typing import NamedTuple
 from unittest import mock
 
 from endpointsync.cluster import connection, own_pod
 from endpointsync.cluster.api import ApiError
 from endpointsync.config.settings import Settings
-from endpointsync.model.objects import Kind
+from endpointsync.nginx.channel import Channel
 from endpointsync.observe.timeline import Past, Timeline
-from endpointsync.runtime import engine, memory
+from endpointsync.runtime import memory
+from endpointsync.runtime.engine import Engine
+from endpointsync.support import loopback
+from tests.sim import apps, clock, habits, rules
 from tests.sim.api import Server, Watch
-from tests.sim.cluster import Cluster
 from tests.sim.controller import Controller
 from tests.sim.nginx import Nginx
-from tests.sim.promises import RECOVERY_SECONDS, Broken, Promises
-from tests.unit import clock
+from tests.sim.pending import Pending
+from tests.sim.promises import Promises
 
-_KINDS = (Kind.SERVICE, Kind.SLICE, Kind.INGRESS)
-_RULE_STEPS = ("guard", "delete_ingress", "move_port", "delete_service", "create_service")
-_PLAY_SECONDS = 45
-_LEAST_ROUNDS, _MOST_ROUNDS = 4, 12
-_ASK_SECONDS = 0.3  # to see an edit and ask nginx; only a later sync is known to follow the edit
+_KINDS = ("services", "endpointslices", "ingresses", "configmaps", "secrets")
+_QUICK_SECONDS, _SLOW_SECONDS = (0.05, 0.5, 3), (5, 5, 5, 8, 8, 12, 20, 32)  # for nginx -t
+_MOST_ROUNDS = 40
+_FLAGS = (
+    "/nginx-ingress-controller",
+    f"--configmap={rules.NAMESPACE}/{rules.CONFIGMAP}",
+    f"--tcp-services-configmap={rules.NAMESPACE}/{rules.TCP_CONFIGMAP}",
+)
+
+
+class Broken(NamedTuple):
+    cause: str  # for a leak, the step that wrote the rule
+    steps: int  # how many there have been, with the one that says so
+
+
+def _own_pod(has_hidden_flags):
+    container = {"name": "controller", "image": "controller:v1.15.1"}
+    container |= {"command": ["/start.sh"]} if has_hidden_flags else {"args": list(_FLAGS)}
+    metadata = {"namespace": rules.NAMESPACE, "name": "controller", "uid": "controller"}
+    return {"metadata": metadata, "spec": {"containers": [container]}}
 
 
 class World:
-    def __init__(self, seed, directory):
-        self.random, self.steps = random.Random(seed), []
-        self.settings = Settings(lua_dir=directory, max_stale_seconds="15")
-        self.server = Server(lambda kind: self.promises.told(kind))
-        self.cluster, self.nginx = Cluster(self.server, self.random), Nginx(self.step)
-        self.controller = Controller(self.cluster, self.nginx, self.random, self.step)
-        self.promises = Promises(self)
-        self.calm_since = -RECOVERY_SECONDS + time.monotonic() + 2  # no fault has been injected
+    def __init__(self, seed, lua, chosen_habits):
+        self.random, self._began = random.Random(seed), time.monotonic()
+        drawn = habits.draw(self.random)
+        self.habits = drawn if chosen_habits is None else frozenset(chosen_habits)
+        self._steps, self.broken = [], {}  # the second has the first failure of each check
+        self.changes = 0  # that the operators have made
+        self.settings = Settings(lua_dir=lua.volume, max_stale_seconds="15")
+        self.server = server = Server(_own_pod("hidden-flags" in self.habits))
+        spec = {"controller": "k8s.io/ingress-nginx"}
+        server.write("ingressclasses", {"metadata": {"name": "nginx"}, "spec": spec})
+        self.apps = apps.Apps(server.write, self.random, "canaries" in self.habits)
+        self.rules = rules.Rules(server.write, self.random, self.habits)
+        self.nginx = Nginx(lua, self.rules.requests, self.note, lambda: self.promises.look())
+        self.pending = Pending(self.nginx)
+        self.controller, self.promises = Controller(self), Promises(self)
+        server.on_write, server.on_told = self.controller.wake, self.promises.told
+        self.rules.on_edit, self.apps.on_service = self.pending.note_edit, self.pending.note_service
+        lua.on_error = lambda text: self.fail("errors", text)
         self.can_push_since = math.inf  # a sidecar is running, and reaches nginx
         self.cut_off_since = math.inf  # from the API server
-        self.rule_changed_at = {app.backend: -math.inf for app in self.cluster.apps}
-        self._began, self._faults, self._mutes = time.monotonic(), 0, 0
-        self._tasks, self._failure, self._engine = {}, asyncio.Future(), None
+        self.stopped_since = math.inf  # no sidecar is running
+        self._tasks, self._has_ended, self._engine, self._tick = {}, asyncio.Event(), None, None
+        self.note(f"the habits are {sorted(self.habits)}")
+        for ingress in self.rules.written.values():
+            self.note(rules.describe(ingress))
 
-    def step(self, text):
-        if text:
-            self.steps.append(f"{time.monotonic() - self._began:7.3f} {text}")
-        try:
-            self.promises.check()
-        except Broken as broken:  # the sidecar may be the caller, and must not catch it
-            self._fail(broken)
+    def note(self, *parts):
+        self._steps.append((time.monotonic() - self._began, parts))
 
-    def _fail(self, error):
-        if not self._failure.done():
-            self.steps.append(f"{time.monotonic() - self._began:7.3f} !! {error!r}")
-            self._failure.set_result((error, len(self.steps)))
+    def steps(self, count=None):
+        return [f"{at:7.3f} {' '.join(map(str, parts))}" for at, parts in self._steps[:count]]
+
+    def fail(self, check, text, cause=""):
+        """The world goes on, so that one broken promise hides no other."""
+        if check not in self.broken and not self._has_ended.is_set():
+            self.note(f"!! {check}: {text}")
+            self.broken[check] = Broken(cause, len(self._steps))
 
     def _start(self, name, coroutine):
         def ended(task):
-            if not task.cancelled() and task.exception():
-                self._fail(task.exception())
+            if not task.cancelled() and (error := task.exception()):
+                self._crash(name, error)
 
         self._tasks[name] = asyncio.create_task(coroutine)
         self._tasks[name].add_done_callback(ended)
+
+    def _crash(self, name, error):
+        self.fail("errors", f"{name}: {''.join(traceback.format_exception(error))}".strip())
+        self._has_ended.set()
 
     async def _stop(self, name):
         self._tasks[name].cancel()
         await asyncio.wait([self._tasks.pop(name)])
 
-    def _start_sidecar(self):
-        self.server.told.clear()
-        controller = own_pod.Controller(None, "", "", None, None, "")
-        self._engine = engine.Engine(
-            self.server, controller, self.settings, Timeline(Past.beginning(0))
-        )
-        self._start("sidecar", self._engine.run())
+    async def _run_sidecar(self):
+        self.server.forget_sidecar()
+        controller = await own_pod.discover(self.server, self.settings)
+        self._engine = Engine(self.server, controller, self.settings, Timeline(Past.beginning(0)))
+        await self._engine.run()
+
+    def follow_worker(self):
+        """Runs the newest worker's timers from now on, and reviews the promises as often."""
+        if self._tick:
+            self._tick.cancel()
+        self._tick = asyncio.get_running_loop().call_later(1, self._each_second)
+
+    def _each_second(self):
+        self._tick = None
+        try:
+            if self.nginx.workers:
+                self.nginx.tick()
+                self.pending.review()
+                self.promises.review()
+                self.follow_worker()
+        except Exception as error:
+            self._crash("nginx", error)
 
     def _pause(self, least, most):
         return asyncio.sleep(self.random.uniform(least, most))
 
     def _some_kinds(self):
-        return self.random.choice((_KINDS, _KINDS, *((kind,) for kind in _KINDS)))
+        return self.random.choice((_KINDS, _KINDS, _KINDS[2:], *((kind,) for kind in _KINDS[:3])))
 
     # The faults. Those of one path come one after the other.
 
     async def restart_sidecar(self):
         await self._stop("sidecar")
+        self.nginx.on_news, self.stopped_since = None, time.monotonic()
         await self._pause(0.05, self.random.choice((1, 14)))
-        self._start_sidecar()
+        self.stopped_since = math.inf
+        self._start("sidecar", self._run_sidecar())
 
-    async def restart_nginx(self):
+    async def restart_controller(self):
         await self._stop("controller")
         self._start("controller", self.controller.run())
 
@@ -103,133 +153,174 @@ class World:
         self.nginx.fault = self.random.choice(("lost request", "lost reply"))
         await self._pause(0.01, self.random.choice((0.5, 14)))
         self.nginx.fault = None
-        for route, message in self.random.sample(self.nginx.sent, min(3, len(self.nginx.sent))):
+        for request in self.random.sample(self.nginx.sent, min(3, len(self.nginx.sent))):
             await self._pause(0, 0.2)
-            self.nginx.apply(route, message)  # they were only slow
+            if self.nginx.workers:
+                self.nginx.deliver(request)  # they were only slow
 
     async def outage(self):
         kinds = self._some_kinds()
         errors = (ApiError("refused"), ApiError("throttled", 429, 1), ApiError("forbidden", 403))
         self.server.refusals = dict.fromkeys(kinds, self.random.choice((*errors, None)))
+        self.note("-- of", kinds)
         self.server.end_watches(kinds, ApiError("the connection was cut"))
-        self.cut_off_since = time.monotonic() if Kind.SLICE in kinds else math.inf
+        self.cut_off_since = time.monotonic() if "endpointslices" in kinds else math.inf
         await self._pause(0.1, self.random.choice((2, 30)))
         self.server.refusals, self.cut_off_since = {}, math.inf
         self.server.oldest = self.server.version * (self.random.random() < 0.3)
 
     async def mute_watches(self):
-        kinds = self._some_kinds()
-        muted = [watch for watch in self.server.watches if watch.kind in kinds]
+        self.note("-- of", kinds := self._some_kinds())
+        muted = [watch for watch in self.server.watches if watch.selection.plural in kinds]
         for watch in muted:
             watch.is_mute = True
-        for watch in muted:  # a ping finds each in the end
-            await self._pause(1, 8)
-            watch.end(ApiError("the API server has gone silent"))
+        began = time.monotonic()
+        for seconds in sorted(self.random.uniform(1, 16) for _ in muted):
+            await asyncio.sleep(began + seconds - time.monotonic())
+            watch = muted.pop(self.random.randrange(len(muted)))
+            watch.end(ApiError("the API server has gone silent"))  # a ping finds each in the end
 
     async def lag_watches(self):
         for kind in self._some_kinds():
             self.server.lag[kind] = self.random.choice((0.02, 0.5, 3))
+        self.note("-- by", dict(self.server.lag))
         await self._pause(2, 10)
         self.server.lag.clear()
 
     async def renew_watches(self):
         self.server.end_watches(self._some_kinds())
 
-    async def _inject(self, faults, stops_pushes):
-        while True:
-            await self._pause(0, 25)
-            if time.monotonic() > self._began + _PLAY_SECONDS:
-                return
+    async def _inject(self, faults, stops_pushes, until):
+        while (pause := self.random.uniform(0, 25)) < until - time.monotonic():
+            await asyncio.sleep(pause)
             fault = self.random.choice(faults)
-            self._faults, self.calm_since = self._faults + 1, math.inf
             self.can_push_since = math.inf if stops_pushes else self.can_push_since
-            self.step(f"-- {fault.__name__}")
-            await fault()
-            self._faults -= 1
+            self.note(f"-- {fault.__name__}")
+            with self.pending.fault():
+                await fault()
             if stops_pushes:
                 self.can_push_since = time.monotonic() + 2  # to list, claim and compare
-            if not self._faults:
-                self.calm_since = time.monotonic()
-            for name, at in self.rule_changed_at.items():  # the sidecar may hear of them only now
-                self.rule_changed_at[name] = at if at == -math.inf else math.inf
-            self.step(f"-- end of {fault.__name__}")
+            self.note(f"-- end of {fault.__name__}")
 
-    async def _operate(self):
-        pace = self.random.choice((0.5, 1.5, 4))
-        while time.monotonic() < self._began + _PLAY_SECONDS:
+    # The operators
+
+    def _did(self, name, result):
+        if result:
+            self.changes += 1
+            self.note(f"version {self.server.version}, {name}: {result}")
+        return result
+
+    def _change_app(self, step=None, app=None):
+        step = step or self.random.choices(list(apps.STEPS), list(apps.STEPS.values()))[0]
+        app = app or self.random.choice(self.apps.changing)
+        return self._did(f"{app.backend} {step.__name__}", step(app))
+
+    def _change_rule(self, step):
+        return self._did(step.__name__, self.rules.take(step))
+
+    def _reload_for_another_cause(self):
+        number = self.controller.reload_for_another_cause()
+        if self.random.random() < 0.3:
+            self.rules.write_tcp_configmap(number)
+        self._did("reload_for_another_cause", number)
+
+    async def _operate(self, until, scale):
+        """In some seeds most steps are edits of rules, and in others hardly any."""
+        pace = self.random.choice((0.5, 1.5, 4)) * scale
+        share_of_rules = self.random.choice((0.05, 0.15, 0.15, 0.4))
+        steps = rules.steps(self.habits)
+        while time.monotonic() < until:
             await self._pause(0, self.random.choice((0.003, pace, 2 * pace)))
-            app, name, result = self.cluster.step()
-            if name in _RULE_STEPS:
-                is_calm = time.monotonic() > self.calm_since + RECOVERY_SECONDS
-                self.rule_changed_at[app.backend] = (
-                    time.monotonic() + _ASK_SECONDS if is_calm else math.inf
-                )
+            if "other-reloads" in self.habits and self.random.random() < 0.1:
+                self._reload_for_another_cause()
+            elif self.random.random() < share_of_rules:
+                while not self._change_rule(
+                    *self.random.choices(list(steps), list(steps.values()))
+                ):
+                    pass
+            else:
+                while not self._change_app():
+                    pass
             if self.random.random() < 0.02:
-                self.controller.stalled_until = time.monotonic() + self.random.uniform(5, 20)
-            self.step(f"{app.backend}: {name} {result}")
+                self.controller.stall(seconds := self.random.uniform(5, 20))
+                self.note(f"the controller stands still for {seconds:.1f} s")
 
     async def _settle(self):
-        """With the faults over, every backend must come to be early again."""
-        self.controller.stalled_until = 0
-        for app in self.cluster.apps:
-            if app.create_service() or (not app.is_routed and app.guard()):
-                self.rule_changed_at[app.backend] = math.inf
-            app.is_routed or app.guard()
-        await asyncio.sleep(max(0, self.calm_since + RECOVERY_SECONDS - time.monotonic()))
-        for name, at in self.rule_changed_at.items():
-            self.rule_changed_at[name] = min(at, time.monotonic())
-        for done in range(1, _MOST_ROUNDS):  # it has its say after three syncs, which may be slow
-            checked = self.promises.checked[4]
-            for app in self.cluster.apps:
-                self.step(f"{app.backend}: select_other_pods {app.select_other_pods()}")
-            await asyncio.sleep(9)
-            if done >= _LEAST_ROUNDS and self.promises.checked[4] >= checked + len(
-                self.cluster.apps
-            ):
+        """With the faults over and a quick controller, every change must stop being pending."""
+        self.note("-- the world settles")
+        self.controller.behave()
+        self._change_rule(rules.Rules.remove_snippet)
+        while self._change_rule(rules.Rules.repair) or self._change_rule(
+            rules.Rules.create_ingress
+        ):
+            pass
+        for app in self.apps.changing:
+            self._change_app(apps.App.create_service, app)
+        await asyncio.sleep(max(0, self.pending.calm_at - time.monotonic()))
+        posted = self.apps.by_backend["bank-web-80"]  # its Ingress names no other Service
+        for _ in range(_MOST_ROUNDS):
+            is_settled = not self.pending.of(self.nginx.workers[0])
+            if is_settled:  # so that only we can have brought the next pods
+                self.controller.stall(math.inf)
+            for app in self.apps.changing if is_settled else [posted]:
+                self._change_app(apps.App.select_other_pods, app)
+            await asyncio.sleep(3.4)
+            if is_settled:
                 return
-        raise AssertionError("promise 4 has had no say")
+        self.fail("errors", "changes stay pending beside a quick controller")
 
     async def _play(self):
         self._start("controller", self.controller.run())
-        await asyncio.sleep(0)
-        self._start_sidecar()
-        await asyncio.sleep(2)
+        self._start("sidecar", self._run_sidecar())
+        await asyncio.sleep(3)
         self.can_push_since = time.monotonic()
-        ours = [self.restart_sidecar, self.restart_nginx, self.shadow, self.lose_requests]
+        test_seconds = self.random.choice(
+            _SLOW_SECONDS if "slow" in self.habits else _QUICK_SECONDS
+        )
+        self.controller.behave(self.habits, test_seconds)
+        until = time.monotonic() + 35 + 3 * test_seconds
+        ours = [self.restart_sidecar, self.shadow, self.lose_requests]
+        restarts = ("restarts" in self.habits) + 3 * ("old-conf" in self.habits)
+        ours += [self.restart_controller] * restarts
         theirs = [self.outage, self.mute_watches, self.lag_watches, self.renew_watches]
-        has_faults = self.random.random() < 0.9
-        injecting = [self._inject(ours, True), self._inject(theirs, False)] if has_faults else []
+        paths = [(ours, True), (theirs, False)]
         async with asyncio.TaskGroup() as tasks:
-            for job in (self._operate(), *injecting):
-                tasks.create_task(job)
+            tasks.create_task(self._operate(until, 1 + test_seconds / 10))
+            for faults, stops_pushes in self.random.choice(([], paths[:1], paths[1:], paths)):
+                tasks.create_task(self._inject(faults, stops_pushes, until))
         await self._settle()
-        self._failure.set_result((None, len(self.steps)))
+        self._has_ended.set()
 
     async def run(self):
-        """Returns the error that has ended it, if any."""
         self._start("play", self._play())
-        error, steps = await self._failure
-        await self._stop("play")
+        await self._has_ended.wait()
         for name in list(self._tasks):
             await self._stop(name)
-        del self.steps[steps:]
-        return error
 
 
-def play(seed):
-    """Returns the world as it has ended, and the error that has ended it, if any."""
-    result = []
+def play(seed, lua, chosen_habits=None):
+    """Returns the world as it has ended. Without `chosen_habits`, the seed draws them."""
 
-    async def run(directory):
-        world = World(seed, Path(directory))
-        with mock.patch.object(engine, "Channel", lambda *_: world.nginx):
-            result.extend([world, await world.run()])
+    async def run():
+        world = World(seed, lua, chosen_habits)
 
+        async def open_line(channel):
+            """Pushes do without the lasting connection, but its end still tells of a post."""
+            world.nginx.on_news = channel.on_news
+
+        with (
+            mock.patch.object(loopback, "exchange", world.nginx.exchange),
+            mock.patch.object(Channel, "_open_line", open_line),
+        ):
+            await world.run()
+        return world
+
+    lua.clear_volume()
     random.seed(seed)  # for the sidecar's own jitter
     with (
-        tempfile.TemporaryDirectory() as directory,
         mock.patch.object(connection, "Connection", Watch),
-        mock.patch.object(memory, "loading", contextlib.nullcontext),
+        mock.patch("secrets.token_hex", lambda size: random.randbytes(size).hex()),
+        mock.patch.multiple(memory, loading=contextlib.nullcontext, trim=lambda: None),
     ):
-        clock.run(run(directory))
-    return result
+        os.environ["POD_NAMESPACE"] = rules.NAMESPACE
+        return clock.run(run())

@@ -1,0 +1,210 @@
+"""Which changes may be pending in a worker, and which requests those may cover.
+
+The promises let a covered request do without new pods. So that they need not ask the sidecar, this
+works out the most that it may cover: by the design's table and evidence, and in any doubt more.
+"""
+
+import contextlib
+import enum
+import math
+import re
+import time
+
+from tests.sim.routing import TOTAL_WEIGHT, www_twin
+
+RECOVERY_SECONDS = 20  # after a fault: a request's time-out, the longest back-off, and a probe
+NOTICE_SECONDS = 1.3  # the sidecar asks nginx once a second, and a worker looks for a post as often
+_SYNCS_APART_SECONDS = 3.2  # the 2 s for a controller that has stood still, and the time to notice
+_CONFIGMAP_SECONDS = 10  # that the sidecar may allow for the two steps
+_SILENT_SECONDS = 10  # for which a watch can have failed before its pings show it
+
+
+class Cover(enum.IntEnum):
+    NONE = 0
+    SHARE = 1  # a canary's weight moves, so its primary gains pods but may keep terminating ones
+    FULL = 2
+
+
+def _is_for_whole_server(ingress):
+    has_other_names = ingress.alias or ingress.redirects_www
+    return has_other_names or ingress.has_secret or ingress.asks_for_regex or ingress.breaks_nginx
+
+
+def _names(ingress):
+    hosts = [rule.host for rule in ingress.rules]
+    return {*hosts, ingress.alias, *(map(www_twin, hosts) if ingress.redirects_www else ())}
+
+
+def _may_take(rule, request, route):
+    """Every path counts as a regular expression that ignores case, by the text that it starts with.
+    A shorter path takes nothing from a longer one."""
+    start = "" if "|" in rule.path else re.match(r"[\w/]*", rule.path)[0]
+    is_matched = request.uri.lower().startswith(start) or "/." in request.target
+    is_shorter = len(rule.path) < len(route.location.path)
+    return rule.server == route.server.name and is_matched and not is_shorter
+
+
+class Change:
+    """One that covers no request."""
+
+    def __init__(self, allowance=0):
+        self.at = time.monotonic()
+        self.counts_from = self.at + NOTICE_SECONDS + allowance  # a later write or post is evidence
+        self.ended_in = math.inf  # the first worker in which it is no longer pending
+
+    def cover(self, worker, request):
+        return Cover.NONE
+
+
+class ConfigMapChange(Change):
+    def cover(self, worker, request):
+        return Cover.FULL
+
+
+class ServiceChange(Change):
+    def __init__(self, backend):
+        super().__init__()
+        self.backend = backend
+
+    def cover(self, worker, request):
+        return Cover.FULL if self.backend in backends_of(worker, request) else Cover.NONE
+
+
+class Doubt(Change):
+    """A fault. Finding the same rules afterwards undoes it, for a worker from before the fault."""
+
+    has_hidden_edit = False
+
+    def cover(self, worker, request):
+        is_new = worker.started_at > self.at - _SILENT_SECONDS
+        return Cover.FULL if is_new or self.has_hidden_edit else Cover.NONE
+
+
+class IngressChange(Change):
+    def __init__(self, old, new):
+        super().__init__()
+        self.old, self.new = old, new
+        self.undone_from = -math.inf  # the time of its first edit, if it has been undone
+        self._versions = versions = [each for each in (old, new) if each]
+        self._rules = {rule for each in versions for rule in each.rules}
+        self._is_only_rules = old != new and bool(old and new) and old[3:] == new[3:]
+        if self._is_only_rules and not any(map(_is_for_whole_server, versions)):
+            self._rules = set(old.rules) ^ set(new.rules)
+        canaries = [each for each in versions if each.weight is not None]
+        self.canaries = {each.backend(rule) for each in canaries for rule in each.rules}
+        self._is_only_weight = len(canaries) == 2 and new._replace(weight=old.weight) == old
+
+    def cover(self, worker, request):
+        if worker.started_at < self.undone_from - 3 * NOTICE_SECONDS:
+            return Cover.NONE
+        route, backends = worker.routes[request], backends_of(worker, request)
+        if self.canaries.intersection(backends):
+            is_primary = self._is_only_weight and backends[0] not in self.canaries
+            return Cover.SHARE if is_primary and self.new.weight < TOTAL_WEIGHT else Cover.FULL
+        return Cover.FULL if self._covers(request, route) else Cover.NONE
+
+    def _covers(self, request, route):
+        server, wildcard = route.server.name, f"*.{request.host.partition('.')[2]}"
+        for each in self._versions:
+            if request.host != server and {request.host, wildcard} & (_names(each) - {server}):
+                return True
+            if _is_for_whole_server(each) and any(rule.server == server for rule in each.rules):
+                return True
+            if route.location.ingress.key == each.key and not self._is_only_rules:
+                return True
+        return any(_may_take(rule, request, route) for rule in self._rules)
+
+
+def backends_of(worker, request):
+    """The backend of the request's location, and its canary if this worker's post has one."""
+    primary = worker.routes[request].location.backend
+    posted = worker.post and worker.post.backends.get(primary)
+    return (primary, posted.canary) if posted and posted.canary else (primary,)
+
+
+class Pending:
+    def __init__(self, nginx):
+        self._nginx = nginx
+        self.changes, self.revision = [], 0  # the second grows whenever the first changes
+        self.calm_at = -math.inf  # when the sidecar must have got over the last fault
+        self._faults, self._edited_at = 0, -math.inf
+        self._acts = []  # when the controller has written another nginx.conf, or another post
+        self._may_post = True  # it has last written, and the post of the same sync may follow
+        self._proofs = []  # from when on each counts, and up to when it shows changes to be loaded
+        self._last_edits = {}  # by Ingress
+
+    def _add(self, change):
+        self.changes.append(change)
+        self.revision += 1
+
+    def note_edit(self, edit):
+        self._edited_at = time.monotonic()
+        for each in self.changes:
+            if isinstance(each, Doubt) and self._edited_at < self.calm_at:
+                each.has_hidden_edit = True
+        if edit.plural == "configmaps":
+            self._add((Change if edit.is_harmless else ConfigMapChange)(_CONFIGMAP_SECONDS))
+        elif edit.is_harmless:
+            self._add(Change())
+        else:
+            self._add(change := IngressChange(edit.old, edit.new))
+            self._note_undoing(change)
+
+    def _note_undoing(self, change):
+        key = (change.old or change.new).key
+        first, self._last_edits[key] = self._last_edits.get(key), change
+        if not first or first.old != change.new or change.old == change.new or change.canaries:
+            return
+        is_unloaded = not self._acts or self._acts[-1] < first.at - NOTICE_SECONDS
+        if is_unloaded and first.at > self.calm_at and first.undone_from == -math.inf:
+            first.undone_from = change.undone_from = first.at
+
+    def note_service(self, app):
+        self._add(ServiceChange(app.backend))
+
+    @contextlib.contextmanager
+    def fault(self):
+        self._add(doubt := Doubt())
+        doubt.has_hidden_edit = self._edited_at > doubt.at - _SILENT_SECONDS
+        self._faults, self.calm_at = self._faults + 1, math.inf
+        yield
+        self._faults -= 1
+        if not self._faults:
+            self.calm_at = time.monotonic() + RECOVERY_SECONDS
+
+    # The evidence: a sync has every change from before the end of an earlier one.
+
+    def _note_act(self, is_another_sync):
+        now = time.monotonic()
+        if is_another_sync:
+            earlier = (at for at in reversed(self._acts) if at + _SYNCS_APART_SECONDS <= now)
+            self._proofs.append((now + NOTICE_SECONDS, next(earlier, -math.inf)))
+        self._acts.append(now)
+
+    def note_write(self, conf):
+        """Call it before the write. One that follows another unloaded one may go unnoticed."""
+        file, workers = self._nginx.file, self._nginx.workers
+        if conf.text != file.text and workers[0].conf is file:
+            self._note_act(is_another_sync=True)
+        self._may_post = True
+
+    def note_post(self, _):
+        self._note_act(is_another_sync=not self._may_post)
+        self._may_post = False
+
+    def review(self):
+        """Call it after each poll of the newest worker."""
+        nginx, now = self._nginx, time.monotonic()
+        worker = nginx.workers[0]
+        if worker.conf is not nginx.file or worker.post is not nginx.post:
+            return
+        while self._proofs and self._proofs[0][0] <= now:
+            _, until = self._proofs.pop(0)
+            for each in self.changes:
+                if each.ended_in == math.inf and max(each.counts_from, self.calm_at) < until:
+                    each.ended_in = worker.number
+                    self.revision += 1
+        self.changes = [each for each in self.changes if each.ended_in > nginx.workers[-1].number]
+
+    def of(self, worker):
+        return [each for each in self.changes if each.ended_in > worker.number]
