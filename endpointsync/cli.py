@@ -39,6 +39,10 @@ def _execute(module: str, command: str, arguments: dict[str, Any]) -> int:
     loaded, warnings = found
     for warning in warnings:
         logs.warning(warning)
+    if module in _CHEAP_MODULES and command != "wait":  # `fleet` has all of them but this one
+        from endpointsync.commands.workstation import refuse_without_a_sidecar
+
+        refuse_without_a_sidecar(loaded, command)
     run = getattr(importlib.import_module(f"endpointsync.commands.{module}"), command)
     return int(run(loaded, **arguments))
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from pydantic import TypeAdapter, ValidationError
+
 from endpointsync.api import health, report
 from endpointsync.api.diagnosis import diagnose
 from endpointsync.api.report import Document
@@ -12,6 +14,22 @@ from endpointsync.support.timing import paced
 
 MOST_ROWS = 5000  # in one answer, because the command that reads it shares our memory limit
 STATES = ("held", "observed", "controller")
+_SWITCHES = ("empty", "failing", "differing")
+_SWITCH = TypeAdapter(bool)
+
+
+def read_filters(query: Mapping[str, str]) -> dict[str, str]:
+    """A switch that is off is left out of the result. Raises ValueError."""
+    filters = {"namespace": query.get("namespace", ""), "state": query.get("state", "")}
+    if filters["state"] not in ("", *STATES):
+        raise ValueError(f"state must be one of {', '.join(STATES)}")
+    for name in _SWITCHES:
+        try:
+            if _SWITCH.validate_python(query.get(name) or False):
+                filters[name] = "true"
+        except ValidationError:
+            raise ValueError(f"{name} must be true or false") from None
+    return filters
 
 
 def everything(sidecar: Sidecar) -> list[Found]:

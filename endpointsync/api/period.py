@@ -6,8 +6,8 @@ import time
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from endpointsync.config.duration import parse_seconds
 from endpointsync.config.local import unquote
-from endpointsync.config.settings import parse_seconds
 
 _CLOCK = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?(?:\.\d+)? ?(?:Z|UTC)?", re.ASCII)
 _LONGEST = timedelta(days=3650)

@@ -109,12 +109,14 @@ class Routes:
 
     async def backends(self, request: web.Request) -> web.Response:
         what = search.clean(request.query.get("what", ""))
-        if request.query.get("state", "") not in ("", *backends.STATES):
-            return as_json({"error": f"state must be one of {', '.join(backends.STATES)}"}, 400)
+        try:
+            filters = backends.read_filters(request.query)
+        except ValueError as error:
+            return as_json({"error": str(error)}, 400)
         found = search.find(self._sidecar, what) if what else backends.everything(self._sidecar)
         if not found and (what or health.problem(self._sidecar)):
             return self._unknown(what, request)
-        return as_json(await backends.listing(self._sidecar, found, request.query))
+        return as_json(await backends.listing(self._sidecar, found, filters))
 
     async def history(self, request: web.Request) -> web.Response:
         what = search.clean(request.query.get("what", ""))

@@ -2,9 +2,16 @@
 
 import argparse
 import importlib
+import re
+
+from endpointsync.config.duration import parse_timeout
 
 _WHAT = "a backend, a host, namespace/service or a pod's address"
 TIMES = "how long ago, such as 90s, 15m or 1d; a time in UTC, such as 14:02; or RFC 3339"
+# The parts of a container image's name are an optional registry, a path, a tag and a digest.
+_PATH_PART = r"[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*"
+_REGISTRY = r"([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(:\d+)?"
+_IMAGE = rf"({_REGISTRY}/)?{_PATH_PART}(/{_PATH_PART})*(:\w[\w.-]{{0,127}})?(@\w+:[0-9a-f]{{32,}})?"
 # name: (module, summary, example)
 _COMMANDS = {
     "run": ("run", "run the sidecar", ""),
@@ -43,6 +50,33 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
+def add_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--version",
+        action=_ShowVersion,
+        nargs=0,
+        dest=argparse.SUPPRESS,
+        help="show the version and exit",
+    )
+
+
+def _timeout(text: str) -> float:
+    try:
+        return parse_timeout(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("must be a duration such as 30, 30s or 2m") from None
+
+
+def _image(text: str) -> str:
+    """A name with a variable is left to the template that it goes into."""
+    if re.search(r"\$\{|\{\{", text) or re.fullmatch(_IMAGE, text, re.ASCII):
+        return text
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not an image's name, such as registry.example.com/endpointsync:TAG;"
+        " that has no https://, a path in lower case, and no empty part, as from an unset variable"
+    )
+
+
 def add_filters(backends: argparse.ArgumentParser) -> None:
     backends.add_argument("--state", choices=("held", "observed", "controller"), type=str.lower)
     for flag, those in (
@@ -75,14 +109,20 @@ def _wait(wait: argparse.ArgumentParser) -> None:
     wait.add_argument("backend", metavar="BACKEND", nargs="?", help=backend)
     wait.add_argument("address", metavar="ADDRESS", help="a pod's IP address")
     wait.add_argument("state", choices=("in", "out"), type=str.lower)
-    wait.add_argument("--timeout", type=float, default=30, help="in seconds (default: 30)")
+    wait.add_argument(
+        "--timeout",
+        type=_timeout,
+        default=30,
+        metavar="DURATION",
+        help="such as 90s or 2m (default: 30s)",
+    )
     wait.add_argument("--replicas", choices=("all",), type=str.lower, help="not only this one")
 
 
 def _helm_values(helm: argparse.ArgumentParser) -> None:
     values = "your values; - or no FILE is standard input"
     helm.add_argument("files", metavar="FILE", nargs="*", default=["-"], help=values)
-    helm.add_argument("--image", help="the endpointsync image; needed the first time")
+    helm.add_argument("--image", type=_image, help="the endpointsync image; needed the first time")
     helm.add_argument(
         "--sidecar",
         dest="kind",
@@ -116,13 +156,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Keeps the pod addresses in ingress-nginx current.",
         epilog="Settings come from environment variables that start with ENDPOINTSYNC_.",
     )
-    parser.add_argument(
-        "--version",
-        action=_ShowVersion,
-        nargs=0,
-        dest=argparse.SUPPRESS,
-        help="show the version and exit",
-    )
+    add_version(parser)
     group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {}
     for name, (module, summary, example) in _COMMANDS.items():

@@ -1,5 +1,6 @@
 """What an operator changes while we run: the files in the config directory."""
 
+import difflib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from endpointsync.config.settings import (
 
 _LIMITS = frozenset({"mode", "allow_namespaces", "deny_namespaces"})
 _DIRECTORY = "config_dir"
+_ALIKE = 0.8  # the share of letters that a misspelt name has in common with the right one
 
 
 class Changed(NamedTuple):
@@ -26,31 +28,50 @@ class Changed(NamedTuple):
     overrides: str | None  # another value in the pod spec
 
 
-def _field_of(path: Path) -> str:
-    """The setting that a file is named after. Raises SettingsError unless it is a live one."""
-    variable = PREFIX + path.name.upper().replace("-", "_").removeprefix(PREFIX)
-    if variable not in VARIABLES:
-        raise SettingsError(unknown(path.name))
-    if VARIABLES[variable] not in LIVE:
-        raise SettingsError(f"{variable} cannot change while running; set it in the environment")
-    return VARIABLES[variable]
+def _variable_of(path: Path) -> str:
+    return PREFIX + path.name.upper().replace("-", "_").removeprefix(PREFIX)
 
 
-def _read_files(paths: list[Path]) -> tuple[dict[str, Any], dict[str, str], list[str]]:
-    """The valid values, what is wrong with each invalid one, and the files that are no setting."""
-    values: dict[str, Any] = {}
-    invalid, strays = {}, []
+def _may_be_a_limit(variable: str) -> bool:
+    """Whether an unknown name may have been meant to limit what we enforce. It may, unless it is
+    nearly the name of another live setting."""
+    name = variable.removeprefix(PREFIX).lower()
+    nearest = difflib.get_close_matches(name, sorted(LIVE), 1, _ALIKE)
+    return not nearest or nearest[0] in _LIMITS
+
+
+def _strays(paths: list[Path]) -> tuple[list[str], bool]:
+    """What is wrong with each file that is no live setting, and whether any may be a limit."""
+    problems, is_in_doubt = [], False
     for path in paths:
-        try:
-            field = _field_of(path)
-        except SettingsError as error:
-            strays.append(str(error))
-            continue
-        try:
-            values |= parse(PREFIX + field.upper(), path.read_text("utf-8", errors="replace"))
-        except (SettingsError, OSError) as error:
-            invalid[field] = str(error)
-    return values, invalid, strays
+        variable = _variable_of(path)
+        if variable in VARIABLES:
+            if VARIABLES[variable] not in LIVE:
+                problems.append(
+                    f"{variable} cannot change while running; set it in the environment"
+                )
+        elif _may_be_a_limit(variable):
+            problems.append(
+                f"{unknown(path.name)}; nothing is enforced until it is fixed or deleted"
+            )
+            is_in_doubt = True
+        else:
+            problems.append(unknown(path.name))
+    return problems, is_in_doubt
+
+
+def _read_files(paths: list[Path]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The valid values of live settings, and what is wrong with each invalid one."""
+    values: dict[str, Any] = {}
+    invalid = {}
+    for path in paths:
+        variable = _variable_of(path)
+        if VARIABLES.get(variable) in LIVE:
+            try:
+                values |= parse(variable, path.read_text("utf-8", errors="replace"))
+            except (SettingsError, OSError) as error:
+                invalid[VARIABLES[variable]] = str(error)
+    return values, invalid
 
 
 def _in_doubt(settings: Settings) -> Settings:
@@ -64,7 +85,8 @@ def read(base: Settings, current: Settings, once_valid: set[str]) -> tuple[Setti
 
     A file that is invalid or unreadable leaves its setting as it is in `current`. But if it limits
     what we enforce, and has no valid value to go back to, the mode is at most shadow. `once_valid`
-    remembers from call to call which have one.
+    remembers from call to call which have one. The mode is also at most shadow while a file has an
+    unknown name that may have been meant as such a limit.
     """
     if base.config_dir is None:
         return base, []
@@ -74,7 +96,8 @@ def read(base: Settings, current: Settings, once_valid: set[str]) -> tuple[Setti
     except OSError as error:
         settings = current if _DIRECTORY in once_valid else _in_doubt(current)
         return settings, [f"cannot read {PREFIX}CONFIG_DIR: {error}"]
-    values, invalid, problems = _read_files(paths)
+    values, invalid = _read_files(paths)
+    problems, has_misspelt_limit = _strays(paths)
     once_valid.intersection_update(invalid)
     once_valid.update(values, [_DIRECTORY])
     doubted = (invalid.keys() & _LIMITS) - once_valid
@@ -85,7 +108,7 @@ def read(base: Settings, current: Settings, once_valid: set[str]) -> tuple[Setti
         )
         problems.append(f"{problem}; {outcome}")
     settings = base.model_copy(update=values)
-    return _in_doubt(settings) if doubted else settings, problems
+    return _in_doubt(settings) if doubted or has_misspelt_limit else settings, problems
 
 
 def _as_text(value: object) -> str:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from endpointsync.config.duration import parse_seconds
 from endpointsync.config.local import LUA_DIR, MIB, PREFIX, Address, unquote
 
 _LABEL = r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"
@@ -23,14 +24,6 @@ def _match(pattern: str, text: str) -> re.Match[str]:
     if found := re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII):
         return found
     raise ValueError(text)
-
-
-def parse_seconds(text: str) -> float:
-    """A duration such as 90, 1.5m or 1h30m. Raises ValueError."""
-    part = r"(\d+\.?\d*) *"
-    _match(rf"{part}|({part}[smhd] *){{1,4}}", text)
-    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-    return sum(float(n) * units[unit] for n, unit in re.findall(f"{part}([smhd]?)", text.lower()))
 
 
 def _size(text: str) -> int:
@@ -83,7 +76,8 @@ class Settings(BaseModel):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)] = (
         Field("info", description="debug, info, warning or error")
     )
-    allow_namespaces: Namespaces = Field(frozenset(), description=_NAMES)
+    # Unset, it allows every namespace. Someone who writes [] hardly means that, so it is invalid.
+    allow_namespaces: Namespaces = Field(frozenset(), min_length=1, description=_NAMES)
     deny_namespaces: Namespaces = Field(frozenset(), description=_NAMES)
 
     # Long enough for a container restart, short enough that a dead sidecar does little harm.

@@ -1,5 +1,9 @@
 """How the commands take their variables."""
 
+import socket
+
+import pytest
+
 from tests.commands.invoke import run
 
 
@@ -24,3 +28,24 @@ def test_install_keeps_the_token_and_names_a_directory_it_cannot_use(tmp_path):
     assert len(tokens) == 1
     result = run("install", ENDPOINTSYNC_LUA_DIR=str(tmp_path / "token"))
     assert result.returncode == 1 and "cannot install into ENDPOINTSYNC_LUA_DIR" in result.stderr
+
+
+@pytest.fixture
+def no_sidecar():
+    """The variables of a machine that is no pod, with a port at which nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        yield {"ENDPOINTSYNC_HEALTH_ADDR": address, "KUBERNETES_SERVICE_HOST": ""}
+
+
+@pytest.mark.parametrize("command", ["status", "doctor", "report", "resume"])
+def test_on_a_workstation_a_command_points_to_fleet(command, no_sidecar):
+    result = run(command, **no_sidecar)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"`endpointsync fleet {command} -n " in result.stderr and "install" not in result.stderr
+
+
+def test_in_a_pod_without_our_volume_a_command_does_not_point_to_fleet(no_sidecar):
+    result = run("status", **no_sidecar | {"KUBERNETES_SERVICE_HOST": "127.0.0.1"})
+    assert "no sidecar answers" in result.stderr and "fleet" not in result.stderr

@@ -4,6 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from endpointsync.api.waiting import query as wait_query
+from endpointsync.commands.arguments import make_parser
+from endpointsync.support import version
 from endpointsync.tools import fleet
 from endpointsync.tools.fleet.asking import Reply
 from endpointsync.tools.fleet.replicas import Replica
@@ -175,12 +178,35 @@ def test_each_help_has_an_example(command, capsys):
 
 
 @pytest.mark.parametrize(
-    "argv", [[], ["explain"], ["pause", "--context", ""], ["status", "--timeout", "nan"]]
+    "argv",
+    [
+        [],
+        ["explain"],
+        ["pause", "--context", ""],
+        ["status", "--timeout", "nan"],
+        ["status", "--timeout", "2h"],
+    ],
 )
 def test_bad_arguments_are_refused(argv, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SystemExit, match="2"):
         fleet.main(argv)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("30", 30), ("30s", 30), ("1m30s", 90), (".5", 0.5)])
+def test_a_timeout_is_a_number_or_a_duration_here_and_for_wait(text, seconds):
+    assert fleet.arguments.parse(["status", "--timeout", text], "fleet").timeout == seconds
+    assert (
+        make_parser().parse_args(["wait", "192.0.2.7", "out", "--timeout", text]).timeout == seconds
+    )
+    assert wait_query.parse({"address": "192.0.2.7", "timeout": text}, "").seconds == seconds
+
+
+def test_the_plugin_tells_its_version(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["kubectl-endpointsync", "--version"])
+    with pytest.raises(SystemExit, match="0"):
+        fleet.plugin()
+    assert capsys.readouterr().out == f"{version.full()}\n"
 
 
 def test_a_missing_kubectl_is_named(monkeypatch, tmp_path, capsys):

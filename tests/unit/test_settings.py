@@ -20,6 +20,8 @@ def load(**values):
         ("MODE", "", "enforce"),
         ("LEASE_SECONDS", "'15'", 15),
         ("MAX_STALE_SECONDS", "2m", 120),
+        ("MAX_STALE_SECONDS", "1H 1.5m", 3690),
+        ("DENY_NAMESPACES", "[]", set()),
         ("DICT_SIZE", "64 MiB", 64 << 20),
         ("STREAM_PORT", "\ufeff10272\n", 10272),
         ("HEALTH_ADDR", ":9000", Address("0.0.0.0", 9000)),
@@ -46,6 +48,8 @@ def test_settings_work_as_people_type_them(name, text, value):
         ("HEALTH_ADDR", "127.0.0.1:0"),
         ("NGINX_URL", "https://127.0.0.1:10246"),
         ("ALLOW_NAMESPACES", "team-*"),
+        ("ALLOW_NAMESPACES", "[]"),
+        ("ALLOW_NAMESPACES", ", "),
         ("WATCH_NAMESPACE", "../secrets"),
         ("ZONE_FALLBACK", "maybe"),
     ],
@@ -91,6 +95,7 @@ def test_the_docs_give_every_setting_with_its_default():
         ([{"MODE": "enforce", "DENY_NAMESPACES": "a*"}, {"MODE": "enforce"}], "shadow enforce"),
         ([{"ALLOW_NAMESPACES": "a"}, {"ALLOW_NAMESPACES": "a*"}], "enforce enforce"),
         ([{"MODE": "off", "ALLOW_NAMESPACES": "a*"}], "off"),
+        ([{"ALLOW_NAMESPACES": "[]"}, {"ALLOW_NAMESPACES": ""}], "shadow enforce"),
         ([{"LEASE_SECONDS": "soon"}], "enforce"),
         ([None, {}, None], "shadow enforce enforce"),
     ],
@@ -104,6 +109,36 @@ def test_a_limit_without_a_valid_value_to_go_back_to_does_not_enforce(tmp_path, 
             project(directory, files)
         current, _ = live.read(base, current, once_valid)
         assert current.mode == mode
+
+
+@pytest.mark.parametrize(
+    ("key", "mode"),
+    [
+        ("ENDPOINTSYNC_ALLOW_NAMESPACE", "shadow"),
+        ("ENDPOINTSYNC_DENY_NAMESPCES", "shadow"),
+        ("ENDPOINTSYNC_MOD", "shadow"),
+        ("ENDPOINT_SYNC_MODE", "shadow"),
+        ("exclude", "shadow"),
+        ("ENDPOINTSYNC_LOG_LEVL", "enforce"),
+        ("ENDPOINTSYNC_LEAST_BUSY_NAMESPACE", "enforce"),
+        ("ENDPOINTSYNC_DICT_SIZE", "enforce"),
+    ],
+)
+def test_a_misspelt_live_key_that_may_be_a_limit_does_not_enforce(tmp_path, key, mode):
+    base, once_valid = load(CONFIG_DIR=str(tmp_path)), set()
+    (tmp_path / key).write_text("staging")
+    current, (problem,) = live.read(base, base, once_valid)
+    assert current.mode == mode and key in problem
+    assert ("nothing is enforced" in problem) == (mode == "shadow")
+    (tmp_path / key).unlink()
+    assert live.read(base, current, once_valid) == (base, [])
+
+
+@pytest.mark.parametrize("digits", [59, 100_000])
+def test_a_long_invalid_duration_is_refused_without_backtracking(digits):
+    """A pattern that backtracks takes seconds for the first text, and never ends for the second."""
+    with pytest.raises(SettingsError, match="LEASE_SECONDS"):
+        load(LEASE_SECONDS=("1" * digits + "s") * 3 + "1" * digits + "x")
 
 
 def test_the_variables_of_a_service_that_is_named_like_us_are_ignored():

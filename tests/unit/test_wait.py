@@ -166,7 +166,10 @@ def examined(monkeypatch):
         ({"replicas": D}, "replicas must be all"),
         ({"replicas": ""}, "replicas must be all"),
         ({"known": "false"}, "known must be true"),
-        *(({"timeout": each}, "timeout must be 0 to 600") for each in ("nan", "-1", "601", "5s")),
+        *(
+            ({"timeout": each}, "timeout must be 0 to 600")
+            for each in ("nan", "-1", "601", "11m", "5x")
+        ),
         ({"caller": "127.0.0.6"}, "no pod's; give the address"),
         ({"caller": "::1"}, "no pod's; give the address"),
     ],

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from endpointsync.config.duration import parse_timeout
 from endpointsync.model import peers
 
 _LONGEST_SECONDS = 600
@@ -43,7 +44,7 @@ def _address(given: str | None, caller: str) -> str:
 
 def _seconds(text: str) -> float:
     try:
-        seconds = float(text)
+        seconds = parse_timeout(text)
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds <= _LONGEST_SECONDS:

@@ -2,7 +2,8 @@
 
 import argparse
 
-from endpointsync.commands.arguments import TIMES, add_filters
+from endpointsync.commands.arguments import TIMES, add_filters, add_version
+from endpointsync.config.duration import parse_timeout
 
 _LONGEST_TIMEOUT = 3600
 _WHAT = "a host, namespace/service, a pod's address or a backend"
@@ -30,11 +31,13 @@ def _name(text: str) -> str:
 
 def _seconds(text: str) -> float:
     try:
-        if 0 < float(text) <= _LONGEST_TIMEOUT:
-            return float(text)
+        if 0 < (seconds := parse_timeout(text)) <= _LONGEST_TIMEOUT:
+            return seconds
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"must be a number above 0 and at most {_LONGEST_TIMEOUT}")
+    raise argparse.ArgumentTypeError(
+        "must be a duration such as 30, 30s or 2m, above 0 and at most 1h"
+    )
 
 
 def _common() -> argparse.ArgumentParser:
@@ -48,7 +51,7 @@ def _common() -> argparse.ArgumentParser:
     parser.add_argument("--context", type=_name, help="as for kubectl")
     parser.add_argument("--kubeconfig", type=_name, metavar="FILE", help="as for kubectl")
     parser.add_argument(
-        "--timeout", type=_seconds, metavar="SECONDS", help="for each replica (default: 30)"
+        "--timeout", type=_seconds, metavar="DURATION", help="for each replica (default: 30s)"
     )
     parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     return parser
@@ -62,6 +65,7 @@ def parse(argv: list[str], program: str) -> argparse.Namespace:
         epilog=f"example: {program} status -n ingress-nginx",
         parents=[_common()],
     )
+    add_version(parser)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {
         name: subparsers.add_parser(
