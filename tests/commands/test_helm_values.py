@@ -9,16 +9,16 @@ from tests.commands.values import (
     IMAGE,
     MANIFESTS,
     OWN_VALUES,
+    STORED,
     VARIANTS,
     containers,
     helm_values,
     installed,
     merged,
+    other_warnings,
     refusal,
 )
-from tests.lab import ROOT
 
-STORED = ROOT / "tests/commands/stored"  # before.yaml, and what each release made of it
 TOKEN = {"name": "token", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}
 
 
@@ -89,19 +89,20 @@ def test_the_sidecar_has_a_startup_probe_and_no_other():
         assert sidecar["startupProbe"]["exec"]["command"] == ["endpointsync", "started"]
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_values_that_a_release_wrote_become_todays_and_can_be_removed(release):
     before, stored = ((STORED / f"{name}.yaml").read_text() for name in ("before", release))
     assert merged(stored).count(f"image: endpointsync:{release}") == 2
     upgraded = merged(stored, "--image", "newer")
-    assert mode_of(upgraded) is None  # so it goes on enforcing
-    todays = without_mode(merged(before, "--image", "newer"))
+    assert mode_of(upgraded) == mode_of(stored)  # The first two set none, and go on enforcing.
+    fresh = merged(before, "--image", "newer")
+    todays = yaml.safe_load(fresh) if mode_of(stored) else without_mode(fresh)
     if release == "0.1.0":  # it ended each snippet with a line break
         todays["controller"]["config"]["http-snippet"] += "\n"
     assert yaml.safe_load(upgraded) == todays
     for text in (stored, upgraded):
         removed = merged(text, "--remove")
-        if release == "0.2.0":
+        if release != "0.1.0":
             assert removed == before
         else:  # it kept no comments and no empty values
             own = yaml.safe_load(before)
@@ -138,7 +139,7 @@ def test_a_first_installation_starts_in_shadow_mode_and_says_so():
     assert mode_of(first.stdout) == "shadow" and "shadow mode" in first.stderr
     enforcing = helm_values("{}", "--image", IMAGE, "--mode", "enforce")
     again = helm_values(enforcing.stdout, "--image", "newer")
-    assert mode_of(again.stdout) == "enforce" and enforcing.stderr == again.stderr == ""
+    assert mode_of(again.stdout) == "enforce" and not other_warnings(enforcing) and not again.stderr
 
 
 @pytest.mark.parametrize("mode", ["shadow", "off"])
@@ -193,7 +194,8 @@ def test_a_large_number_of_another_subchart_is_pointed_out():
 )
 def test_a_setting_that_works_against_us_gets_a_warning_with_the_fix(controller, flags, fix):
     result = helm_values(f"controller:\n  {controller}", "--image", IMAGE, "--mode", "off", *flags)
-    assert containers(result.stdout) and fix in result.stderr and bool(result.stderr) == bool(fix)
+    assert containers(result.stdout) and fix in result.stderr
+    assert len(other_warnings(result)) == bool(fix)
 
 
 def test_the_warning_about_old_workers_ends_with_its_fix():
@@ -267,3 +269,27 @@ def test_the_sidecar_gets_a_token_that_is_mounted_by_hand():
 def test_the_volume_is_in_memory_which_the_cluster_autoscaler_may_evict():
     volume = yaml.safe_load(installed("{}"))["controller"]["extraVolumes"][0]
     assert volume == {"name": "endpointsync", "emptyDir": {"medium": "Memory"}}
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        "endpointsync",
+        "localhost:5000/team/end-point_sync:0.3.0_RC",
+        "[::1]:5000/endpointsync",
+        f"Registry.example.com/endpointsync:1@sha256:{'0a' * 32}",
+        "${REGISTRY}/endpointsync:${TAG}",
+        "{{ .image }}",
+    ],
+)
+def test_an_image_may_have_a_registry_a_tag_a_digest_or_a_variable(image):
+    assert [each["image"] for each in containers(merged("{}", "--image", image))] == [image] * 2
+
+
+@pytest.mark.parametrize(
+    "image",
+    [":0.3.0", "/endpointsync:1", "endpointsync:", "https://example.com/a", "a/B", "a b", ""],
+)
+def test_what_is_no_images_name_is_refused(image):
+    result = run("helm-values", "--image", image, text=installed("{}"))
+    assert (result.returncode, result.stdout) == (2, "") and "not an image's name" in result.stderr

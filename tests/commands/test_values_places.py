@@ -14,6 +14,7 @@ from tests.commands.values import (
     installed,
     merged,
     only_adds_lines,
+    other_warnings,
     refusal,
 )
 
@@ -124,6 +125,21 @@ def test_values_with_another_charts_keys_need_a_confirmation():
     assert choices(text) == ["."] and containers(installed(text, "--path", "."))
 
 
+def test_another_ingress_controller_beside_ours_is_passed_over():
+    other = "nginx-ingress:\n  controller: {nginxplus: false}\n"
+    text = other + "ingress-nginx:\n  controller: {}\n"
+    assert containers(yaml.safe_load(installed(text))["ingress-nginx"])
+    assert choices(text, "--path", "nginx-ingress") == ["ingress-nginx"]
+
+
+@pytest.mark.parametrize(
+    "controller",
+    ["{electionID: a, enableSnippets: true}", "{image: {repository: a/nginx-ingress-controller}}"],
+)
+def test_a_stray_key_or_a_mirrors_name_does_not_make_it_another_chart(controller):
+    assert containers(installed(f"controller: {controller}"))
+
+
 def test_a_mirror_of_another_name_needs_a_confirmation():
     text = FLUX.replace("ingress-nginx", "our-nginx") + under("  values:")
     (path,) = choices(text)
@@ -184,7 +200,7 @@ def test_parameters_are_followed_unless_they_would_override_ours():
 
 
 def test_an_old_chart_version_gets_a_warning():
-    assert helm_values(FLUX, "--image", IMAGE, "--mode", "off").stderr == ""
+    assert not other_warnings(helm_values(FLUX, "--image", IMAGE, "--mode", "off"))
     old = helm_values(FLUX.replace("4.15.1", "4.7.x"), "--image", IMAGE)
     assert old.returncode == 0 and "chart 4.7.x is not a supported version" in old.stderr
 

@@ -29,6 +29,21 @@ REFUSED = {
         FLUX.replace("ingress-nginx", "nginx-ingress") + "  values: {controller: {}}\n",
         "is for nginx-ingress",
     ),
+    "F5's image": ("controller: {image: {repository: nginx/nginx-ingress}}", "another chart, F5"),
+    "F5's keys": ("controller: {config: {entries: {a: b}}}", "config.entries", "another chart"),
+    "F5 in an umbrella": (
+        "nginx-ingress: {enabled: true, controller: {nginxplus: false}}",
+        "nginx-ingress: controller.nginxplus belongs to another chart",
+        "put `controller: {}` under",
+    ),
+    "F5 under another name": (
+        FLUX.replace("ingress-nginx", "our-nginx") + "  values: {controller: {appprotect: {}}}\n",
+        "another chart",
+    ),
+    "HAProxy": (
+        "controller: {ingressClassResource: {}, image: {repository: haproxytech/a}}",
+        "another chart, HAProxy",
+    ),
     "helmfile": (HELMFILE, "a helmfile", "under `values:`"),
     "helmfile of two parts": ("environments: {a: {}}\n---\n" + HELMFILE, "a helmfile"),
     "helmCharts": (
@@ -63,6 +78,7 @@ REFUSED = {
     "go": ("controller:\n{{- if .a }}\n  kind: b\n{{- end }}\n", "Go", "With a template"),
     "go value": ("controller:\n  replicaCount: {{ .count }}\n", "line 2", "Go"),
     "go in a string": (ARGO + "    helm:\n      values: |\n        {{ .a }}: b\n", "Go"),
+    "flux values in a variable": (FLUX + "  values: ${values}\n", "With a template"),
     "jinja": ("controller:\n{% if a %}\n  kind: b\n{% endif %}\n", "a Jinja template"),
 }
 
@@ -74,6 +90,26 @@ def test_it_says_what_the_file_is_and_offers_no_path(name):
     assert all(word in said for word in words) and "--path" not in said, said
     for path in (".", "HelmRelease/edge:spec.values", "Application/edge:spec.source.helm.values"):
         assert refusal(text, "--path", path)
+
+
+@pytest.mark.parametrize(
+    ("above", "key"),
+    [
+        (ARGO + "    helm:\n      ", "values"),
+        (
+            "apiVersion: helm.cattle.io/v1\nkind: HelmChart\nspec:\n  chart: ingress-nginx\n  ",
+            "valuesContent",
+        ),
+        (
+            "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: ingress-nginx}\ndata:\n  ",
+            "values.yaml",
+        ),
+    ],
+)
+def test_a_map_where_text_belongs_names_the_missing_bar(above, key):
+    values = "\n        controller:\n          replicaCount: 2\n"
+    assert f"write `{key}: |`" in refusal(f"{above}{key}:{values}")
+    assert "endpointsync-install" in installed(f"{above}{key}: |{values}")
 
 
 def test_the_section_that_a_template_is_sent_to_exists():

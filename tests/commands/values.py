@@ -13,6 +13,8 @@ from release.version import RELEASE
 from tests.lab import ROOT
 
 MANIFESTS = ROOT / "manifests"
+STORED = ROOT / "tests/commands/stored"  # before.yaml, and what each release made of it
+LISTS_WARNING = "Helm does not merge lists, and ours are now in"
 IMAGE = f"endpointsync:{RELEASE}"
 VARIANTS = {
     "values": ("{}", []),
@@ -70,6 +72,11 @@ def helm_values(values, *arguments):
     ):
         status = cli.main()
     return CompletedProcess(arguments, status, output.buffer.getvalue().decode(), errors.getvalue())
+
+
+def other_warnings(result):
+    """Those beside the one that every first installation gets."""
+    return [line for line in result.stderr.splitlines() if LISTS_WARNING not in line]
 
 
 def merged(values, *arguments):

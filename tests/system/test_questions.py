@@ -87,6 +87,9 @@ def test_backends_finds_the_empty_ones(lab, sidecar, start):
         return [each["backend"] for each in document(sidecar, "backends", *filters)["backends"]]
 
     assert listed("--empty") == [bank.backend, empty.backend]
+    for value, count in (("true", 2), ("1", 2), ("false", len(listed())), ("0", len(listed()))):
+        assert sidecar.get(f"/backends?empty={value}").json["matching"] == count
+    assert len(listed()) > 2 and sidecar.get("/backends?failing=maybe").status == 400
     assert listed("-n", "Shop", "--state", "held") == [empty.backend, web.backend]
     assert listed("--differing") == [empty.backend]
     assert listed("shop/direct") == [direct.backend]

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from endpointsync.commands import CommandError
 from endpointsync.nginx.snippets import include_line
 from endpointsync.tools.helm.yaml_read import Bare, at, overlay
 
@@ -17,19 +16,38 @@ _OUR_KEYS = (
 _TOKEN_DIRECTORY = re.compile(r"(/var)?/run/secrets/kubernetes\.io/serviceaccount(/.*)?")
 
 
-def effective(values: Any, computed: Any, parameters: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """What the chart will see. `keys` lead from the parameters' names to the chart."""
-    # Computed values have the chart's defaults in them already, less those that were removed.
-    defaults = {} if at(computed, "controller", "image") else {"controller": _DEFAULTS}
-    values = overlay(defaults, {key: each for key, each in values.items() if each is not None})
+def _with_parameters(values: Any, parameters: dict[str, Any], keys: tuple[str, ...]) -> Any:
     for name, value in parameters.items():
-        if re.match("".join(re.escape(f"{key}.") for key in keys) + f"({_OUR_KEYS})", name):
-            raise CommandError(f"the parameter {name} would override ours; move it into the values")
+        if overrides_ours(name, keys):
+            continue  # Its value must not be copied into the user's lists and snippets.
         value = Bare(value) if value in ("true", "false") else value
         for key in reversed(re.split(r"(?<!\\)\.", name)):
             value = {key: value}
         values = overlay(values, at(value, *keys) or {})
     return values
+
+
+def effective(values: Any, computed: Any, parameters: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """What the chart will see. `keys` lead from the parameters' names to the chart."""
+    # Computed values have the chart's defaults in them already, less those that were removed.
+    defaults = {} if at(computed, "controller", "image") else {"controller": _DEFAULTS}
+    values = overlay(defaults, {key: each for key, each in values.items() if each is not None})
+    return _with_parameters(values, parameters, keys)
+
+
+def sets_resources(
+    values: Any, computed: Any, parameters: dict[str, Any], keys: tuple[str, ...]
+) -> bool:
+    """Whether we see the controller's resources, and do not just assume the chart's defaults."""
+    controller = at(_with_parameters(values, parameters, keys), "controller")
+    is_set = isinstance(controller, dict) and "resources" in controller
+    return is_set or bool(at(computed, "controller", "image"))
+
+
+def overrides_ours(parameter: str, keys: tuple[str, ...]) -> bool:
+    """Whether a parameter replaces one of our lists or snippets."""
+    above = "".join(re.escape(f"{key}.") for key in keys)
+    return bool(re.match(f"{above}({_OUR_KEYS})", parameter))
 
 
 def switch(value: Any) -> bool | None:
@@ -42,6 +60,10 @@ def switch(value: Any) -> bool | None:
 
 def is_chroot(values: Any) -> bool | None:
     return switch(at(values, "controller", "image", "chroot"))
+
+
+def sets_chroot(values: Any) -> bool:
+    return at(values, "controller", "image", "chroot") is not None
 
 
 def obstacle(values: Any) -> str:

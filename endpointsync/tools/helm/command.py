@@ -33,6 +33,11 @@ def _put(parent: Any, keys: tuple[str | int, ...], value: Any) -> Any:
 def _changing(documents: list[Any], place: Place) -> Iterator[dict[str, Any]]:
     """Gives the chart's values, and afterwards puts them back."""
     wrapper = place.wrapper
+    if wrapper.is_text and (given := at(documents, *wrapper.keys)) and isinstance(given, dict):
+        key = wrapper.keys[-1]
+        raise CommandError(
+            f"{wrapper.name} must be text, but is a map; write `{key}: |` in place of `{key}:`"
+        )
     held, *empty = places.held_documents(documents, wrapper)
     yield (values := deepcopy(at(held, *place.keys) or {}))
     held = _put(held, place.keys, values)
@@ -54,19 +59,42 @@ def _users_own(computed: Any, values: dict[str, Any]) -> Any:
     return _without_empties(own)
 
 
+def _warn_of_other_files(lists: list[str]) -> None:
+    if lists:
+        warn(
+            f"Helm does not merge lists, and ours are now in {', '.join(lists)}: these replace the"
+            " same lists of an earlier values file, and those of a later file or a patch replace"
+            " these; if you give Helm several files, run this on all of them, in the same order"
+        )
+
+
 def _install(values: dict[str, Any], computed: Any, place: Place, options: Namespace) -> None:
     wrapper, before = place.wrapper, _users_own(computed, values)
-    effective = chart.effective(place.values, computed, wrapper.parameters, place.keys)
+    sources = (place.values, computed, wrapper.parameters, place.keys)
+    effective, had_ours = chart.effective(*sources), ours.lists_with_ours(values)
     is_first = not ours.is_installed(effective)
-    if obstacle := chart.obstacle(effective):
+    overridden = [
+        f"the parameter {name} would override ours; move it into the values"
+        for name in wrapper.parameters
+        if chart.overrides_ours(name, place.keys)
+    ]
+    for obstacle in filter(None, [*overridden, chart.obstacle(effective), place.other_chart]):
         if is_first:
             raise CommandError(obstacle)
         warn(obstacle)
-    sidecar = ours.add(values, options, options.mode or ("shadow" if is_first else None), effective)
+    mode = options.mode or ("shadow" if is_first else None)
+    qos_class = chart.qos_class(effective) if chart.sets_resources(*sources) else None
+    sidecar = ours.add(values, options, mode, effective, qos_class)
     if _users_own(computed, values) != before:
         raise CommandError("cannot add ours without changing some of your values")
     if is_first and not options.mode:
         warn("it starts in shadow mode, which changes no traffic; later, add --mode enforce")
+    if ours.is_in_chroot(values) and not chart.sets_chroot(effective):
+        warn(
+            "our mount stays under /chroot, as these values do not set controller.image.chroot;"
+            " if the controller has left the chroot image, set that to false and run this again"
+        )
+    _warn_of_other_files([key for key in ours.lists_with_ours(values) if key not in had_ours])
     if is_first and not computed and wrapper.unseen:
         warn(f"these lists and snippets replace any in {wrapper.unseen}")
     elif is_first and not computed and place.keys:

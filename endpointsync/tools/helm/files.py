@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.tools.helm import warn, wrappers
+from endpointsync.tools.helm import ours, warn, wrappers
 from endpointsync.tools.helm.yaml_read import MOST_BYTES, at, load, overlay
 
 # What `helm get values` prints first, without and with --all.
 _OWN, _COMPUTED = "USER-SUPPLIED VALUES", "COMPUTED VALUES"
 _HEADING = re.compile(rf"^\ufeff?({_OWN}|{_COMPUTED}): *\r?\n", re.MULTILINE)
+_SOME_KEYS_ONLY = re.compile(r"encrypted_suffix|\w+_regex")  # SOPS records these options in a file
 
 
 @dataclass
@@ -42,9 +43,19 @@ def _decode(file: str, name: str) -> tuple[str, str]:
     return text, "utf-8" if encoding == "utf-8" else "utf-8-sig"
 
 
+def _is_encrypted(document: Any) -> bool:
+    """Releases before 0.3.0 added ours in plain text to a file that is encrypted throughout. SOPS
+    cannot decrypt that until ours is out again, so such a file does not count."""
+    if not at(document, "sops", "mac"):
+        return False
+    is_partly_plain = any(_SOME_KEYS_ONLY.fullmatch(key) for key in document["sops"])
+    return is_partly_plain or ours.INSTALLER not in str(document)
+
+
 def _load(text: str, name: str) -> list[Any]:
-    documents = load(text, name)
-    if any(at(each, "sops", "mac") for each in documents):
+    has_resources = re.search(r"(?m)^apiVersion:", text)
+    documents = load(text, name, wrappers.BY_COMMENTS if has_resources else wrappers.BY_SECOND_FILE)
+    if any(map(_is_encrypted, documents)):
         raise CommandError(f"{name} is encrypted with SOPS; decrypt it, run this, and encrypt it")
     if len(list(filter(None, documents))) > 1 and not any(map(wrappers.is_resource, documents)):
         raise CommandError(
@@ -60,7 +71,7 @@ def _merged(documents: list[Any]) -> dict[str, Any]:
 
 
 def read(files: list[str]) -> Input:
-    layers, computed = [], []
+    layers, computed, names = [], [], []
     for file in files:
         name = "standard input" if file == "-" else file
         text, encoding = _decode(file, name)
@@ -71,6 +82,7 @@ def read(files: list[str]) -> Input:
                 computed += documents
             elif heading or not headed or documents != [None]:
                 layers.append(Input(part, encoding, documents, heading == _OWN, {}))
+                names.append(name)
     if not layers:
         raise CommandError(
             "this is the output of `helm get values --all`, with the chart's defaults in it;"
@@ -82,6 +94,10 @@ def read(files: list[str]) -> Input:
             raise CommandError("a file of Kubernetes resources cannot be merged with other files")
         index = next((index for index, each in enumerate(first.documents) if each), 0)
         first.documents[index] = _merged(documents)
-        warn(f"{len(layers)} sets of values became one, without the later comments")
+        warn(
+            f"{len(layers)} sets of values became one, without the later comments; give Helm the"
+            f" result alone, and drop {', '.join(dict.fromkeys(names))}: a list in a later file"
+            " would replace ours"
+        )
     first.is_export, first.computed = any(each.is_export for each in layers), _merged(computed)
     return first

@@ -15,7 +15,7 @@ from endpointsync.tools.helm import chart
 from endpointsync.tools.helm.yaml_read import Bare, Map, at, load, template_advice
 
 Item = dict[str, Any]
-_SIDECAR, _INSTALLER = "endpointsync", "endpointsync-install"
+_SIDECAR, INSTALLER = "endpointsync", "endpointsync-install"
 (_OURS,) = load(Path(__file__).with_suffix(".yaml").read_text(), "ours.yaml")
 # Values that were stored with 0.1.0 have these, and they are not the user's own choice.
 _FIRST_RESOURCES = {"requests": {"cpu": "25m", "memory": "96Mi"}, "limits": {"memory": "256Mi"}}
@@ -27,7 +27,7 @@ def find(items: Any, name: str) -> Any:
 
 
 def is_installed(values: Any) -> bool:
-    return find(at(values, "controller", "extraInitContainers"), _INSTALLER) is not None
+    return find(at(values, "controller", "extraInitContainers"), INSTALLER) is not None
 
 
 def _part(parent: Item, key: str, kind: type) -> Any:
@@ -67,25 +67,48 @@ def _include(config: Item, plane: str, effective: Item) -> None:
         config[key] = f"{lines}\n{line}{snippet[len(lines) :]}"
 
 
-def _container(container: Item, image: str | None, effective: Item) -> None:
+def _container(container: Item, image: str | None, effective: Item, qos_class: str | None) -> None:
     """Where it has our defaults, it follows the controller's user and QoS class."""
     container["image"] = image or container.get("image")
     if not container["image"]:
         raise CommandError("--image is needed: the endpointsync image that you have built")
+    is_new, had = container.keys() == {"name", "image"}, container.get("resources")
     _fill(container, usual := _OURS[container["name"]])
     if container["securityContext"] in (None, usual["securityContext"]):
         security = usual["securityContext"] | chart.user(effective)
         container["securityContext"] = {key: each for key, each in security.items() if each}
     fixed = {"cpu": "500m", **usual["resources"]["limits"]}
-    by_class = {"Burstable": usual["resources"], "Guaranteed": {"requests": fixed, "limits": fixed}}
-    if container["resources"] in (None, _FIRST_RESOURCES, *by_class.values()):
-        container["resources"] = deepcopy(by_class.get(chart.qos_class(effective)))
+    guaranteed = {"requests": fixed, "limits": fixed}
+    by_class = {"BestEffort": None, "Burstable": usual["resources"], "Guaranteed": guaranteed}
+    if had in (_FIRST_RESOURCES, *by_class.values()):
+        own_class = [name for name, each in by_class.items() if each == had and not is_new]
+        container["resources"] = deepcopy(by_class[qos_class or [*own_class, "Burstable"][0]])
         if not container["resources"]:
             del container["resources"]
 
 
-def add(values: Item, options: Namespace, mode: str | None, effective: Item) -> Any:
-    """Returns the sidecar. `effective` has these values, with all others that we know of."""
+def is_in_chroot(values: Any) -> bool:
+    """Whether our mount in the controller is the one for the chroot image."""
+    mount = find(at(values, "controller", "extraVolumeMounts"), _SIDECAR)
+    return str(at(mount, "mountPath")).startswith("/chroot/")
+
+
+def lists_with_ours(values: Any) -> list[str]:
+    return [
+        key
+        for key in chart.LISTS
+        if any(find(at(values, "controller", key), name) for name in (_SIDECAR, INSTALLER))
+    ]
+
+
+def add(
+    values: Item, options: Namespace, mode: str | None, effective: Item, qos_class: str | None
+) -> Any:
+    """Returns the sidecar. `effective` has these values, with all others that we know of.
+
+    An earlier run may have seen values that this one does not. So our mount stays where it is
+    unless the values set chroot, and our containers keep their class if `qos_class` is None.
+    """
     controller = _part(values, "controller", dict)
     has_stream = options.stream or effective.get("tcp") or effective.get("udp")
     for plane in ("http", "stream") if has_stream else ("http",):
@@ -98,18 +121,19 @@ def add(values: Item, options: Namespace, mode: str | None, effective: Item) -> 
     _fill(controller, _OURS["controller"])
     if (volume := find(controller["extraVolumes"], _SIDECAR)).get("emptyDir") == {}:
         volume |= deepcopy(_OURS["controller"]["extraVolumes"][0])
-    if (is_chroot := chart.is_chroot(effective)) is not None:
+    is_chroot = chart.is_chroot(effective) if chart.sets_chroot(effective) else is_in_chroot(values)
+    if is_chroot is not None:
         path = "/chroot" * is_chroot + _OURS["controller"]["extraVolumeMounts"][0]["mountPath"]
         find(controller["extraVolumeMounts"], _SIDECAR).update(
             mountPath=path, readOnly=Bare("true")
         )
 
     home, other = ("extraInitContainers", "extraContainers")[:: -1 if is_plain else 1]
-    installer = _item(controller, "extraInitContainers", {"name": _INSTALLER})
+    installer = _item(controller, "extraInitContainers", {"name": INSTALLER})
     sidecar = _item(controller, home, find(controller.get(other), _SIDECAR) or {"name": _SIDECAR})
     _remove_items(controller, other, _SIDECAR)
     for container in (installer, sidecar):
-        _container(container, options.image, effective)
+        _container(container, options.image, effective, qos_class)
         _fill(container, _OURS["stream"] if has_stream else {})
     _fill(sidecar, _OURS["metrics"] if options.metrics else {})
     sidecar["restartPolicy"] = "Always"
@@ -153,7 +177,7 @@ def remove(values: Item) -> None:
     if not (isinstance(controller := values.get("controller"), dict) and controller):
         return
     for key in chart.LISTS:
-        _remove_items(controller, key, _SIDECAR, _INSTALLER, "endpointsync-config")
+        _remove_items(controller, key, _SIDECAR, INSTALLER, "endpointsync-config")
     if isinstance(config := controller.get("config"), dict) and config:
         _exclude(config, "http")
         _exclude(config, "stream")

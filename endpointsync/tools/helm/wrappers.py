@@ -10,6 +10,19 @@ Keys = tuple[str | int, ...]
 _COMPONENTS = "use the Kustomize components (docs/install-cases.md)"
 _PATCH = "is a patch, whose lists and snippets replace its base's; run this on the base"
 _IN_GIT = "the chart's own values.yaml"
+# How to install where the values are a template, which is no YAML until it is rendered.
+BY_SECOND_FILE = "keep ours in a second values file"
+BY_COMMENTS = "comment out the template's lines for this run, and afterwards put them back"
+_BY_PARAMETERS = f"move each variable into helm.parameters, in quotes, or {BY_COMMENTS}"
+_BY_CHART_CONFIG = "keep ours in a HelmChartConfig with the same name and namespace"
+_API_GROUPS = {
+    "HelmRelease": "helm.toolkit.fluxcd.io",
+    "Application": "argoproj.io",
+    "ApplicationSet": "argoproj.io",
+    "HelmChart": "helm.cattle.io",
+    "HelmChartConfig": "helm.cattle.io",
+    "ConfigMap": "v1",
+}
 _OTHER_KINDS = {
     ("releases", "helmfiles"): "a helmfile; run this on the file that the release names under"
     " `values:`, and move inline values into that file first",
@@ -30,7 +43,8 @@ class Wrapper:
     version: str = ""  # of the chart
     unseen: str = ""  # further values, which lie beneath these and which we cannot read
     parameters: dict[str, Any] = field(default_factory=dict)  # as for --set: these win
-    obstacle: str = ""  # why the chart does not read its whole values here
+    obstacle: str = ""  # why we do not install here; what is here already we upgrade and remove
+    way_for_a_template: str = BY_COMMENTS
 
     @property
     def advice(self) -> str:
@@ -90,7 +104,7 @@ def _argo(resource: Any, *spec: str) -> Iterator[Wrapper]:
     for keys in paths or [(*spec, "source")]:
         source = at(resource, *keys)
         helm, chart, directory = at(source, "helm"), _text(source, "chart"), _text(source, "path")
-        if at(source, "ref") and not (chart or directory):
+        if at(source, "ref") and not (chart or directory or helm):
             continue
         is_text = at(helm, "valuesObject") is None and at(helm, "values") is not None
         obstacle = "" if chart or directory else _PATCH
@@ -108,6 +122,7 @@ def _argo(resource: Any, *spec: str) -> Iterator[Wrapper]:
             unseen="valueFiles" if at(helm, "valueFiles") else "" if chart else _IN_GIT,
             parameters={_text(p, "name"): at(p, "value") or at(p, "path") for p in parameters},
             obstacle=obstacle,
+            way_for_a_template=_BY_PARAMETERS,
         )
 
 
@@ -127,19 +142,44 @@ def _rancher(spec: Any, chart: str) -> Wrapper:
 
 def _in_resource(resource: Any) -> Iterator[Wrapper]:
     spec, name = at(resource, "spec"), _text(resource, "metadata", "name")
-    match _text(resource, "apiVersion").partition("/")[0], resource["kind"]:
-        case "helm.toolkit.fluxcd.io", "HelmRelease":
+    match resource["kind"]:
+        case "HelmRelease":
             yield _flux(spec)
-        case "argoproj.io", "Application":
+        case "Application":
             yield from _argo(resource, "spec")
-        case "argoproj.io", "ApplicationSet":
+        case "ApplicationSet":
             yield from _argo(resource, "spec", "template", "spec")
-        case "helm.cattle.io", "HelmChart":
-            yield _rancher(spec, name if at(spec, "chartContent") else _text(spec, "chart"))
-        case "helm.cattle.io", "HelmChartConfig":
+        case "HelmChart":
+            chart = name if at(spec, "chartContent") else _text(spec, "chart")
+            yield replace(_rancher(spec, chart), way_for_a_template=_BY_CHART_CONFIG)
+        case "HelmChartConfig":
             yield _rancher(spec, name)
-        case "v1", "ConfigMap" if at(resource, "data", "values.yaml") is not None:  # valuesFrom
+        case "ConfigMap" if at(resource, "data", "values.yaml") is not None:  # for valuesFrom
             yield Wrapper(("data", "values.yaml"), is_text=True, chart=name)
+
+
+def _other_api(resource: Any) -> str:
+    """The obstacle in a resource that has a known kind but another API, such as Flux 1's."""
+    api, known = _text(resource, "apiVersion"), _API_GROUPS[resource["kind"]]
+    if api.partition("/")[0] == known:
+        return ""
+    return (
+        f"has the apiVersion {api}, and this command knows only {known}; run it on a file with"
+        " the chart's values alone, and copy the result back"
+    )
+
+
+def _name(document: Any) -> str:
+    parts = [_text(document, "metadata", key) for key in ("namespace", "name")]
+    return "/".join(filter(None, [_text(document, "kind"), *parts]))
+
+
+def whole_documents(documents: list[Any], *above: str | int) -> Iterator[Wrapper]:
+    """Earlier releases have also written ours into the top level of a resource, and into a plain
+    document between resources. We only upgrade and remove it there."""
+    for index, document in enumerate(documents):
+        yield Wrapper((*above, index), _name(document), obstacle="is no set of Helm values")
+        yield from whole_documents(_list(document, "items"), *above, index, "items")
 
 
 def find(documents: list[Any], *above: str | int) -> Iterator[Wrapper]:
@@ -149,8 +189,10 @@ def find(documents: list[Any], *above: str | int) -> Iterator[Wrapper]:
         if is_resource(document) and document["kind"] == "List":
             yield from find(_list(document, "items"), *above, index, "items")
         elif is_resource(document):
-            parts = [_text(document, "metadata", key) for key in ("namespace", "name")]
-            resource = "/".join(filter(None, [str(document["kind"]), *parts]))
             for wrapper in _in_resource(document):
-                name = resource + ":" + ".".join(map(str, wrapper.keys))
-                yield replace(wrapper, keys=(*above, index, *wrapper.keys), name=name)
+                yield replace(
+                    wrapper,
+                    keys=(*above, index, *wrapper.keys),
+                    name=_name(document) + ":" + ".".join(map(str, wrapper.keys)),
+                    obstacle=_other_api(document) or wrapper.obstacle,
+                )

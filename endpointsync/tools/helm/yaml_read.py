@@ -77,10 +77,10 @@ def overlay(base: Any, top: Any) -> Any:
     return base | {key: overlay(base.get(key), value) for key, value in top.items()}
 
 
-def template_advice(text: str) -> str:
-    """To follow an error in this text."""
+def template_advice(text: str, way: str = "") -> str:
+    """To follow an error in this text. `way` says how to install beside such a template."""
     kind = next((kind for kind, sign in _TEMPLATES.items() if re.search(sign, text)), None)
-    advice = 'keep ours in a second values file; see "With a template" in docs/install-cases.md'
+    advice = "; ".join(filter(None, [way, 'see "With a template" in docs/install-cases.md']))
     return f"\nthis looks like a {kind} template: {advice}" if kind else ""
 
 
@@ -196,7 +196,7 @@ def with_lf(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text).removesuffix("\n") + "\n"
 
 
-def load(text: str, name: str) -> list[Any]:
+def load(text: str, name: str, way_for_a_template: str = "") -> list[Any]:
     """The data of each document, which is a map or None. There is at least one."""
     try:
         documents = [root.data for root in parse(with_lf(text))]
@@ -206,5 +206,6 @@ def load(text: str, name: str) -> list[Any]:
                 " on the file that has the values"
             )
     except ValueError as error:
-        raise CommandError(f"cannot read {name}: {error}{template_advice(text)}") from error
+        advice = template_advice(text, way_for_a_template)
+        raise CommandError(f"cannot read {name}: {error}{advice}") from error
     return documents or [None]
