@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 _BACKEND = "endpointsync/model/backend.py"
 _CHOOSE = "lua/endpointsync/pick/choose.lua"
+_STORE = "lua/endpointsync/shared/store.lua"
+_LATE_PUSH = (
+    "tests/system/test_lock.py::test_a_late_repeated_or_fenced_push_gets_409_and_changes_nothing"
+)
 _SIMULATION = "tests/commands/test_simulation.py::test_no_seed_breaks_a_promise"
 
 
@@ -46,7 +50,7 @@ FAULTS = {
         _SIMULATION,
     ),
     "no-deadline-for-a-post": Fault(
-        "lua/endpointsync/shared/store.lua",
+        _STORE,
         "local ANSWER_MS = 2000",
         "local ANSWER_MS = 3600000",
         "tests/system/test_behind.py::test_the_news_wins_while_the_sidecar_gets_no_cpu",
@@ -86,5 +90,25 @@ FAULTS = {
         "local OWN_PODS = { READY, LAST_RESORT }",
         "local OWN_PODS = { READY }",
         "tests/system/test_order.py::test_unready_pods_serve_as_in_stock_when_nothing_else_is_left",
+    ),
+    "fenced-push-is-applied": Fault(_STORE, "push.epoch ~= state.epoch", "false", _LATE_PUSH),
+    "late-push-is-applied": Fault(_STORE, "push.base ~= state.generation", "false", _LATE_PUSH),
+    "entry-outlives-its-lease": Fault(
+        _STORE,
+        "(epoch or 0) >= floor",
+        "true",
+        "tests/system/test_lock.py::test_a_lapsed_lease_is_final",
+    ),
+    "retry-keeps-an-old-list": Fault(
+        "lua/endpointsync/pick/request.lua",
+        "  refresh(request)\n",
+        "",
+        "tests/system/test_leaks.py::test_a_hashed_retry_is_not_bound_by_the_view_of_an_earlier_lease",
+    ),
+    "stock-balancer-misses-a-post": Fault(
+        "lua/endpointsync/pick/backends.lua",
+        "    posts.catch_up(name)\n",
+        "    return backend\n",
+        "tests/system/test_intake.py::test_every_post_arrives_and_only_a_lease_skips_rebuilds[leased]",
     ),
 }

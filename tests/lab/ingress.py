@@ -40,25 +40,6 @@ if not host.builds then
 end
 return host.builds
 """
-# Workers poll for posts once a second. This has them do it now.
-_POLL = """
-local function upvalue(owner, wanted)
-  for index = 1, debug.getinfo(owner, "u").nups do
-    local name, value = debug.getupvalue(owner, index)
-    if name == wanted then return value end
-  end
-  error("no upvalue " .. wanted)
-end
-local poll = upvalue(require("cjson.endpointsync.host.posts").attach, "poll")
-while upvalue(poll, "slicing") do ngx.sleep(0.001) end
-local sync_backends = require("cjson.endpointsync.host.balancer").sync_backends
-for index = 1, debug.getinfo(sync_backends, "u").nups do
-  if debug.getupvalue(sync_backends, index) == "backends_last_synced_at" then
-    debug.setupvalue(sync_backends, index, 0)
-  end
-end
-poll()
-"""
 
 
 class Ingress:
@@ -281,9 +262,6 @@ class Ingress:
         self.lua("ngx.timer.at(1.05, function() package.loaded.polled = true end)")
         until(lambda: all(self.lua("return package.loaded.polled")), step=0.05)
         self.lua("package.loaded.polled = nil")
-
-    def poll_now(self):
-        self.lua(_POLL)
 
     def complaints(self):
         """Lines in nginx's log that are about Lua or about us."""
