@@ -6,6 +6,7 @@ import time
 from tests.lab.cluster import path
 
 PREFIX = "nginx.ingress.kubernetes.io/"
+CLASS = "kubernetes.io/ingress.class"
 A, B, C, D = (f"198.18.0.{n}" for n in (11, 12, 13, 14))
 V6_A, V6_B = "fd00:18::a", "fd00:18::b"
 READY = {"ready": True}
@@ -46,14 +47,23 @@ def service_backend(service, port):
     return {"service": {"name": service, "port": {"number" if type(port) is int else "name": port}}}
 
 
-def ingress_body(namespace, name, host, service, port, annotations=None, prefix="/"):
-    route = {"path": prefix, "pathType": "Prefix", "backend": service_backend(service, port)}
+def rule(host, service, port=80, prefix="/", path_type="Prefix"):
+    """One of an Ingress's rules. Without a host, it is for the catch-all server."""
+    route = {"path": prefix, "pathType": path_type, "backend": service_backend(service, port)}
+    return {**({"host": host} if host else {}), "http": {"paths": [route]}}
+
+
+def ingress_with(namespace, name, rules, annotations=None):
     notes = {PREFIX + key: str(value) for key, value in (annotations or {}).items()}
     return {
         "kind": "Ingress",
         "metadata": {"namespace": namespace, "name": name, "annotations": notes},
-        "spec": {"rules": [{"host": host, "http": {"paths": [route]}}]},
+        "spec": {"rules": rules},
     }
+
+
+def ingress_body(namespace, name, host, service, port, annotations=None, prefix="/"):
+    return ingress_with(namespace, name, [rule(host, service, port, prefix)], annotations)
 
 
 class App:
@@ -105,7 +115,11 @@ class App:
         self.patch("Ingress", {"spec": spec})
 
     def annotate(self, annotations):
-        notes = {PREFIX + key: str(value) for key, value in annotations.items()}
+        """None removes an annotation."""
+        notes = {
+            PREFIX + key: None if value is None else str(value)
+            for key, value in annotations.items()
+        }
         self.patch("Ingress", {"metadata": {"annotations": notes}})
 
     def delete(self, *kinds):
@@ -137,6 +151,10 @@ class App:
         self.cluster.patch(
             "Pod", self.namespace, self._pod(address) + "/status", {"status": status}
         )
+
+    def terminate_pod(self, address):
+        """With no kubelet to end it, the Pod stays terminating until it is removed."""
+        self.cluster.call(path("Pod", self.namespace, self._pod(address)), method="DELETE")
 
     def remove_pod(self, address):
         self.cluster.delete("Pod", self.namespace, self._pod(address))

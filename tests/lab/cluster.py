@@ -169,6 +169,18 @@ class Cluster:
         target = path(kind, body["metadata"].get("namespace"), group=group)
         return self.call(target + query, {"apiVersion": group, **body})
 
+    def put(self, body):
+        """Replaces the object, or creates it."""
+        target = path(body["kind"], body["metadata"].get("namespace"), body["metadata"]["name"])
+        if (response := self.send(target, body, "PUT")).status == 404:
+            return self.create(body)
+        assert response.status == 200, response.text
+        return response.json
+
+    def put_secret(self, namespace, name, data):
+        metadata = {"namespace": self.namespace(namespace), "name": name}
+        return self.put({"kind": "Secret", "metadata": metadata, "stringData": data})
+
     def patch(self, kind, namespace, name, body):
         return self.call(path(kind, namespace, name), body, "PATCH")
 

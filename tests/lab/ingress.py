@@ -6,14 +6,15 @@ import glob
 import json
 import signal
 import socket
+import ssl
 import time
 
 from tests.lab import UPSTREAM, nginx, web
-from tests.lab.cluster import path
-from tests.lab.pace import Pace
+from tests.lab.pace import Pace, ParseGate
 from tests.lab.process import children, frozen, send, title, until
 
 NAMESPACE = "controllers"
+QUICK_SYNCS = "--sync-rate-limit=100"  # without it, a sync begins at most every 3.3 s
 # The probe runs a test's Lua inside a worker.
 _LAB_SNIPPET = """
 add_header X-Worker $pid always;
@@ -57,7 +58,12 @@ class Ingress:
         self.name = f"controller-{slot}"  # of its pod and its ConfigMap
         self.lab_snippet = _LAB_SNIPPET % self.probe_port
         self.config = {}  # what an operator has added to that
-        self.flags = ["--sync-rate-limit=100"]  # by default, a sync begins at most every 3.3 s
+        self.flags = [QUICK_SYNCS]
+        self.https_port = 8443 + 100 * slot
+        self.serves_https = False  # the real controller always does
+        self.default_certificate = None  # the namespace/name of a Secret
+        self.may_list_classes = True  # with the chart's `rbac.scope`, it may not
+        self._parse_gate = None
         self.pace = Pace(directory / "etc/pace", nginx.program(bool(UPSTREAM)))
         self.process = None
         self._is_free = False
@@ -81,6 +87,11 @@ class Ingress:
         """
         self.pace.slow(*seconds)
 
+    def gate_the_master(self):
+        """Call it before the start. Returns a gate that can keep the master from ending a load."""
+        self._parse_gate = ParseGate(self.pace.directory / "master.log", self.master)
+        return self._parse_gate
+
     def configure(self, **config):
         """Edits the controller's ConfigMap. The keys have underscores for hyphens."""
         self.config |= {key.replace("_", "-"): value for key, value in config.items()}
@@ -91,13 +102,26 @@ class Ingress:
 
     def _put_configmap(self, name, data):
         metadata = {"namespace": self.cluster.namespace(NAMESPACE), "name": name}
-        body = {"kind": "ConfigMap", "metadata": metadata, "data": data}
-        if self.cluster.send(path("ConfigMap", NAMESPACE, name), body, "PUT").status == 404:
-            self.cluster.create(body)
+        self.cluster.put({"kind": "ConfigMap", "metadata": metadata, "data": data})
+
+    def configure_streams(self, **tables):
+        """Replaces the data of the `tcp` or `udp` ConfigMap."""
+        self.streams |= tables
+        for protocol, table in self.streams.items():
+            self._put_configmap(f"{self.name}-{protocol}", table)
+
+    def watched_objects(self):
+        """The controller's flags that name what it reads, apart from Ingresses and Services."""
+        flags = [f"--configmap={NAMESPACE}/{self.name}"]
+        flags += [f"--{p}-services-configmap={NAMESPACE}/{self.name}-{p}" for p in self.streams]
+        if self.default_certificate:
+            flags.append(f"--default-ssl-certificate={self.default_certificate}")
+        return flags
 
     def snippet(self, plane, mount):
         if plane == "main":
-            return "".join(f"env {name};" for name in self.env)
+            gate = f"error_log {mount}/../../../pace/master.log emerg;" if self._parse_gate else ""
+            return gate + "".join(f"env {name};" for name in self.env)
         include = f"include {mount}/{plane}*.conf;" if self.snippets else ""
         return include + (self.lab_snippet if plane == "http" else "")
 
@@ -110,6 +134,12 @@ class Ingress:
     def restart(self):
         self.stop()
         self.sync()
+
+    def crash(self):
+        """Restarts a free controller, whose nginx finds the old nginx.conf. It awaits no sync."""
+        self.stop()
+        self._launch()
+        self.process.wait_until(lambda: web.request(self.status_port, "/configuration/backends"))
 
     def workers(self, state=""):
         wanted = f"nginx: worker process {state}".strip()
@@ -128,6 +158,17 @@ class Ingress:
 
     def get(self, host, target="/", **headers):
         return web.request(self.port, target, headers={"Host": host, **headers}, seconds=90)
+
+    def get_https(self, host, certificate=None):
+        """`certificate` is a file with the client's key and certificate."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if certificate:
+            context.load_cert_chain(certificate)
+        with contextlib.closing(web.connect(self.https_port)) as connection:
+            connection.connect()
+            connection.sock = context.wrap_socket(connection.sock, server_hostname=host)
+            return web.exchange(connection, "/", headers={"Host": host})
 
     def poke(self, host):
         """Makes a request, but does not wait long for it."""

@@ -3,7 +3,9 @@
 Both controllers start nginx through the script `paced-nginx`, which reads the files written here.
 """
 
+import os
 import shutil
+import uuid
 from pathlib import Path
 
 from tests.lab.process import until
@@ -48,6 +50,39 @@ class Gate:
 
     def await_sync(self):
         until(lambda: self.holds_a_sync, 60)
+
+
+class ParseGate:
+    """Holds the master when it has read nginx.conf, but has neither run Lua nor started workers.
+
+    At that point nginx opens its log files, and opening a named pipe blocks until someone reads it.
+    """
+
+    def __init__(self, log, master):
+        self._log, self._master, self._pipe = log, master, None
+
+    def hold_next(self):
+        """Lets the load that waits here go on, and stops the next.
+
+        `nginx -t` opens the log too, so no config test may run until `await_master` has returned.
+        """
+        pipe = self._log.with_name(uuid.uuid4().hex)
+        os.mkfifo(pipe)
+        self._log.unlink()
+        self._log.hardlink_to(pipe)
+        self.open()
+        self._pipe = pipe
+
+    def await_master(self):
+        blocked_in = Path(f"/proc/{self._master()}/wchan")
+        until(lambda: blocked_in.read_text() in ("wait_for_partner", "fifo_open", "pipe_wait"))
+        self._log.unlink()
+        self._log.touch()
+
+    def open(self):
+        if self._pipe:
+            os.close(os.open(self._pipe, os.O_RDONLY | os.O_NONBLOCK))
+        self._pipe = None
 
 
 class Pace:

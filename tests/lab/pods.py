@@ -71,6 +71,7 @@ http {
             end
             if ngx.var.arg_late then await(ngx.var.arg_late) end
             if ngx.var.arg_sleep then ngx.sleep(tonumber(ngx.var.arg_sleep)) end
+            ngx.header["X-Accel-Redirect"] = ngx.var.arg_redirect
             ngx.status = pods:get("failing " .. pod) and 503 or tonumber(ngx.var.arg_status) or 200
             ngx.header.content_length = 2
             ngx.print("ok")

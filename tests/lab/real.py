@@ -6,12 +6,14 @@ import re
 import shutil
 import signal
 import time
+import uuid
 
 from tests.lab import UPSTREAM, nginx, web
-from tests.lab.apps import App, address
+from tests.lab.apps import CLASS, App, address
 from tests.lab.cluster import path, write_kubeconfig
 from tests.lab.ingress import NAMESPACE, Ingress
 from tests.lab.process import Process, children, descendants, frozen, send, title, until
+from tests.lab.sidecar import account
 
 _MOUNT = "/etc/nginx/lua/cjson"
 # Also where a location has an add_header of its own, or passes on another worker's answer.
@@ -51,7 +53,7 @@ class RealIngress(Ingress):
             "disable-access-log": "true",
             "keep-alive-requests": "1000000",
             "error-log-level": "warn",
-            "lua-shared-dicts": f"configuration_data: {self.post_limit_mib}",
+            "lua-shared-dicts": f"configuration_data: {self.post_limit_mib * 1024:.0f}k",
             "http-snippet": self.snippet("http", _MOUNT) + _WORKER_HEADER,
             "stream-snippet": self.snippet("stream", _MOUNT),
         }
@@ -81,25 +83,25 @@ class RealIngress(Ingress):
         finally:
             self.stop()
 
-    def _start(self):
+    def _launch(self):
         here, offset = self.directory, 100 * self.slot
         self._put(
             "Pod", self.name, spec={"nodeName": "node", "containers": [{"name": "c", "image": "c"}]}
         )
         if self.cluster.send(path("Service", NAMESPACE, self._marker.name)).status == 404:
             self._marker.create(annotations={"enable-global-auth": "false"})
+            self._marker.patch("Ingress", {"metadata": {"annotations": {CLASS: "nginx"}}})
         (here / "tmp/nginx/nginx.pid").unlink(missing_ok=True)  # or an early reload signals that
         shutil.copy(self.cluster.ca, here / "etc/ca.crt")
         shutil.copyfile("/etc/resolv.conf", here / "etc/resolv.conf")
         write_kubeconfig(
-            here / "etc/kubeconfig", self.cluster.url, "/etc/ca.crt", token=self.cluster.token
+            here / "etc/kubeconfig", self.cluster.url, "/etc/ca.crt", token=self._token()
         )
         self.process = Process(
             [
                 *(*self._sandbox(), UPSTREAM / "nginx-ingress-controller"),
-                *("--kubeconfig=/etc/kubeconfig", f"--configmap={NAMESPACE}/{self.name}"),
-                *(f"--{p}-services-configmap={NAMESPACE}/{self.name}-{p}" for p in self.streams),
-                *(f"--http-port={self.port}", f"--https-port={8443 + offset}"),
+                *("--kubeconfig=/etc/kubeconfig", *self.watched_objects()),
+                *(f"--http-port={self.port}", f"--https-port={self.https_port}"),
                 *(f"--status-port={self.status_port}", f"--stream-port={self.stream_port}"),
                 *(f"--default-server-port={8082 + offset}", f"--healthz-port={10254 + offset}"),
                 *("--healthz-host=127.0.0.1", "--profiling=false", "--update-status=false"),
@@ -116,6 +118,26 @@ class RealIngress(Ingress):
                 "PATH": f"{UPSTREAM}/usr/bin:{os.environ['PATH']}",
             },
         )
+
+    def _token(self):
+        if self.may_list_classes:
+            return self.cluster.token
+        rules = [
+            {"apiGroups": ["", "discovery.k8s.io"], "resources": ["*"], "verbs": ["*"]},
+            {"apiGroups": ["networking.k8s.io"], "resources": ["ingresses"], "verbs": ["*"]},
+        ]
+        return account(self.cluster, f"controller-{uuid.uuid4().hex}", rules, [])
+
+    def drop_checksum(self):
+        """Call it before the start. It makes the template a custom one without the first line."""
+        file = self.directory / "etc/nginx/template/nginx.tmpl"
+        text, count = re.subn(r"# Configuration checksum.*", "", file.read_text())
+        assert count == 1
+        file.write_text(text)
+
+    @property
+    def refused_posts(self):
+        return self.log().count("Dynamic reconfiguration failed")
 
     def _signal(self, number):
         for pid in children(self.process.pid):
@@ -161,12 +183,11 @@ class RealIngress(Ingress):
 
     def sync(self):
         self.configure()
-        for protocol, table in self.streams.items():
-            self._put_configmap(f"{self.name}-{protocol}", table)
+        self.configure_streams()
         if self.process:
             self._signal(signal.SIGCONT)
         else:
-            self._start()
+            self._launch()
         self._await_marker()
         self.await_next_second()  # by then, its other watches have caught up too
         marker = self._await_marker()

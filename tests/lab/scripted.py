@@ -1,6 +1,8 @@
 """A stand-in for the controller. It reads real objects, and handles only what the tests use."""
 
+import base64
 import contextlib
+import functools
 import signal
 import threading
 import time
@@ -10,160 +12,34 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.lab import UPSTREAM, UPSTREAM_LUA, nginx, web
-from tests.lab.apps import PREFIX
-from tests.lab.ingress import Ingress
+from tests.lab import UPSTREAM, UPSTREAM_LUA, nginx, routes, template, web
+from tests.lab.cluster import path
+from tests.lab.ingress import QUICK_SYNCS, Ingress
 from tests.lab.process import Process, frozen, send, until
+from tests.lab.tamper import make_certificate
 
 _LOOK_SECONDS = 0.2  # how often a free controller lists the cluster, as it has no watches
 _SYNC_SECONDS = 3.3  # from one sync to the next, without a flag that raises the rate limit
 _POST_ATTEMPTS = 16
-
-_CONF = """
-%(main)s
-worker_processes %(workers)d;
-worker_shutdown_timeout 240s;
-error_log stderr;
-http {
-    %(temp)s
-    access_log off;
-    keepalive_requests 1000000;
-    uninitialized_variable_warn off;
-    map_hash_max_size 262144;
-    map_hash_bucket_size 256;
-    lua_package_path "%(path)s";
-    lua_shared_dict configuration_data %(post_limit)dm;
-    lua_shared_dict balancer_ewma 4m;
-    lua_shared_dict balancer_ewma_last_touched_at 4m;
-    lua_shared_dict balancer_ewma_locks 1m;
-    init_by_lua_block {
-        require("lua_ingress").set_config({}) require("configuration") require("balancer")
-    }
-    init_worker_by_lua_block {
-        math.randomseed(ngx.worker.pid())
-        require("balancer").init_worker()
-    }
-    %(snippet)s
-    map $host $root_route { default $host; %(routes)s }
-    map $host$uri $route { default $root_route; %(paths)s }
-    map $route $backend { ~^([^!]*) $1; }
-    map $host $error_backend { default "-"; %(error_routes)s }
-    map $backend $namespace { ~^([^-]+)- $1; }
-    map $backend $service_name { ~^[^-]+-(.+)-[^-]+$ $1; }
-    map $backend $service_port { ~([^-]+)$ $1; }
-    upstream pods {
-        server 0.0.0.1;
-        balancer_by_lua_block { require("balancer").balance() }
-        keepalive 320;
-    }
-    server {
-        listen 127.0.0.1:%(port)d reuseport backlog=4096;
-        proxy_http_version 1.1;
-        proxy_set_header Connection "";
-        proxy_next_upstream_tries 3;
-        proxy_connect_timeout 5s;
-        location / {
-            set $proxy_upstream_name $backend;
-            set $proxy_alternative_upstream_name "";
-            set $balancer_ewma_score -1;
-            set $location_path /;
-            if ($route ~ !401) { return 401; }
-            if ($route ~ !403) { return 403; }
-            if ($route ~ !grpc) { rewrite ^ /grpc last; }
-            if ($route ~ !tls) { rewrite ^ /tls last; }
-            if ($route ~ !once) { rewrite ^ /once last; }
-            header_filter_by_lua_block { require("lua_ingress").header() }
-            rewrite_by_lua_block { require("balancer").rewrite() }
-            log_by_lua_block { require("balancer").log() }
-            %(error_page)s
-            proxy_pass http://pods;
-        }
-        location = /grpc {
-            internal;
-            rewrite_by_lua_block { require("balancer").rewrite() }
-            grpc_pass grpc://pods;
-        }
-        location = /tls {
-            internal;
-            header_filter_by_lua_block { require("lua_ingress").header() }
-            rewrite_by_lua_block { require("balancer").rewrite() }
-            log_by_lua_block { require("balancer").log() }
-            proxy_pass https://pods;
-        }
-        location = /once {
-            internal;
-            header_filter_by_lua_block { require("lua_ingress").header() }
-            rewrite_by_lua_block { require("balancer").rewrite() }
-            log_by_lua_block { require("balancer").log() }
-            proxy_next_upstream off;
-            proxy_read_timeout 1s;
-            proxy_pass http://pods;
-        }
-        location @error {
-            set $proxy_upstream_name $error_backend;
-            proxy_pass http://pods;
-        }
-    }
-    server {
-        listen 127.0.0.1:%(status_port)d;
-        keepalive_timeout 0;
-        client_max_body_size 128m;
-        client_body_buffer_size 128m;
-        location /configuration { content_by_lua_block { require("configuration").call() } }
-    }
-}
-"""
-_ERROR_PAGE = "proxy_intercept_errors on; error_page 404 502 503 = @error;"
-_STREAM_CONF = """
-stream {
-    lua_package_path "%(path)s";
-    lua_shared_dict tcp_udp_configuration_data 5m;
-    lua_add_variable $proxy_upstream_name;
-    init_by_lua_block {
-        require("configuration") require("tcp_udp_configuration") require("tcp_udp_balancer")
-    }
-    init_worker_by_lua_block { require("tcp_udp_balancer").init_worker() }
-    upstream pods {
-        server 0.0.0.1:1;
-        balancer_by_lua_block { require("tcp_udp_balancer").balance() }
-    }
-    server {
-        listen 127.0.0.1:%(port)d;
-        content_by_lua_block { require("tcp_udp_configuration").call() }
-    }
-    proxy_responses 1;
-    proxy_next_upstream_tries 3;
-    %(servers)s
-    %(snippet)s
-}
-"""
-_STREAM_SERVER = """
-server {
-    listen 127.0.0.1:%d %s reuseport;
-    preread_by_lua_block { ngx.var.proxy_upstream_name = "%s" }
-    proxy_pass pods;
-}
-"""
 
 
 class _Sync(NamedTuple):
     """What one sync gives to nginx."""
 
     conf: str | None
+    checksum: int | None  # of all that needs a reload
     backends: list | None
     streams: list | None
 
 
-_NOTHING = _Sync(None, None, None)
+_NOTHING = _Sync(None, None, None, None)
 
 
 class View:
     """The cluster at one moment."""
 
     def __init__(self, cluster):
-        self.ingresses = sorted(
-            cluster.items("Ingress"), key=lambda each: int(each["metadata"]["resourceVersion"])
-        )
+        self.ingresses = cluster.items("Ingress")
         self.specs, self.slices = {}, defaultdict(list)
         for each in cluster.items("Service"):
             self.specs[each["metadata"]["namespace"], each["metadata"]["name"]] = each["spec"]
@@ -227,52 +103,8 @@ class View:
         }
 
     def http(self, config):
-        """The backends, the route of each host and path, and each host's backend for errors.
-
-        A route is a backend's name, then "!" and a protocol or a status that keeps our client out.
-        """
-        backends, routes, error_routes = {}, {}, {}
-        for each in self.ingresses:
-            namespace, rule = each["metadata"]["namespace"], each["spec"]["rules"][0]
-            notes = each["metadata"].get("annotations", {})
-            notes = {key.removeprefix(PREFIX): value for key, value in notes.items()}
-            route, host = rule["http"]["paths"][0], rule["host"]
-            service, where = route["backend"]["service"], (host, route["path"])
-            (port,) = service["port"].values()
-            name, key = f"{namespace}-{service['name']}-{port}", (namespace, service["name"])
-            backend = backends.setdefault(name, self.backend(name, key, port, notes))
-            backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"][host] = ["/"]
-            refusal = "!401" * ("auth-url" in notes or "global-auth-url" in config)
-            refusal += "!403" * ("127." not in notes.get("whitelist-source-range", "127."))
-            refusal += {"GRPC": "!grpc", "HTTPS": "!tls"}.get(notes.get("backend-protocol"), "")
-            refusal += "!once" * (notes.get("proxy-read-timeout") == "1")
-            if not backend["noServer"]:
-                routes[where] = name + refusal
-            if fallback := notes.get("default-backend"):
-                custom = f"custom-default-backend-{namespace}-{fallback}"
-                pods = self.endpoints((namespace, fallback), 80)
-                backends[custom] = backend | {"name": custom, "endpoints": pods}
-                if "endpoints" not in backend:
-                    routes[where] = custom + refusal
-                if "custom-http-errors" in notes:
-                    error_routes[host] = custom
-        for name, backend in list(backends.items()):
-            if backend["noServer"]:
-                (host,) = backend["sessionAffinityConfig"]["cookieSessionAffinity"]["locations"]
-                if primary := routes.get((host, "/"), "").partition("!")[0]:
-                    backends[primary]["alternativeBackends"] = [name]
-                else:
-                    del backends[name]
-        return [backends[name] for name in sorted(backends)], routes, error_routes
-
-    def annotations(self):
-        """Those that the real controller has to reload for."""
-        return [
-            (each["metadata"]["name"], key, value)
-            for each in sorted(self.ingresses, key=lambda each: each["metadata"]["name"])
-            for key, value in sorted(each["metadata"].get("annotations", {}).items())
-            if key.startswith(PREFIX) and not key.startswith(f"{PREFIX}canary")
-        ]
+        """The backends, and the servers by host, of a controller that has only just started."""
+        return routes.build(self, routes.Store().update(self.ingresses, config, True))
 
     def streams(self, wanted):
         for protocol, services in wanted.items():
@@ -300,6 +132,10 @@ class ScriptedIngress(Ingress):
         self._acting = threading.RLock()  # whoever holds it keeps the controller still
         self._stopped = threading.Event()
         self._loop = None
+        self._store, self._starts = routes.Store(), 0
+        self._retiring = set()  # the workers that the last reload is to replace
+        self.refused_posts = 0
+        self._has_checksum, self._old_config = True, None
 
     def master(self):
         return self.process.pid
@@ -313,7 +149,8 @@ class ScriptedIngress(Ingress):
             if self._loop:
                 self._loop.result()
         finally:
-            self._loop, self._synced = None, _NOTHING
+            self._loop, self._synced, self._retiring = None, _NOTHING, set()
+            self._store, self._starts = routes.Store(), self._starts + 1
             self._stopped.clear()
             super().stop()
 
@@ -329,11 +166,14 @@ class ScriptedIngress(Ingress):
         """
         with self._syncing:
             wanted, is_first = self._compute(view), not self.process
+            if self._retiring:
+                self.await_new_workers(self._retiring)
+                self._retiring = set()
             if is_first:
                 self._file.write_text(wanted.conf)
                 self._start_nginx()
             self.await_next_second()
-            if wanted.conf == self._synced.conf:
+            if wanted.checksum == self._synced.checksum:
                 assert self._post(wanted, _NOTHING)
                 self.await_poll()
             else:
@@ -343,9 +183,13 @@ class ScriptedIngress(Ingress):
                 with frozen([self.master()]):
                     self._file.write_text(wanted.conf)
                     send(self.master(), signal.SIGHUP)
-                    assert self._post(wanted, _Sync(None, last_post, None))
+                    assert self._post(wanted, _NOTHING._replace(backends=last_post))
                 self.await_new_workers(old)
             self._synced = wanted
+        self._apply_freedom()
+
+    def _launch(self):
+        self._start_nginx()
         self._apply_freedom()
 
     def _start_nginx(self):
@@ -365,7 +209,7 @@ class ScriptedIngress(Ingress):
             # The real controller also outlives an API server or an nginx that does not answer.
             with self._syncing, contextlib.suppress(ConnectionError):
                 began, rest = time.monotonic(), 0
-                if self.free and self._sync_if_needed() and not self.flags:
+                if self.free and self._sync_if_needed() and QUICK_SYNCS not in self.flags:
                     rest = began + _SYNC_SECONDS - time.monotonic()
 
     def _sync_if_needed(self):
@@ -374,12 +218,13 @@ class ScriptedIngress(Ingress):
             wanted = self._compute()
         if wanted == self._synced:
             return False
-        if wanted.conf != self._synced.conf:
+        if wanted.checksum != self._synced.checksum:
             if not self._passes_test(wanted.conf):
                 self._stopped.wait(1)
                 return True
             with self._acting:
                 self._file.write_text(wanted.conf)
+            self._retiring = self.workers()
             self._run_nginx("-c", self._file, "-s", "reload")
             if self._synced is _NOTHING:
                 self._stopped.wait(1)  # the first sync gives nginx a second to listen
@@ -391,16 +236,66 @@ class ScriptedIngress(Ingress):
                 if self._post(wanted, self._synced):
                     self._synced = wanted
                     break
+                self.refused_posts += 1
             self._stopped.wait(1.3**attempt)
         return True
 
     def _compute(self, view=None):
-        view = view or View(self.cluster)
-        backends, routes, error_routes = view.http(self.config)
+        view, config = view or View(self.cluster), dict(self.config)
+        ingresses = self._store.update(view.ingresses, config, self.may_list_classes)
+        backends, servers = routes.build(view, ingresses)
         streams = list(view.streams(self.streams))
-        conf = nginx.preamble(bool(UPSTREAM)) + self._render(routes, error_routes, streams)
-        checksum = zlib.crc32(repr((conf, self.config, view.annotations())).encode())
-        return _Sync(f"\n# Configuration checksum: {checksum}\n{conf}", backends, streams)
+        defaults = config if self._old_config is None else self._old_config
+        conf = template.render(self, servers, streams, defaults, self._write_cas(servers))
+        # The real controller also reloads for these, though our nginx.conf does not show them.
+        unwritten = (
+            [
+                (each.notes, host)
+                for host in sorted(servers)
+                for each in servers[host].locations.values()
+            ],
+            [each["spec"].get("tls") for each in ingresses if "tls" in each["spec"]],
+            [(each["name"], each["port"]) for each in streams],
+            self.default_certificate and self._secret(*self.default_certificate.split("/")),
+            config,
+            self._starts,  # each start makes a new fake certificate
+        )
+        checksum = zlib.crc32(repr((conf, unwritten)).encode())
+        head = f"\n# Configuration checksum: {checksum}\n" * self._has_checksum
+        return _Sync(head + conf, checksum, backends, streams)
+
+    def _secret(self, namespace, name):
+        return self.cluster.call(path("Secret", namespace, name))["data"]
+
+    def _write_cas(self, servers):
+        files = {}
+        for host, server in servers.items():
+            if secret := server.note("auth-tls-secret"):
+                ca = base64.b64decode(self._secret(*secret.split("/"))["ca.crt"])
+                files[host] = self.directory / f"ca-{zlib.crc32(ca)}.crt"
+                if not files[host].exists():
+                    files[host].write_bytes(ca)
+        return files
+
+    @functools.cached_property
+    def certificate(self):
+        return make_certificate(self.directory, "fake")[1]
+
+    def drop_checksum(self):
+        self._has_checksum = False
+
+    @contextlib.contextmanager
+    def configmap_half_loaded(self):
+        """The real controller takes a new ConfigMap first, and then parses each Ingress again.
+
+        A sync that begins inside this block falls between those steps: its nginx.conf has a new
+        checksum, but each location still has the access rules of the old ConfigMap.
+        """
+        self._old_config = dict(self.config)
+        try:
+            yield
+        finally:
+            self._old_config = None
 
     def _passes_test(self, conf):
         draft = self.directory / "draft.conf"
@@ -432,36 +327,3 @@ class ScriptedIngress(Ingress):
     @contextlib.contextmanager
     def broken_config(self):
         yield  # a controller whose config does not load posts nothing, which is our usual state
-
-    def _render(self, routes, error_routes, streams):
-        shared = {"path": f"{self.mount.parent}/?.lua;{self.host_lua}/?.lua;;"}
-        ordered = sorted(routes.items(), reverse=True)  # a longer path before its beginning
-        conf = _CONF % {
-            **shared,
-            "main": self.snippet("main", self.mount),
-            "workers": self.worker_count,
-            "post_limit": self.post_limit_mib,
-            "temp": nginx.temp_paths(bool(UPSTREAM)),
-            "snippet": self.snippet("http", self.mount),
-            "routes": "".join(f"{h} {name};\n" for (h, path), name in ordered if path == "/"),
-            "paths": "".join(
-                f"~^{h}{path} {name};\n" for (h, path), name in ordered if path != "/"
-            ),
-            "error_routes": "\n".join(f"{host} {name};" for host, name in error_routes.items()),
-            "error_page": _ERROR_PAGE if error_routes else "",
-            "port": self.port,
-            "status_port": self.status_port,
-        }
-        if not UPSTREAM:
-            return conf
-        servers = "".join(
-            _STREAM_SERVER % (each["port"], "udp" * each["name"].startswith("udp"), each["name"])
-            for each in streams
-        )
-        snippet = self.snippet("stream", self.mount)
-        return conf + _STREAM_CONF % {
-            **shared,
-            "port": self.stream_port,
-            "servers": servers,
-            "snippet": snippet,
-        }

@@ -27,6 +27,7 @@ CLUSTER_RULES = [
     {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
     {"apiGroups": ["networking.k8s.io"], "resources": ["ingressclasses"], "verbs": _READ},
     {"apiGroups": [""], "resources": ["configmaps"], "verbs": _READ},
+    {"apiGroups": [""], "resources": ["secrets"], "verbs": ["list", "watch"]},
 ]
 OWN_RULES = [{"apiGroups": [""], "resources": ["pods", "configmaps"], "verbs": _READ}]
 

@@ -79,7 +79,7 @@ class StandinHost:
         posted = {}
         while not self._stopped.wait(_POST_SECONDS):
             with self._posting:
-                backends, _, _ = View(self.cluster).http({})
+                backends, _ = View(self.cluster).http({})
                 for pod in list_pods(self.cluster, NAMESPACE):
                     nginx = pod.container_id("controller")
                     if nginx and posted.get(nginx) != backends and self._post(pod, backends):

@@ -21,7 +21,8 @@ function _M.call()
   ngx.req.read_body()
   ngx.update_time()
   if not data:set("backends", ngx.req.get_body_data()) then
-    return ngx.exit(400) -- the dict has lost the last post too
+    ngx.status = 400 -- the dict has lost the last post too
+    return
   end
   data:set("posted_at", ngx.time())
   ngx.status = 201
