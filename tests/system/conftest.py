@@ -3,6 +3,7 @@ import pytest
 from tests import lab as lab_package
 from tests.lab.apps import A, B
 from tests.lab.relay import Relay
+from tests.lab.scene import Scene
 from tests.lab.session import Lab
 from tests.lab.tamper import Tamper, make_certificate
 from tests.lab.writer import Writer
@@ -95,3 +96,8 @@ def tamper(lab, sidecar, tmp_path):
         tamper.ca = ca
         sidecar.use(tamper.url, ca)
         yield tamper
+
+
+@pytest.fixture
+def scene(lab, ingress, sidecar):
+    return Scene(lab, ingress, sidecar)
