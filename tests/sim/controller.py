@@ -175,14 +175,13 @@ class Controller:
                 if inputs != running:
                     await self._reload(conf)
                     await asyncio.sleep(0 if running else 1)  # the first sync waits for nginx
-                if post.backends != posted:
-                    await self._keep_posting(post)
+                has_servers = not running or inputs[0] != running[0]
+                await self._keep_posting(post if post.backends != posted else None, has_servers)
                 running, posted = inputs, post.backends
             await asyncio.sleep(began + _RATE_SECONDS - time.monotonic())
 
     async def _reload(self, conf):
         await self._stand_still()
-        self._world.pending.note_write(conf)
         self._nginx.write(conf)
         self._world.note(f"the controller writes nginx.conf {conf.number}, as of {_of(conf.state)}")
         await asyncio.sleep(min(self._test_seconds / 10, 0.5))
@@ -190,28 +189,33 @@ class Controller:
         if self._has("late-posts", 0.6):
             await asyncio.sleep(self._random.choice((0.3, 3)) + self._parse_seconds())
 
-    async def _keep_posting(self, post):
+    async def _keep_posting(self, post, has_servers):
         """If any request of a sync fails, the controller repeats them all from one snapshot."""
-        is_refused = self._has("refused-posts", 0.15)
-        failures = (
-            self._random.randint(1, 7) if is_refused or self._has("repeated-posts", 0.3) else 0
-        )
+        is_refused = post and self._has("refused-posts", 0.15)
+        fails = is_refused or ((post or has_servers) and self._has("repeated-posts", 0.3))
+        failures = self._random.randint(1, 7) if fails else 0
         await self._stand_still()
-        for tries in range(failures):
-            if is_refused:
+        for tries in range(failures + 1):
+            is_last = tries == failures
+            if is_refused and not is_last:
                 self._world.note("nginx refuses a post, and loses the last one")
                 with self._world.pending.fault():
                     self._nginx.take_post(None)
             else:
-                self._send(post)
-            await asyncio.sleep(1.3**tries)
-        self._send(post)
+                if post:
+                    self._send(post)
+                if has_servers:
+                    self._world.note(
+                        "the controller posts the servers" + ", in vain" * (not is_last)
+                    )
+                    self._nginx.take_servers(is_last)
+            await asyncio.sleep(0 if is_last else 1.3**tries)
 
     def _send(self, post):
+        self._world.pending.note_post(is_repeat=bool(post.number))
         if not post.number:
             self._posts += 1
             post.number, post.at = self._posts, time.monotonic()
-            self._world.pending.note_post(post)
         lists = {name: sorted(each.peers) for name, each in post.backends.items()}
         self._world.note(f"the controller posts {post.number}, as of {_of(post.state)}: {lists}")
         self._nginx.take_post(post)

@@ -31,7 +31,6 @@ class Lua:
         self.table = runtime.table_from
         libraries = Path("/usr/lib").glob("*/lua/5.1")
         runtime.globals().package.cpath = ";".join(f"{each}/?.so" for each in libraries)
-        runtime.execute("jit.off()")  # no worker lives long enough to gain from it
         python = {
             "md5": lambda text: hashlib.md5(text.encode(ENCODING)).hexdigest(),
             "sha1": lambda text: hashlib.sha1(text.encode(ENCODING)).hexdigest(),

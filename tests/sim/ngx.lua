@@ -182,7 +182,6 @@ function os.clock()
   return 0
 end
 
-fake.collect = collectgarbage
 function collectgarbage()
   return true
 end

@@ -128,8 +128,7 @@ class Pending:
         self.changes, self.revision = [], 0  # the second grows whenever the first changes
         self.calm_at = -math.inf  # when the sidecar must have got over the last fault
         self._faults, self._edited_at = 0, -math.inf
-        self._acts = []  # when the controller has written another nginx.conf, or another post
-        self._may_post = True  # it has last written, and the post of the same sync may follow
+        self._syncs = []  # when each has first and last posted its backends
         self._proofs = []  # from when on each counts, and up to when it shows changes to be loaded
         self._last_edits = {}  # by Ingress
 
@@ -155,7 +154,8 @@ class Pending:
         first, self._last_edits[key] = self._last_edits.get(key), change
         if not first or first.old != change.new or change.old == change.new or change.canaries:
             return
-        is_unloaded = not self._acts or self._acts[-1] < first.at - NOTICE_SECONDS
+        is_unloaded = not self._syncs or self._syncs[-1][1] < first.at - NOTICE_SECONDS
+        is_unloaded &= self._nginx.written_at < first.at - NOTICE_SECONDS
         if is_unloaded and first.at > self.calm_at and first.undone_from == -math.inf:
             first.undone_from = change.undone_from = first.at
 
@@ -174,23 +174,14 @@ class Pending:
 
     # The evidence: a sync has every change from before the end of an earlier one.
 
-    def _note_act(self, is_another_sync):
+    def note_post(self, is_repeat):
         now = time.monotonic()
-        if is_another_sync:
-            earlier = (at for at in reversed(self._acts) if at + _SYNCS_APART_SECONDS <= now)
-            self._proofs.append((now + NOTICE_SECONDS, next(earlier, -math.inf)))
-        self._acts.append(now)
-
-    def note_write(self, conf):
-        """Call it before the write. One that follows another unloaded one may go unnoticed."""
-        file, workers = self._nginx.file, self._nginx.workers
-        if conf.text != file.text and workers[0].conf is file:
-            self._note_act(is_another_sync=True)
-        self._may_post = True
-
-    def note_post(self, _):
-        self._note_act(is_another_sync=not self._may_post)
-        self._may_post = False
+        if is_repeat:
+            self._syncs[-1] = self._syncs[-1][0], now
+            return
+        earlier = (first for first, last in self._syncs if last + _SYNCS_APART_SECONDS <= now)
+        self._proofs.append((now + NOTICE_SECONDS, max(earlier, default=-math.inf)))
+        self._syncs.append((now, now))
 
     def review(self):
         """Call it after each poll of the newest worker."""

@@ -77,12 +77,24 @@ local function finder_of_stock(balancer)
   end
 end
 
+-- ingress-nginx also takes the servers' certificates. An empty body stands for a post that fails.
+local function add_route_for_servers(configuration)
+  local call = configuration.call
+  function configuration.call()
+    if ngx.var.uri ~= "/configuration/servers" then
+      return call()
+    end
+    ngx.status = fake.request.body == "" and 500 or 201
+  end
+end
+
 -- The master began to load nginx.conf at `began`, and its worker starts now.
 function _M.load(pid, began, now)
   local worker = { pid = pid, loaded = {}, timers = {}, probes = {}, is_exiting = false }
   enter(worker, "init", now)
   fake.cached_now = began
   worker.phases, worker.configuration = require("lua_ingress"), require("configuration")
+  add_route_for_servers(worker.configuration)
   worker.balancer = require("balancer")
   worker.stock = finder_of_stock(worker.balancer)
   require("cjson.endpointsync.http").attach(worker.balancer)
