@@ -5,6 +5,7 @@ tests/system/test_routing_model.py compares it with the real controller.
 
 import posixpath
 import re
+import time
 import urllib.parse
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Ingress(NamedTuple):
     timeout: int = 60
     is_rejected: bool = False
     breaks_nginx: bool = False
+    created: int = 0  # of two that want one path, the older has it
 
     @property
     def key(self):
@@ -69,7 +71,8 @@ class Ingress(NamedTuple):
             route = {"path": path, "pathType": _PATH_TYPES.get(path, "ImplementationSpecific")}
             paths = [route | {"backend": service_backend(service, 80)}]
             rules.append({"http": {"paths": paths}} | ({"host": host} if host else {}))
-        metadata = {"namespace": self.namespace, "name": self.name}
+        metadata = {"namespace": self.namespace, "name": self.name, "uid": f"uid-{self.created}"}
+        metadata["creationTimestamp"] = time.strftime("%FT%TZ", time.gmtime(self.created))
         metadata["annotations"] = {PREFIX + name: text for name, text in notes.items() if text}
         spec = {"ingressClassName": "nginx", "rules": rules}
         return {"kind": "Ingress", "metadata": metadata, "spec": spec}
@@ -140,15 +143,17 @@ def www_twin(host):
 
 
 class Routing:
-    """What the controller makes of the Ingresses that it has accepted, given oldest first.
+    """What the controller makes of the Ingresses that it has accepted.
 
     A Service that a canary names must be named by no other Ingress.
     """
 
     def __init__(self, ingresses):
+        ingresses = sorted(ingresses, key=lambda each: each.created)
         self.servers = {CATCH_ALL: Server(CATCH_ALL, None)}
         self.backends = set()
         self.canaries = {}  # the canary's backend and its weight, by its primary's backend
+        self._canary_routes = set()  # their own servers and paths
         self.is_broken = any(each.breaks_nginx for each in ingresses)
         for ingress in ingresses:
             for rule in ingress.rules if ingress.weight is None else ():
@@ -175,6 +180,7 @@ class Routing:
         location = server and server.locations.get(rule.path)
         if location and location.backend:
             self.canaries[location.backend] = ingress.backend(rule), ingress.weight
+            self._canary_routes.add((server.name, rule.path))
         if not server or (location and location.backend):
             self.backends.add(ingress.backend(rule))
 
@@ -206,6 +212,11 @@ class Routing:
             is_routed = location and location.backend
             self._routes[request] = Route(server, location) if is_routed else None
         return self._routes[request]
+
+    def has_canary_of_another_route(self, request):
+        server, location = self.route(request) or (None, None)
+        has_one = location and location.backend in self.canaries
+        return has_one and (server.name, location.path) not in self._canary_routes
 
     def backends_of(self, request, is_fallback=False):
         """Those that may serve the request, whatever its luck. With `is_fallback`, a primary counts

@@ -33,6 +33,8 @@ class State(NamedTuple):
     version: int
     at: float
     cause: str  # the step that has led to it
+    written: dict[tuple[str, str], Ingress]
+    accepted: dict[tuple[str, str], Ingress]  # the last version of each that is not rejected
     routing: Routing
     denied: frozenset[int]  # the clients that the ConfigMap's allow list leaves out
     secrets: dict[str, frozenset[int]]  # those that each namespace's Secret refuses
@@ -61,7 +63,7 @@ class Rules:
         self._write, self._random, self._habits = write, random, habits
         self.on_edit = lambda edit: None
         self.written, self._accepted, self._undo = {}, {}, None
-        self._clients = itertools.count(1)
+        self._clients, self._creations = itertools.count(1), itertools.count(1)
         self._denied, self._uses_gzip = frozenset(), False
         self._secrets = {namespace: frozenset([next(self._clients)]) for namespace in _SERVICES}
         self._version, self._cause, self.states = 0, "the start", []
@@ -102,22 +104,22 @@ class Rules:
         return Ingress(*key, (self._rule(key),), frozenset(denied), has_secret)
 
     def _note_state(self):
-        routing = Routing(list(self._accepted.values()))
-        facts = routing, self._denied, dict(self._secrets), self._uses_gzip
+        facts = dict(self.written), dict(self._accepted), Routing(self._accepted.values())
+        facts += self._denied, dict(self._secrets), self._uses_gzip
         self.states.append(State(self._version, time.monotonic(), self._cause, *facts))
 
     def _put(self, new, key=None):
         """The controller keeps the last version of an Ingress that it has accepted."""
         key = key or new.key
         old = self.written.get(key)
+        new = new and new._replace(created=old.created if old else next(self._creations))
         is_twinless = new and any(rule.host[:1] in ("", "*") for rule in new.rules)
         if new == old or (is_twinless and new.redirects_www):
             return None
         self._version = self._write("ingresses", (new or old).body(), deleted=not new)
         if new:
             self.written[key] = new
-            kept = self._accepted | ({} if new.is_rejected else {key: new})
-            self._accepted = {each: kept[each] for each in self.written if each in kept}
+            self._accepted |= {} if new.is_rejected else {key: new}
         else:
             del self.written[key]
             self._accepted.pop(key, None)
@@ -145,7 +147,7 @@ class Rules:
         return self._edit(changed, lambda each: each.key != _CANARY)
 
     def _write_configmap(self):
-        allowed = (f"192.0.2.{n}/32" for n in range(1, 100) if n not in self._denied)
+        allowed = (f"192.0.2.{n}/32" for n in range(256) if n not in self._denied)
         data = {"use-gzip": str(self._uses_gzip).lower()}
         data |= {"whitelist-source-range": ",".join(allowed)} if self._denied else {}
         metadata = {"namespace": NAMESPACE, "name": CONFIGMAP}
@@ -284,7 +286,8 @@ def _show(value):
 def _difference(old, new):
     if not new:
         return "is deleted"
-    pairs = zip(Ingress._fields, old or Ingress(*new.key, ()), new, strict=True)
+    old = old or Ingress(*new.key, (), created=new.created)
+    pairs = zip(Ingress._fields, old, new, strict=True)
     return ", ".join(f"{name}={_show(now)}" for name, was, now in pairs if was != now)
 
 
@@ -300,7 +303,7 @@ _STEPS = {
         Rules.set_timeout: 2,
         Rules.create_ingress: 3,
         Rules.delete_ingress: 1,
-        Rules.roll_back: 1,
+        Rules.roll_back: 3,
     },
     "routes": {Rules.add_rule: 4, Rules.remove_rule: 2, Rules.replace_rule: 2},
     "regex": {Rules.set_regex: 4, Rules.set_rewrite: 1},

@@ -40,6 +40,7 @@ def ingress_class(lab):
 def writer_to(cluster):
     def write(plural, body, deleted=False):
         if plural == "ingresses":
+            del body["metadata"]["uid"], body["metadata"]["creationTimestamp"]
             where = "Ingress", body["metadata"]["namespace"], body["metadata"]["name"]
             if deleted:
                 cluster.delete(*where)
