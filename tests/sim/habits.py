@@ -12,6 +12,7 @@ HABITS = {
     "old-conf": "it does so often, and finds its old nginx.conf",
     "no-checksum": "a custom template has no checksum line",
     "hidden-flags": "a script hides the controller's flags from the sidecar",
+    "many-faults": "faults follow each other closely, on the way to nginx and to the API server",
     "rejected": "operators write Ingresses that the controller rejects, and repair them",
     "snippet": "someone's broken snippet makes `nginx -t` fail",
     "configmap": "operators edit the ConfigMap, which the controller loads in two steps",
@@ -21,7 +22,13 @@ HABITS = {
     "aliases": "Ingresses take other names, as aliases or as www twins",
     "canaries": "a canary comes, goes and changes its weight",
 }
-_CHANCES = {"slow": 0.6, "routes": 0.6, "hidden-flags": 0.08, "no-checksum": 0.1}
+_CHANCES = {
+    "slow": 0.6,
+    "routes": 0.6,
+    "many-faults": 0.2,
+    "hidden-flags": 0.08,
+    "no-checksum": 0.1,
+}
 _USUAL_CHANCE, _PLAIN_CHANCE = 0.3, 0.1
 
 

@@ -128,6 +128,15 @@ class World:
     def _pause(self, least, most):
         return asyncio.sleep(self.random.uniform(least, most))
 
+    async def _last(self, least, most):
+        """Half of the faults end just after a post, when the sidecar has the most to find out."""
+        await self._pause(least, most)
+        if self.random.random() < 0.5:
+            self.nginx.posted.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.nginx.posted.wait(), 4)
+                await self._pause(0, 0.1)
+
     def _some_kinds(self):
         return self.random.choice((_KINDS, _KINDS, _KINDS[2:], *((kind,) for kind in _KINDS[:3])))
 
@@ -136,7 +145,7 @@ class World:
     async def restart_sidecar(self):
         await self._stop("sidecar")
         self.nginx.on_news, self.stopped_since = None, time.monotonic()
-        await self._pause(0.05, self.random.choice((1, 14)))
+        await self._last(0.05, self.random.choice((1, 14)))
         self.stopped_since = math.inf
         self._start("sidecar", self._run_sidecar())
 
@@ -146,12 +155,12 @@ class World:
 
     async def shadow(self):
         self._engine.configure(self.settings.model_copy(update={"mode": "shadow"}))
-        await self._pause(0.1, 8)
+        await self._last(0.1, 4)
         self._engine.configure(self.settings)
 
     async def lose_requests(self):
         self.nginx.fault = self.random.choice(("lost request", "lost reply"))
-        await self._pause(0.01, self.random.choice((0.5, 14)))
+        await self._last(0.01, self.random.choice((0.5, 14)))
         self.nginx.fault = None
         for request in self.random.sample(self.nginx.sent, min(3, len(self.nginx.sent))):
             await self._pause(0, 0.2)
@@ -167,7 +176,7 @@ class World:
         self.cut_off_since = time.monotonic() if "endpointslices" in kinds else math.inf
         await self._pause(0.1, self.random.choice((2, 30)))
         self.server.refusals, self.cut_off_since = {}, math.inf
-        self.server.oldest = self.server.version * (self.random.random() < 0.3)
+        self.server.oldest = self.server.version * (self.random.random() < 0.5)
 
     async def mute_watches(self):
         self.note("-- of", kinds := self._some_kinds())
@@ -191,7 +200,8 @@ class World:
         self.server.end_watches(self._some_kinds())
 
     async def _inject(self, faults, stops_pushes, until):
-        while (pause := self.random.uniform(0, 25)) < until - time.monotonic():
+        longest = 4 if "many-faults" in self.habits else 25
+        while (pause := self.random.uniform(0, longest)) < until - time.monotonic():
             await asyncio.sleep(pause)
             fault = self.random.choice(faults)
             self.can_push_since = math.inf if stops_pushes else self.can_push_since
@@ -284,9 +294,11 @@ class World:
         ours += [self.restart_controller] * restarts
         theirs = [self.outage, self.mute_watches, self.lag_watches, self.renew_watches]
         paths = [(ours, True), (theirs, False)]
+        if "many-faults" not in self.habits:
+            paths = self.random.choice(([], [], paths[:1], paths[1:], paths))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._operate(until, 1 + test_seconds / 10))
-            for faults, stops_pushes in self.random.choice(([], paths[:1], paths[1:], paths)):
+            for faults, stops_pushes in paths:
                 tasks.create_task(self._inject(faults, stops_pushes, until))
         await self._settle()
         self._has_ended.set()
