@@ -16,6 +16,7 @@ KNOWN_TO_BREAK = {
     "6-rules": "a wait can end too early, or never begin",
     "6-taken": "the last resort can have an address that another pod has taken",
 }
+HOLDING = [name for name in CHECKS if name not in KNOWN_TO_BREAK]
 
 
 def simulate(*arguments):
@@ -36,14 +37,15 @@ def check(names, *arguments):
 
 @pytest.mark.timeout(600)
 def test_no_seed_breaks_a_promise():
-    check([name for name in CHECKS if name not in KNOWN_TO_BREAK])
+    check(HOLDING)
 
 
 @pytest.mark.timeout(600)
-def test_nothing_leaks_beside_a_quick_controller():
-    check(["6-rules"], "--habits")
+def test_many_faults_break_no_promise_beside_a_quick_controller():
+    check([*HOLDING, "6-rules"], "--habits", "many-faults")
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "name",
     [

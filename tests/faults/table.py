@@ -8,7 +8,9 @@ _STORE = "lua/endpointsync/shared/store.lua"
 _LATE_PUSH = (
     "tests/system/test_lock.py::test_a_late_repeated_or_fenced_push_gets_409_and_changes_nothing"
 )
-_SIMULATION = "tests/commands/test_simulation.py::test_no_seed_breaks_a_promise"
+_SIMULATION = (
+    "tests/commands/test_simulation.py::test_many_faults_break_no_promise_beside_a_quick_controller"
+)
 
 
 class Fault(NamedTuple):
@@ -41,7 +43,7 @@ FAULTS = {
         "endpointsync/model/pods.py",
         'self._gained(found.peers) if waiting else ""',
         '""',
-        "tests/commands/test_simulation.py::test_nothing_leaks_beside_a_quick_controller",
+        _SIMULATION,
     ),
     "claim-before-the-post-is-read": Fault(
         "endpointsync/nginx/plane.py",

@@ -127,7 +127,7 @@ class Pending:
         self._nginx = nginx
         self.changes, self.revision = [], 0  # the second grows whenever the first changes
         self.calm_at = -math.inf  # when the sidecar must have got over the last fault
-        self._faults, self._edited_at = 0, -math.inf
+        self._faults, self._recovers_at, self._edited_at = 0, -math.inf, -math.inf
         self._syncs = []  # when each has first and last posted its backends
         self._proofs = []  # from when on each counts, and up to when it shows changes to be loaded
         self._last_edits = {}  # by Ingress
@@ -169,8 +169,10 @@ class Pending:
         self._faults, self.calm_at = self._faults + 1, math.inf
         yield
         self._faults -= 1
+        lasted = time.monotonic() - doubt.at  # a forbidden watch waits half that for its next try
+        self._recovers_at = max(self._recovers_at, time.monotonic() + RECOVERY_SECONDS + lasted / 2)
         if not self._faults:
-            self.calm_at = time.monotonic() + RECOVERY_SECONDS
+            self.calm_at = self._recovers_at
 
     # The evidence: a sync has every change from before the end of an earlier one.
 
