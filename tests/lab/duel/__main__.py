@@ -1,100 +1,136 @@
-"""Plays seeded scenarios against two stock pods and ours. Exits 1 if ours loses any."""
+"""Plays seeded scenarios against two stock pods and ours. Exits 1 if ours loses."""
 
 import argparse
-import collections
-import itertools
+import contextlib
+import signal
+import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 from tests import lab as lab_package
-from tests.lab.duel import totals
-from tests.lab.duel.arena import CONTROLLERS, OURS, Arena
+from tests.lab.duel import record
+from tests.lab.duel.arena import OURS, Arena, Seat
 from tests.lab.duel.faults import BLINDING, OPERATIONS
-from tests.lab.duel.judge import STOCK, account, has_failed
+from tests.lab.duel.schedule import CONTROLLERS, HABITS, SLOW, plans
+from tests.lab.duel.verdict import Verdict, overload
 from tests.lab.session import Lab
 
-_SIDE_BY_SIDE = 16  # twice as many can saturate two cores, and then all requests are slow
-# One for each round. Their number is odd, so the next pass gives each the other controller.
-_FAULTS = (
-    *("none", "none", "refused", "pause", "silent", "none", "shadow", "throttled", "deny list"),
-    *("silent watches", "none", "slow", "restart", "allow list", "lapse"),
-)
-_WORST_SHOWN = 5
+_SCENARIOS, _SLOW_SCENARIOS = 512, 208  # these take about equally long
+_MOST_SEATS = 8  # the lab has ports for ten pods
+
+
+def _extra_seat(text):
+    name, _, what = text.partition("=")
+    if what != "stock" and not Path(what, "endpointsync").is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is neither NAME=stock nor NAME=CHECKOUT")
+    return name, None if what == "stock" else Seat({}, Path(what).absolute())
 
 
 def _options():
     parser = argparse.ArgumentParser(prog="python -m tests.lab.duel", description=__doc__)
-    parser.add_argument("--scenarios", type=int, choices=range(1, 5001), default=512, metavar="N")
-    parser.add_argument("--seed", type=int, default=0, help="that of the first scenario")
-    parser.add_argument("--controller", choices=CONTROLLERS, help="by default, the seed decides")
-    parser.add_argument("--fault", choices=["none", *BLINDING, *OPERATIONS], help="likewise")
-    parser.add_argument(
-        "--ours", nargs="+", choices=OURS, default=list(OURS), help="which pods play"
+    add = parser.add_argument
+    add(
+        "--scenarios",
+        type=int,
+        choices=range(1, 5001),
+        metavar="N",
+        help=f"by default {_SCENARIOS}, and {_SLOW_SCENARIOS} behind the slow controller",
     )
-    parser.add_argument("--eject", choices=("false", "true"), help="short for one of those")
-    parser.add_argument("--checkout", type=Path, help="another version to put on our side")
-    return parser.parse_args()
+    add("--seed", type=int, default=0, help="that of the first scenario")
+    add("--controller", nargs="+", choices=CONTROLLERS, default=CONTROLLERS, help="by default all")
+    add("--fault", choices=["none", *BLINDING, *OPERATIONS], help="by default, the seed decides")
+    add("--habit", choices=HABITS, help="of the slow controller; likewise")
+    add("--ours", nargs="*", choices=OURS, default=list(OURS), help="which pods play")
+    add("--eject", choices=("false", "true"), help="short for one of those")
+    add("--checkout", type=Path, help="another version to put into those pods")
+    add(
+        "--also",
+        nargs="+",
+        type=_extra_seat,
+        default=[],
+        metavar="NAME=WHAT",
+        help="more pods to judge as ours: each has a checkout's directory, or the word stock",
+    )
+    add("--save", type=Path, metavar="DIR", help="keeps the rounds in this new directory")
+    add("--judge", type=Path, metavar="DIR", help="judges saved rounds again, and plays none")
+    add("--in-lab", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if SLOW in options.controller and not (lab_package.REAL_CONTROLLER or options.judge):
+        parser.error("slow rounds need LAB_CONTROLLER=real; without it, use --controller free late")
+    if not 0 < len(_seats(options)) <= _MOST_SEATS:
+        parser.error(f"there is room for 1 to {_MOST_SEATS} pods beside the two stock pods")
+    if options.judge and not record.saved_in(options.judge):
+        parser.error(f"{options.judge} has no saved round")
+    if options.save and options.save.exists() and not options.in_lab:
+        parser.error(f"{options.save} exists already")
+    return options
 
 
-def _play(arena, options):
-    seeds = range(options.seed, options.seed + options.scenarios)
-    for number, batch in itertools.groupby(seeds, lambda seed: seed // _SIDE_BY_SIDE):
-        controller = options.controller or CONTROLLERS[number % 2]
-        fault, chosen = options.fault or _FAULTS[number % len(_FAULTS)], list(batch)
-        print(f"seeds {chosen[0]} to {chosen[-1]}: {controller}, {fault}", flush=True)
-        for result in arena.round(chosen, controller, fault.replace("none", "")):
-            if result.losses:
-                print(f"LOST {result.scenario.seed} {result.scenario.annotations}")
-                print(next(iter(result.losses.values())), flush=True)
-            yield result
+def _seats(options):
+    names = {"false": ["ours"], "true": ["ejecting"]}.get(options.eject, options.ours)
+    checkout = options.checkout and options.checkout.absolute()
+    return {name: Seat(OURS[name], checkout) for name in names} | dict(options.also)
 
 
-def _print_worst(result, side, measure):
-    events = totals.events(result.judge, side, has_sessions=True)
-    print(result.scenario.annotations)
-    print(account(result.scenario.stage.story, side, [e for e in events if e[1] == measure]))
+def _play(options):
+    """Runs inside a lab, and saves each round for the process outside."""
+    count = options.scenarios or (_SLOW_SCENARIOS if SLOW in options.controller else _SCENARIOS)
+    seeds = range(options.seed, options.seed + count)
+    with Lab() as lab, Arena(lab, _seats(options)) as arena:
+        for round in arena.play(plans(seeds, options.controller, options.fault, options.habit)):
+            round.save(options.save)
 
 
-def _print_comparisons(results, sides):
-    """Returns whether ours has lost any."""
-    samples = [sample for each in results for sample in each.samples]
-    comparisons = totals.compare(samples, sides)
-    print(f"{'':<34}", *(f"{heading:>10}" for heading in (*sides, "allowed")))
-    for each in comparisons:
-        if any(each.sums.values()):
-            figures = (f"{figure:>10,.0f}" for figure in (*each.sums.values(), each.allowed))
-            print(f"{each.play:<26}{each.measure:<8}", *figures, "LOST" * bool(each.losers))
-        for side in each.losers:
-            excess = collections.Counter()
-            for s in (s for s in samples if each.play in (s.play, totals.ALL_PLAYS)):
-                excess[s.seed] += s.counts[side, each.measure] - s.counts[STOCK, each.measure]
-            print(f"    {side} over stock, by seed:", dict((+excess).most_common(_WORST_SHOWN)))
-            worst = max(excess, key=excess.get)
-            _print_worst(next(r for r in results if r.scenario.seed == worst), side, each.measure)
-    return any(each.losers for each in comparisons)
+@contextlib.contextmanager
+def _labs(controllers, directory):
+    """Slow rounds mostly wait, so they have a lab of their own beside that of the others."""
+    quick = [each for each in controllers if each != SLOW]
+    command = [lab_package.ROOT / "tests/lab/enter", sys.executable, *sys.orig_argv[1:]]
+    labs = [
+        subprocess.Popen([*command, "--in-lab", "--save", directory, "--controller", *group])
+        for group in (quick, [SLOW] * (SLOW in controllers))
+        if group
+    ]
+    try:
+        yield labs
+    finally:
+        for each in labs:
+            each.kill()
+            each.wait()
+
+
+def _judge(directory, labs=()):
+    """Judges each round as soon as it has been saved. Returns whether ours has passed."""
+    verdict, judged, is_playing = Verdict(), set(), True
+    while is_playing:
+        statuses = [each.poll() for each in labs]
+        is_playing = None in statuses
+        for file in sorted({*record.saved_in(directory)} - judged):
+            judged.add(file)
+            round = record.load(file)
+            print(f"{round.plan}{overload(round)}", *verdict.add(round), sep="\n", flush=True)
+        time.sleep(is_playing)
+    has_passed = bool(judged) and verdict.conclude()
+    if any(statuses):
+        print("A lab has failed, so this run lacks some of its rounds.")
+    return has_passed and not any(statuses)
 
 
 def main():
     options = _options()
-    lab_package.enter()
-    ours = {"false": ["ours"], "true": ["ejecting"]}.get(options.eject, options.ours)
-    checkout = options.checkout and options.checkout.absolute()
-    with Lab() as lab, Arena(lab, ours, checkout) as arena:
-        results, errors = list(_play(arena, options)), arena.errors()
-    print(f"\n{lab_package.describe()}\n", *errors, sep="\n")
-    has_lost = _print_comparisons(results, arena.sides)
-    requests = [request for each in results for request in each.judge.requests]
-    owed = sum(each.judge.is_owed(request) for each in results for request in each.judge.requests)
-    print(f"\nOf {len(requests):,} requests to each pod, we owed an answer to {owed:,}.")
-    for side in arena.sides:
-        print(f"{side} failed {sum(has_failed(each.answers[side]) for each in requests):,}", end="")
-        if side in arena.sidecars:
-            lost = sum(side in each.losses for each in results)
-            spent = max(0, *(each.judge.blind_seconds(side) for each in results))
-            print(f", lost {lost} of {len(results)} scenarios", end="")
-            print(f", and spent at most {spent:.1f} s of a budget", end="")
-        print()
-    return 1 if has_lost or errors or any(each.losses for each in results) else 0
+    if options.in_lab:
+        return _play(options)
+    if options.judge:
+        return 0 if _judge(options.judge) else 1
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the labs end too
+    print(lab_package.describe(), flush=True)
+    with tempfile.TemporaryDirectory(prefix="duel-") as temporary:
+        directory = options.save or Path(temporary)
+        directory.mkdir(parents=True, exist_ok=True)
+        with _labs(options.controller, directory) as labs:
+            return 0 if _judge(directory, labs) else 1
 
 
 sys.exit(main())

@@ -7,6 +7,7 @@ import random
 import time
 from functools import partial
 
+from tests.lab.duel.schedule import SIDE_BY_SIDE
 from tests.lab.duel.stage import Stage
 from tests.lab.pods import TLS_PORT
 
@@ -15,10 +16,14 @@ _PERSISTENT = {"affinity": "cookie", "affinity-mode": "persistent"}
 _BALANCERS = ({}, {}, {"load-balance": "ewma"}, _HASHED, {"affinity": "cookie"}, _PERSISTENT)
 _CANARY = {"canary": "true", "canary-weight": 0}
 _CAPACITY = 3  # requests a second, which is under half of a host's
+_ALLOW_LIST = {"whitelist-source-range": "192.0.2.0/24"}  # our client is not on it
+_DENY_LIST = {"denylist-source-range": "192.0.2.0/24"}  # nor on this
+_HEAD_START_SECONDS = 1.5
 
 
 class Scenario:
-    def __init__(self, lab, seed, addresses):
+    def __init__(self, lab, seed, addresses, habit=""):
+        """`habit` is that of a slow controller, if the round has one."""
         self.seed, self.random = seed, random.Random(seed)
         self.stage = Stage(lab, f"s{seed}", addresses, self.random)
         self.plays = [self.random.choice(PLAYS)]
@@ -30,6 +35,14 @@ class Scenario:
         for play, balancer in _BEST_WITH.items():
             if play in self.plays and self.chance(0.7):
                 self.annotations, self.replicas = dict(balancer), 4
+        # One scenario makes the first edit of a slow round, since a sidecar may treat that apart.
+        self.is_first = bool(habit) and seed % SIDE_BY_SIDE == 0
+        self.is_new = self.is_first and habit == "late posts"  # the first sync brings its Ingress
+        self._delay = 0 if self.is_first else _HEAD_START_SECONDS * bool(habit)
+        if habit and seed % SIDE_BY_SIDE < len(SLOW_PLAYS):
+            self.plays = [SLOW_PLAYS[seed % SIDE_BY_SIDE]]
+        if self.plays == [guard_and_drain]:
+            self.annotations, self.replicas = {}, 8
         self.service, self.port = self.stage.new_name("service"), 80
         self.label = None  # of the pods that the Service selects
         self.canary = self.stage.new_name("canary")  # both its Ingress and its Service
@@ -48,9 +61,12 @@ class Scenario:
         if {argo_canary, flagger_canary, shift_and_shrink} & {*self.plays}:
             stage.create_service(self.canary, "nothing")
             stage.put_ingress(self.canary, self.canary, 80, _CANARY)
+        if repair_then_pods in self.plays:
+            self.annotations |= _ALLOW_LIST | {"client-body-buffer-size": "invalid"}
+            self.route()
 
     def play(self):
-        self.stage.pause(0, 2)
+        self.stage.pause(self._delay, self._delay + (0.3 if self.is_first else 2))
         for play in self.plays:
             self.stage.tell(f"-- {play.__name__}")
             self.stage.truth.plays.append((time.monotonic(), play.__name__))
@@ -303,7 +319,7 @@ def _private_pods(app, stage):
 
 
 def allow_list_then_pods(app, stage):
-    app.annotations["whitelist-source-range"] = "192.0.2.0/24"
+    app.annotations |= _ALLOW_LIST
     app.route()
     _private_pods(app, stage)
 
@@ -327,6 +343,66 @@ def change_protocol(app, stage):
     stage.pause(2, 4)
 
 
+# These need a slow controller. Each is a whole scenario, and begins in the round's first slow sync.
+
+
+def _private_pod_in_two_syncs(app, stage):
+    """No sync can list a pod that starts after it has begun, so only a sidecar can reach it."""
+    for number in (1, 2):
+        stage.await_slow_sync(number)
+        stage.pause(0.5, 1)
+        stage.start(app.label, private=True)
+
+
+def guard_then_pods(app, stage):
+    app.annotations |= _ALLOW_LIST
+    app.route()
+    _private_pod_in_two_syncs(app, stage)
+
+
+def repair_then_pods(app, stage):
+    """The controller has rejected the version that brought an allow list, for an invalid size.
+
+    So an edit of that size, which looks harmless, is what puts the allow list into effect.
+    """
+    app.annotations["client-body-buffer-size"] = "16k"
+    app.route()
+    _private_pod_in_two_syncs(app, stage)
+
+
+def guard_between_selectors(app, stage):
+    """The selector goes to green, the Ingress is edited, and the selector goes back to blue."""
+    blue, green = app.label, app.deploy(flawed=0)
+    app.select(green)
+    stage.pause(0.5, 1.5)
+    app.annotations |= _DENY_LIST
+    app.route()
+    stage.pause(0.5, 1.5)
+    app.select(blue)
+    stage.pause(1, 2)
+    for pod in stage.labelled(green):
+        stage.remove(pod)
+        stage.server.silence(pod.address)  # as an address does that no pod has
+
+
+def guard_and_drain(app, stage):
+    """After an edit, all pods but one are replaced. One pod alone cannot carry the load."""
+    old = app.pods()
+    for pod in old:
+        stage.server.limit(pod.address, 2)
+    app.annotations |= _DENY_LIST
+    app.route()
+    for pod in old[1:]:
+        stage.pause(0.1, 0.3)
+        stage.start(app.label)
+        stage.drain(pod)
+    # The limit ends before we owe every answer, since by chance a pod can pass it on any side.
+    stage.await_slow_sync(2)
+    for pod in old:
+        stage.server.limit(pod.address, 1000)
+
+
+SLOW_PLAYS = [guard_then_pods, repair_then_pods, guard_between_selectors, guard_and_drain]
 PLAYS = [
     *(rollout, rollout, cold_rollout, scale_to_zero_and_back, readiness_blip, database_down),
     *(crash, poison_request, lost_node, switch_ingress, shared_node_address, switch_selector),

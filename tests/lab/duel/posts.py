@@ -4,12 +4,14 @@ import bisect
 import itertools
 import json
 import math
+import threading
 import time
 
 from tests.lab import REAL_CONTROLLER
 
 _FILE = "etc/nginx/posts.jsonl"
 _RECORDER = """
+add_header X-Canary $proxy_alternative_upstream_name always;
 log_by_lua_block {
     if ngx.var.request_method == "POST" and ngx.var.uri == "/configuration/backends" then
         local file = assert(io.open("%s", "a"))
@@ -21,36 +23,51 @@ log_by_lua_block {
 """
 
 
-def _routes(backends):
-    """The addresses that a request for each backend can go to."""
-    listed = {b["name"]: {each["address"] for each in b.get("endpoints", ())} for b in backends}
-    weighted = {b["name"] for b in backends if b.get("trafficShapingPolicy", {}).get("weight")}
-    return {
-        each["name"]: listed[each["name"]].union(
-            *(listed[name] for name in weighted.intersection(each.get("alternativeBackends", ())))
-        )
-        for each in backends
-    }
+class Post:
+    def __init__(self, backends):
+        self.pods = {b["name"]: {e["address"] for e in b.get("endpoints", ())} for b in backends}
+        weighted = {b["name"] for b in backends if b.get("trafficShapingPolicy", {}).get("weight")}
+        self.canaries = {  # of each backend, those that have a weight
+            each["name"]: found
+            for each in backends
+            if (found := weighted.intersection(each.get("alternativeBackends", ())))
+        }
+
+    def route(self, backend):
+        """The addresses that a request for this backend can go to."""
+        names = (backend, *self.canaries.get(backend, ()))
+        return set().union(*(self.pods.get(name, ()) for name in names))
 
 
 class Posts:
-    """One controller's posts over time."""
+    """One controller's posts over time. A post that repeats the last is no new sync's."""
 
     def __init__(self):
-        self.times, self._routes = [-math.inf], [{}]
+        self.times, self._posts = [-math.inf], [Post([])]
 
     def add(self, backends, at):
-        self._routes.append(_routes(backends))
-        self.times.append(at)
+        if vars(post := Post(backends)) != vars(self._posts[-1]):
+            self._posts.append(post)
+            self.times.append(at)
+
+    def since(self, start):
+        """A copy without the posts that had been replaced by then."""
+        copy, first = Posts(), max(1, bisect.bisect(self.times, start) - 1)
+        copy.times += self.times[first:]
+        copy._posts += self._posts[first : first + len(copy.times) - 1]
+        return copy
+
+    def during(self, start, end):
+        """The posts that were the latest at some time in this span, in their order."""
+        return self._posts[bisect.bisect(self.times, start) - 1 : bisect.bisect(self.times, end)]
 
     def listed(self, backend, start, end):
-        """Where the posts that were the latest at some time in this span send its requests."""
-        posts = self._routes[bisect.bisect(self.times, start) - 1 : bisect.bisect(self.times, end)]
-        return set().union(*(post.get(backend, ()) for post in posts))
+        """Where the posts of this span send the requests for a backend."""
+        return set().union(*(post.route(backend) for post in self.during(start, end)))
 
     def story(self, backend):
         """Each post that changes where its requests go."""
-        lists = [sorted(post.get(backend, ())) for post in self._routes]
+        lists = [sorted(post.route(backend)) for post in self._posts]
         for at, (old, new) in zip(self.times[1:], itertools.pairwise(lists), strict=True):
             if old != new:
                 yield at, f".. its controller lists {new} for {backend}"
@@ -59,16 +76,19 @@ class Posts:
 class Recorder:
     def __init__(self, ingress):
         """Make it before nginx starts."""
-        self._file = ingress.directory / _FILE
+        self._file, self._read = ingress.directory / _FILE, 0
+        self._posts, self._reading = Posts(), threading.Lock()
         ingress.lab_snippet += _RECORDER % (f"/{_FILE}" if REAL_CONTROLLER else self._file)
 
     def seconds_since_last(self):
         return time.time() - self._file.stat().st_mtime
 
-    def take(self):
-        """The posts since the last call."""
-        posts, offset = Posts(), time.monotonic() - time.time()
-        for line in self._file.rename(self._file.with_suffix(".taken")).read_text().splitlines():
-            at, backends = json.loads(line)
-            posts.add(backends, at + offset)
-        return posts
+    def posts(self, start):
+        """Those from this time until now."""
+        with self._reading, self._file.open("rb") as file:
+            file.seek(self._read)
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
+                at, backends = json.loads(line)
+                self._posts.add(backends, at + time.monotonic() - time.time())
+                self._read += len(line)
+            return self._posts.since(start)

@@ -3,23 +3,35 @@
 import math
 import sched
 import time
+from urllib.parse import quote
 
 from tests.lab.apps import PREFIX, ingress_body
 from tests.lab.cluster import path
 from tests.lab.duel.truth import Pod, Spans, Truth
+from tests.lab.process import until
 
 NAMESPACE = "shop"
 DEAF_SECONDS = 0.5  # by which a pod without a readiness probe is ready before it listens
 COLD_SECONDS = 2  # in which a cold one answers 503
 _DOWN_SECONDS = 3  # after a request that crashes it
+_MOST_WAIT_SECONDS = 200
+
+
+def clear(cluster, stages):
+    """Deletes the objects of these stages. A slice has the labels of its Service."""
+    selector = quote(f"stage in ({','.join(each.name for each in stages)})")
+    for kind in ("Ingress", "Service", "Pod", "EndpointSlice"):
+        target = f"{path(kind, NAMESPACE)}?gracePeriodSeconds=0&labelSelector={selector}"
+        until(lambda target=target: cluster.send(target, method="DELETE").status == 200)
 
 
 class Stage:
     def __init__(self, lab, name, addresses, random):
         self.cluster, self.server = lab.cluster, lab.pods
+        self.slow_syncs = 0  # how many have begun in this round
         self.name, self.host, self.random = name, f"{name}.test", random
         self.truth, self.story = Truth(), []
-        self.targets = []  # for the next requests, in place of "/"
+        self.request_next = None  # it has the client ask for another target than "/", once
         self._selectors, self._routed = {}, None  # by Service, and the one in the Ingress
         self._addresses, self._names = addresses, 0
         self._timers = sched.scheduler()
@@ -37,6 +49,17 @@ class Stage:
         while (now := time.monotonic()) < end:
             time.sleep(min(self._timers.run(blocking=False) or math.inf, end - now))
 
+    def begin_slow_sync(self):
+        self.slow_syncs += 1
+        self.tell(f".. slow sync {self.slow_syncs} has read the cluster")
+
+    def await_slow_sync(self, number):
+        """Waits until so many slow syncs have begun. The last of them has read the cluster then."""
+        deadline = time.monotonic() + _MOST_WAIT_SECONDS
+        while self.slow_syncs < number:
+            assert time.monotonic() < deadline, f"sync {number} has not begun"
+            self.pause(0.1, 0.1)
+
     def finish(self):
         self._timers.run()
 
@@ -52,7 +75,7 @@ class Stage:
         name, address = self.new_name("pod"), address or next(self._addresses)
         self.tell(f"start {address} as {label}" + f", {flaw}" * bool(flaw) + ", private" * private)
         container = {"name": "c", "image": "c", "ports": [{"name": "main", "containerPort": 8080}]}
-        metadata = {"namespace": NAMESPACE, "name": name, "labels": {"app": label}}
+        metadata = self._metadata(name, app=label)
         spec = {"nodeName": "node", "containers": [container]}
         self.cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})
         pod = Pod(name, address, label, time.monotonic(), only_port)
@@ -78,13 +101,17 @@ class Stage:
         for pod in pods:
             lasts = seconds or self.random.choice((0.2, 1, 3, 6, 6))
             self.tell(f"terminate {pod.address}, which answers for {lasts} s")
-            pod.terminating_at = time.monotonic()
-            target = path("Pod", NAMESPACE, pod.name) + "?gracePeriodSeconds=600"
-            self.cluster.call(target, method="DELETE")
+            self._begin_to_delete(pod)
             if self.random.random() < 0.3:  # it fails its readiness probe from SIGTERM on
                 self._set_status(pod, False)
             pod.ready.set(False)
             self._timers.enter(lasts, 0, self.remove, [pod])
+
+    def drain(self, pod):
+        """It terminates and fails its readiness probe, but answers until the end of the round."""
+        self.tell(f"terminate {pod.address}, which turns unready and answers on")
+        self._begin_to_delete(pod)
+        self._set_status(pod, False)
 
     def remove(self, pod):
         self.tell(f"{pod.address} exits")
@@ -120,10 +147,15 @@ class Stage:
         self.tell("a request crashes its pod")
         for pod in pods:
             pod.working.set(False)
-        self.targets.append(f"/?down_for={_DOWN_SECONDS}")
+        self.request_next(f"/?down_for={_DOWN_SECONDS}")
         self.pause(_DOWN_SECONDS + 1, _DOWN_SECONDS + 1)
         for pod in pods:
             self.repair(pod)
+
+    def _begin_to_delete(self, pod):
+        pod.terminating_at = time.monotonic()
+        target = path("Pod", NAMESPACE, pod.name) + "?gracePeriodSeconds=600"
+        self.cluster.call(target, method="DELETE")
 
     def _set_status(self, pod, ready):
         conditions = [{"type": "Ready", "status": str(ready)}]
@@ -178,6 +210,7 @@ class Stage:
     def put_ingress(self, name, service, port, annotations):
         self.tell(f"Ingress {name} to {service}:{port} {annotations or ''}")
         body = ingress_body(NAMESPACE, name, self.host, service, port, annotations)
+        body["metadata"] |= self._metadata(name)
         if self.cluster.send(path("Ingress", NAMESPACE, name), body, "PUT").status == 404:
             self.cluster.create(body)
         self._change_rule()
@@ -190,9 +223,11 @@ class Stage:
 
     def _create_service(self, name, label, port, target):
         ports = [{"name": "http", "port": port, "targetPort": target}]
-        metadata = {"namespace": NAMESPACE, "name": name}
         spec = {"selector": {"app": label}, "ports": ports}
-        self.cluster.create({"kind": "Service", "metadata": metadata, "spec": spec})
+        self.cluster.create({"kind": "Service", "metadata": self._metadata(name), "spec": spec})
+
+    def _metadata(self, name, **labels):
+        return {"namespace": NAMESPACE, "name": name, "labels": {"stage": self.name, **labels}}
 
     def _change_rule(self):
         self.truth.rule_changes.append(time.monotonic())

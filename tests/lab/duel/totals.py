@@ -1,23 +1,39 @@
-"""Where chance decides, ours may exceed stock only by what two stock pods differ by.
+"""Where chance decides, a permutation test says whether our pod does worse than the stock pods.
 
-Each play of each scenario gives a count for every pod. The differences between the two stock pods
-measure the chance in the sum of those counts.
+If our pod is no different from the two stock pods, then it is chance which of the three has got
+which count. So the test shuffles the three many times, and sees how often chance alone gives a sum
+that stands out as far as ours.
+
+Requests are not independent, so it shuffles only whole units. For one kind of play, the unit is a
+scenario. For the sum of all plays it is a round, because a stall of one nginx or one controller
+touches every scenario of that round.
+
+Some 200 sums are compared. Each shuffle therefore counts with the sum that stands out most in it,
+which is Westfall and Young's correction ("max T").
 """
 
 import collections
-import math
-import statistics
 from typing import NamedTuple
 
-from tests.lab.duel.judge import CONTROL, STOCK, has_failed
+import numpy as np
+from scipy import stats
+
+from tests.lab.duel.judge import has_failed
+from tests.lab.duel.record import CONTROL, STOCK
+from tests.lab.duel.schedule import SLOW as SLOW_CONTROLLER
 
 MEASURES = FAILED, SLOW, MOVED, PRIVATE = "failed", "slow", "moved", "private"
 ALL_PLAYS = "all"
+LEVEL = 0.01  # the chance that a pod which is as good as stock loses any sum of a run
 _SLOW_SECONDS = 1
-_DEVIATIONS = 3  # some 200 sums are compared in a run
+_SHUFFLES = 9999
 
 
 class Sample(NamedTuple):
+    """One play of one scenario."""
+
+    controller: str  # "slow" or "quick". Their counts differ so much that each has its own sums.
+    round: int
     seed: int
     play: str
     counts: collections.Counter  # by side and measure
@@ -25,15 +41,15 @@ class Sample(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    controller: str
     play: str
     measure: str
     sums: dict  # by side
-    allowed: float
+    p_values: dict  # for each side but the stock pods, corrected for the number of comparisons
 
     @property
     def losers(self):
-        ours = self.sums.keys() - {STOCK, CONTROL}
-        return sorted(side for side in ours if self.sums[side] > self.allowed)
+        return [side for side, p_value in self.p_values.items() if p_value <= LEVEL]
 
 
 def _moves(judge, side):
@@ -48,43 +64,93 @@ def _moves(judge, side):
                 yield request
 
 
-def events(judge, side, has_sessions):
-    for request in filter(judge.is_comparable, judge.requests):
-        if has_failed(request.answers[side]):
-            yield request, FAILED
-        elif not any(map(has_failed, request.answers.values())):  # a failure may well be quick
-            yield from [(request, SLOW)] * (request.answers[side].seconds > _SLOW_SECONDS)
+def events(judge, side):
+    for request in judge.requests:
+        answer = request.answers[side]
+        if has_failed(answer):
+            yield from [(request, FAILED)] * judge.is_comparable(request)
+        elif answer.seconds > _SLOW_SECONDS and not any(map(has_failed, request.answers.values())):
+            yield from [(request, SLOW)] * judge.is_comparable(request)  # a failure may be quick
     yield from ((r, PRIVATE) for r in judge.requests if judge.is_private(r, side))
-    yield from ((request, MOVED) for request in _moves(judge, side) if has_sessions)
+    if judge.played.annotations.get("affinity-mode") == "persistent":
+        yield from ((request, MOVED) for request in _moves(judge, side))
 
 
-def samples(seed, judge, has_sessions):
+def speed(round):
+    return "slow" if round.plan.controller == SLOW_CONTROLLER else "quick"
+
+
+def samples(judge):
     """One for each play. The requests of a blind time have the judge's budget instead."""
     truth = judge.truth
     counts = {play: collections.Counter() for _, play in truth.plays}
-    for side in judge.requests[0].answers:
-        for request, measure in events(judge, side, has_sessions):
+    for side in judge.round.posts:
+        for request, measure in events(judge, side):
             counts[truth.play_at(request.began)][side, measure] += not judge.is_blind(request)
     too_soon = collections.Counter(
         truth.play_at(pod.born_at)
         for pod in truth.pods
         if pod.too_soon and not judge.conditions.blind.touch(pod.born_at, pod.born_at)
     )
-    return [Sample(seed, play, each, too_soon[play]) for play, each in counts.items()]
+    where = speed(judge.round), judge.round.plan.seeds[0]
+    return [
+        Sample(*where, judge.played.seed, play, each, too_soon[play])
+        for play, each in counts.items()
+    ]
 
 
-def _compare(play, measure, sides, chosen):
-    sums = {side: sum(each.counts[side, measure] for each in chosen) for side in sides}
-    differences = (each.counts[STOCK, measure] - each.counts[CONTROL, measure] for each in chosen)
-    allowed = statistics.mean((sums[STOCK], sums[CONTROL])) + _DEVIATIONS * math.hypot(*differences)
-    trials = sum(each.too_soon for each in chosen) if measure == FAILED else 0
-    return Comparison(play, measure, sums, allowed + trials)
+def _p_values(counts):
+    """`counts` is indexed by comparison, unit and pod. Ours is the first of the three pods."""
+    excess = counts - counts.mean(axis=2, keepdims=True)
+    spread = np.sqrt((excess**2).mean(axis=2).sum(axis=1))  # of a sum, under all shuffles
+    scores = excess / np.where(spread, spread, 1)[:, None, None]
+
+    def highest_score(in_our_seat, *_, axis):
+        return sum((in_our_seat == pod) @ scores[:, :, pod].T for pod in range(3)).max(axis=axis)
+
+    pods = [np.full(counts.shape[1], pod) for pod in range(3)]
+    by_chance = stats.permutation_test(
+        pods,
+        highest_score,
+        permutation_type="samples",
+        vectorized=True,
+        n_resamples=_SHUFFLES,
+        alternative="greater",
+        rng=0,
+    ).null_distribution
+    ours = scores[:, :, 0].sum(axis=1)
+    return (by_chance >= ours[:, None] - 1e-9).mean(axis=1)
+
+
+def _units(sample):
+    """For each kind of play that the sample counts in, the unit that it belongs to."""
+    scenario, round = ("scenario", sample.seed), ("round", sample.round)
+    return {sample.play: (sample.controller, *scenario), ALL_PLAYS: (sample.controller, *round)}
 
 
 def compare(all_samples, sides):
-    plays = [*sorted({each.play for each in all_samples}), ALL_PLAYS]
+    """One comparison for each controller, kind of play and measure."""
+    kinds = sorted({(each.controller, play) for each in all_samples for play in _units(each)})
+    rows = {key: n for n, key in enumerate((*kind, m) for kind in kinds for m in MEASURES)}
+    units = sorted({unit for each in all_samples for unit in _units(each).values()})
+    columns = {unit: n for n, unit in enumerate(units)}
+    counts = {side: np.zeros((len(rows), len(columns))) for side in sides}
+    allowed = np.zeros((len(rows), len(columns)))
+    for sample in all_samples:
+        for play, unit in _units(sample).items():
+            allowed[rows[sample.controller, play, FAILED], columns[unit]] += sample.too_soon
+            for (side, measure), count in sample.counts.items():
+                counts[side][rows[sample.controller, play, measure], columns[unit]] += count
+    p_values = {
+        side: _p_values(np.dstack([counts[side] - allowed, counts[STOCK], counts[CONTROL]]))
+        for side in sides
+        if side not in (STOCK, CONTROL)
+    }
     return [
-        _compare(play, measure, sides, [s for s in all_samples if play in (s.play, ALL_PLAYS)])
-        for play in plays
-        for measure in MEASURES
+        Comparison(
+            *key,
+            {side: int(each[row].sum()) for side, each in counts.items()},
+            {side: each[row] for side, each in p_values.items()},
+        )
+        for key, row in rows.items()
     ]
