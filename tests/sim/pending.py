@@ -1,7 +1,7 @@
 """Which changes may be pending in a worker, and which requests those may cover.
 
 The promises let a covered request do without new pods. So that they need not ask the sidecar, this
-works out the most that it may cover: by the design's table and evidence, and in any doubt more.
+works out the most that each kind of change may cover, and for how long. In any doubt it says more.
 """
 
 import contextlib
