@@ -104,6 +104,9 @@ PRIVATE = {"private": since(0)}
         (A, 503, {"blind": since(0), "seconds": 4}, None),
         (A, 503, {"blind": since(0), "seconds": 6}, OVER_BUDGET),
         (503, 503, {"blind": since(0), "seconds": 6}, None),
+        (A, Answer(0), {"blind": since(0), "seconds": 6}, OVER_BUDGET),
+        (A, Answer(503, backend="renamed"), {"blind": since(0), "seconds": 6}, None),
+        (A, 503, {"blind": since(0), "seconds": 6, "our_posts": posts_at(QUICK, listed=[])}, None),
         (
             A,
             503,

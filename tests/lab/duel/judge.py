@@ -179,13 +179,12 @@ class Judge:
         return [each for each in requests if has_failed(each.answers[side])]
 
     def _budgeted(self, side, offence):
-        is_slow = self.round.plan.controller == SLOW
         if offence == OVER_BUDGET:
             requests = filter(self.is_blind, self.requests)
         else:
+            is_slow = self.round.plan.controller == SLOW
             requests = (r for r in self.requests if is_slow and self._only_waits(r, side))
-        requests = filter(self.is_comparable, requests)
-        return [each for each in requests if not is_slow or self._is_in_step(each, side)]
+        return [r for r in requests if self.is_comparable(r) and self._is_in_step(r, side)]
 
     def _only_waits(self, request, side):
         span = request.began - SETTLING_SECONDS, request.ended
@@ -193,8 +192,15 @@ class Judge:
         return self.is_pending(request, side) and not is_excused
 
     def _is_in_step(self, request, side):
-        """Whether its controller lists what a stock pod's does. Their syncs begin some milliseconds
-        apart, and a slow one that misses a change by that much is behind for many seconds."""
+        """Whether its controller has given nginx the route and the pods that a stock pod's has.
+
+        Their syncs begin a moment apart. One that catches a change which the others miss, and then
+        is slow or stands still, differs from them for many seconds, with a sidecar or without.
+        """
         backend, span = request.answers[side].backend, (request.began, request.ended)
-        ours, *theirs = (self.round.posts[s].listed(backend, *span) for s in (side, STOCK, CONTROL))
-        return ours in theirs
+        listed = self.round.posts[side].listed(backend, *span)
+        return not backend or any(  # an answer that never came names no backend
+            request.answers[each].backend in (backend, "")
+            and self.round.posts[each].listed(backend, *span) == listed
+            for each in (STOCK, CONTROL)
+        )
