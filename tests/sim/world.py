@@ -235,20 +235,22 @@ class World:
         self._did("reload_for_another_cause", number)
 
     async def _operate(self, until, scale):
-        """In some seeds most steps are edits of rules, and in others hardly any."""
+        """In some seeds most steps are edits of rules, and in others hardly any. In half of
+        them pods change only in spells, so that some syncs write nginx.conf and post no backend."""
         pace = self.random.choice((0.5, 1.5, 4)) * scale
         share_of_rules = self.random.choice((0.05, 0.15, 0.15, 0.4))
         steps = rules.steps(self.habits)
+        spell = self.random.choice((0, self.random.uniform(5, 10) * scale))
         while time.monotonic() < until:
             await self._pause(0, self.random.choice((0.003, pace, 2 * pace)))
-            if "other-reloads" in self.habits and self.random.random() < 0.1:
+            if "other-reloads" in self.habits and self.random.random() < 0.15:
                 self._reload_for_another_cause()
             elif self.random.random() < share_of_rules:
                 while not self._change_rule(
                     *self.random.choices(list(steps), list(steps.values()))
                 ):
                     pass
-            else:
+            elif not spell or (time.monotonic() - self._began) // spell % 3 == 2:
                 while not self._change_app():
                     pass
             if self.random.random() < 0.02:
