@@ -75,7 +75,7 @@ class Scene:
     def begin_sync(self):
         """Returns when a sync for the neighbour's sake has read the cluster and is held."""
         self.edit_neighbour()
-        self._test.await_sync()
+        self._await_sync()
 
     def begin_posting_sync(self):
         """The same, for a sync that will also post. An idle controller would post at once."""
@@ -87,7 +87,11 @@ class Scene:
         """Lets the held sync end. Returns when the next has read the cluster and is held."""
         self.edit_neighbour()
         self._test.hold_next()
-        self._test.await_sync()
+        self._await_sync()
+
+    def _await_sync(self):
+        """If the controller has exited instead, the failure shows its log."""
+        self.ingress.process.wait_until(lambda: self._test.holds_a_sync)
 
     def catch_up(self):
         """Returns when the sidecar has seen all Ingresses and slices, and nginx has its answer.

@@ -61,7 +61,7 @@ OTHER_CAUSES = {
 def test_a_reload_for_another_cause_loads_no_rule(lab, ingress, scene, cause):
     app = lab.app("web")
     full, empty = lab.app("full", [C], exposed=False), lab.app("empty", exposed=False)
-    ingress.streams["tcp"] = {str(TCP_PORT): "shop/full:80", str(TCP_PORT + 1): "shop/empty:80"}
+    ingress.streams["tcp"] = {TCP_PORT: "shop/full:80", TCP_PORT + 1: "shop/empty:80"}
     renew_certificate(lab, "old")
     ingress.default_certificate = f"{NAMESPACE}/default"
     scene.start()
@@ -207,9 +207,10 @@ def test_a_guarded_path_that_comes_into_effect_holds_back_its_host(lab, scene, c
 
 @pytest.mark.skipif(not UPSTREAM, reason="set LAB_UPSTREAM: Debian's nginx has no Lua for streams")
 @known_fault("the tcp ConfigMap is not watched")
-def test_a_port_that_has_left_the_tcp_configmap_gains_no_pod(lab, ingress, scene):
+def test_a_port_that_has_left_the_tcp_configmap_gains_no_pod(lab, ingress, sidecar, scene):
     app = lab.app("db", [A], exposed=False)
-    ingress.streams["tcp"] = {str(TCP_PORT): "shop/db:80"}
+    sidecar.set(stream_port=10272).install()
+    ingress.streams["tcp"] = {TCP_PORT: "shop/db:80"}
     scene.start()
     assert ingress.tcp(TCP_PORT) == A
     scene.begin_sync()

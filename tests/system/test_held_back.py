@@ -248,7 +248,8 @@ def test_pods_that_exited_before_an_edit_fail_no_held_back_request(lab, ingress,
     for ready in ((A, B), (A, B, C)):
         app.set([*pods(old, STOPPING), *pods(ready)])
         scene.catch_up()
-        expect(ingress.served(app.host, 40), {A, B})
+        # A request has three tries, so it can fail if those go to the four first.
+        expect({tuple(each.tried) for each in ingress.responses(app.host, 40)}, {(A,), (B,)})
 
 
 @pytest.mark.parametrize("is_edited", [False, True], ids=["plain", "held back"])
@@ -264,7 +265,8 @@ def test_pods_that_all_answer_503_share_the_requests(lab, ingress, scene, is_edi
         app.annotate(GUARD)
         app.set(pods([*everyone, B]))
         scene.catch_up()
-    scene.linger(lambda: not ingress.responses(app.host))  # until no trial is taken seriously
+    # At first, each early pod is on trial. That is suspended when it shows that all pods fail.
+    scene.linger(lambda: not ingress.responses(app.host))
     tried = first_tries(ingress, app.host, 100)
     expect(set(tried), set(everyone))
     expect([each for each in everyone if not 0.1 <= tried[each] / tried.total() <= 0.3], [])
