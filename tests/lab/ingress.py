@@ -41,6 +41,14 @@ if not host.builds then
 end
 return host.builds
 """
+# Each worker starts its own wait when it is first asked, as a reload may replace it meanwhile.
+_HAS_POLLED = """
+if package.loaded.polled == nil then
+  package.loaded.polled = false
+  ngx.timer.at(1.05, function() package.loaded.polled = true end)
+end
+return package.loaded.polled
+"""
 
 
 class Ingress:
@@ -300,8 +308,7 @@ class Ingress:
         self._posted_in = int(time.time())
 
     def await_poll(self):
-        self.lua("ngx.timer.at(1.05, function() package.loaded.polled = true end)")
-        until(lambda: all(self.lua("return package.loaded.polled")), step=0.05)
+        until(lambda: all(self.lua(_HAS_POLLED)), step=0.05)
         self.lua("package.loaded.polled = nil")
 
     def complaints(self):
