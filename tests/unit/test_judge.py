@@ -222,8 +222,9 @@ def lost_plays(samples):
         ([(5, 5, 6)] * 9, 1, False),
         ([(5, 5, 0)] * 9, 0, False),
         ([(0, 0, 0)] * 20 + [(0, 0, 500)], 0, False),
-        ([(4, 6, 6), (6, 4, 6)] * 3, 0, False),
-        ([(4, 6, 6), (6, 4, 6)] * 50, 0, True),
+        ([(5, 5, 6)] * 9 + [(60, 60, 0)], 0, True),
+        ([(4, 6, 7), (7, 4, 6), (6, 7, 4)] * 20, 0, False),
+        ([(4, 6, 7), (6, 4, 7), (4, 6, 7), (6, 7, 4)] * 15, 0, True),
     ],
 )
 def test_ours_loses_a_sum_only_by_more_than_chance(failures, too_soon, loses):
@@ -257,6 +258,13 @@ def test_a_session_has_moved_if_its_pod_could_have_kept_it(a, moves):
     judge.requests.append(last._replace(answers=last.answers | {"ours": answer(B)}))
     (sample,) = totals.samples(judge)
     assert (sample.counts["ours", totals.MOVED], sample.counts["stock", totals.MOVED]) == (moves, 0)
+
+
+@pytest.mark.parametrize(("stocks_seconds", "slow"), [(0.1, 1), (0.6, 0)])
+def test_slow_requests_count_only_if_the_machine_was_not_overloaded(stocks_seconds, slow):
+    stock, ours = (answer(A)._replace(seconds=each) for each in (stocks_seconds, 2))
+    (sample,) = totals.samples(judge_of(stock, ours, seconds=PAUSE_SECONDS))
+    assert sample.counts["ours", totals.SLOW] == slow
 
 
 @pytest.mark.parametrize(("ours", "passes"), [(B, True), (503, False)])

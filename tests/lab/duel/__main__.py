@@ -14,7 +14,7 @@ from tests.lab.duel import record
 from tests.lab.duel.arena import OURS, Arena, Seat
 from tests.lab.duel.faults import BLINDING, OPERATIONS
 from tests.lab.duel.schedule import CONTROLLERS, HABITS, SLOW, plans
-from tests.lab.duel.verdict import Verdict, overload
+from tests.lab.duel.verdict import Verdict
 from tests.lab.session import Lab
 
 _SCENARIOS, _SLOW_SCENARIOS = 512, 208  # these take about equally long
@@ -110,7 +110,8 @@ def _judge(directory, labs=()):
         for file in sorted({*record.saved_in(directory)} - judged):
             judged.add(file)
             round = record.load(file)
-            print(f"{round.plan}{overload(round)}", *verdict.add(round), sep="\n", flush=True)
+            warning = " (the machine was overloaded)" * round.is_overloaded()
+            print(f"{round.plan}{warning}", *verdict.add(round), sep="\n", flush=True)
         time.sleep(is_playing)
     has_passed = bool(judged) and verdict.conclude()
     if any(statuses):

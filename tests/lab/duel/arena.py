@@ -213,11 +213,14 @@ class Arena(Assembly):
         """Between two syncs, or one controller would stand a whole sync behind the others."""
 
         def are_between_syncs():
-            return all(0.3 < each.seconds_since_last() < 2 for each in self._recorders.values())
+            recorders = self._recorders.values()
+            ages = [each.seconds_since_last() for each in recorders]
+            have_posted_together = min(ages) > 0.3 and max(ages) < 2
+            return have_posted_together and not any(r.has_unposted_config() for r in recorders)
 
         time.sleep(after)
         with contextlib.suppress(TimeoutError):
-            until(are_between_syncs, _SYNC_SECONDS)
+            until(are_between_syncs, 3 * _SYNC_SECONDS)
         with self._controllers_held():
             time.sleep(seconds)
 

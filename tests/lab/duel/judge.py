@@ -21,7 +21,7 @@ POST_SECONDS = 3.5  # the workers' poll, and the time in which we may refute a p
 BUDGET_SECONDS = 5
 _NOTICE_SECONDS = 1.5  # a sidecar may not know whether a post came before or after a nearer change
 _APART_SECONDS = 3  # the 2 s that two syncs must be apart, and a second of doubt about that
-_LOAD_SECONDS = 4  # from a post until new workers run, have polled, and use the pods held back
+_LOAD_SECONDS = 5  # from a post until new workers run, have polled, and use the pods held back
 
 UNSERVED, LEAKED = "did not serve", "reached a private pod"
 OVER_BUDGET, WAIT_HURTS = "failed past its budget", "failed more than stock while rules loaded"

@@ -83,6 +83,10 @@ class Recorder:
     def seconds_since_last(self):
         return time.time() - self._file.stat().st_mtime
 
+    def has_unposted_config(self):
+        """Whether a sync has written nginx.conf, and has not posted yet."""
+        return self._file.with_name("nginx.conf").stat().st_mtime > self._file.stat().st_mtime
+
     def posts(self, start):
         """Those from this time until now."""
         with self._reading, self._file.open("rb") as file:

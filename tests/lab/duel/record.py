@@ -8,6 +8,7 @@ from tests.lab.duel.schedule import Plan
 from tests.lab.duel.truth import Spans, Truth
 
 STOCK, CONTROL = "stock", "control"
+_OVERLOADED_SECONDS = 0.5
 
 
 class Conditions(NamedTuple):
@@ -42,6 +43,12 @@ class Round(NamedTuple):
     conditions: Conditions
     pause: float  # the seconds between two requests for a host
     errors: list  # what our sidecars and our Lua have logged
+
+    def is_overloaded(self):
+        """Whether the machine was so busy that a tenth of stock's plain answers were slow."""
+        answers = (request.answers[STOCK] for each in self.scenarios for request in each.requests)
+        plain = [each.seconds for each in answers if each.pod and ", " not in each.tried]
+        return sum(seconds > _OVERLOADED_SECONDS for seconds in plain) > len(plain) / 10
 
     def save(self, directory):
         file = directory / f"{self.plan.seeds[0]:05}-{self.plan.controller}.round"

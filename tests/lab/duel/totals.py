@@ -8,6 +8,10 @@ Requests are not independent, so it shuffles only whole units. For one kind of p
 scenario. For the sum of all plays it is a round, because a stall of one nginx or one controller
 touches every scenario of that round.
 
+A unit counts by how much a pod exceeds both others in it. So the requests that we save in one
+scenario hide none that we lose in another. The square root of that is summed, which keeps one wild
+scenario from drowning the rest.
+
 Some 200 sums are compared. Each shuffle therefore counts with the sum that stands out most in it,
 which is Westfall and Young's correction ("max T").
 """
@@ -84,9 +88,12 @@ def samples(judge):
     """One for each play. The requests of a blind time have the judge's budget instead."""
     truth = judge.truth
     counts = {play: collections.Counter() for _, play in truth.plays}
+    # On an overloaded machine, a slow request tells nothing about the pod that has served it.
+    measures = {*MEASURES} - {SLOW} if judge.round.is_overloaded() else MEASURES
     for side in judge.round.posts:
         for request, measure in events(judge, side):
-            counts[truth.play_at(request.began)][side, measure] += not judge.is_blind(request)
+            if measure in measures and not judge.is_blind(request):
+                counts[truth.play_at(request.began)][side, measure] += 1
     too_soon = collections.Counter(
         truth.play_at(pod.born_at)
         for pod in truth.pods
@@ -101,7 +108,9 @@ def samples(judge):
 
 def _p_values(counts):
     """`counts` is indexed by comparison, unit and pod. Ours is the first of the three pods."""
-    excess = counts - counts.mean(axis=2, keepdims=True)
+    worse_of_the_others = np.maximum(np.roll(counts, 1, axis=2), np.roll(counts, 2, axis=2))
+    harm = np.sqrt(np.maximum(0, counts - worse_of_the_others))
+    excess = harm - harm.mean(axis=2, keepdims=True)
     spread = np.sqrt((excess**2).mean(axis=2).sum(axis=1))  # of a sum, under all shuffles
     scores = excess / np.where(spread, spread, 1)[:, None, None]
 

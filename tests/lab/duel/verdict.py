@@ -7,16 +7,6 @@ from tests.lab.duel.judge import OVER_BUDGET, WAIT_HURTS, Judge, has_failed
 from tests.lab.duel.record import CONTROL, STOCK
 
 _WORST_SHOWN = 5
-_OVERLOADED_SECONDS = 0.5
-
-
-def overload(round):
-    """A warning, if the machine was so busy in this round that the judge's times may not hold."""
-    answers = (request.answers[STOCK] for each in round.scenarios for request in each.requests)
-    seconds = sorted(each.seconds for each in answers if each.pod and ", " not in each.tried)
-    tenth = seconds[len(seconds) * 9 // 10] if seconds else 0
-    text = f" (the machine was overloaded: a tenth of stock's answers took {tenth:.1f} s or more)"
-    return text * (tenth > _OVERLOADED_SECONDS)
 
 
 class Verdict:
