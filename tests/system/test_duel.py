@@ -19,8 +19,8 @@ def play_without_loss(lab, first, fault, side):
     if losses := verdict.add(played):
         pytest.fail("\n\n".join(losses))
     if fault == "none":
-        # One round has too few plays of each kind, so they all count as one kind here.
-        samples = [each._replace(play="any") for each in verdict.samples]
+        # The test needs several rounds, so here each scenario counts as one.
+        samples = [each._replace(play="any", round=each.seed) for each in verdict.samples]
         compared = totals.compare(samples, verdict.sides)
         (failed,) = [c for c in compared if (c.play, c.measure) == ("any", totals.FAILED)]
         assert failed.sums["stock"] > 0 and not failed.losers, failed

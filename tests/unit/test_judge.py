@@ -231,21 +231,17 @@ def test_ours_loses_a_sum_only_by_more_than_chance(failures, too_soon, loses):
     assert ("play" in lost_plays(samples_of(failures, too_soon=too_soon))) == loses
 
 
-def test_one_bad_round_counts_once_in_the_sum_of_all_plays():
-    def one_scenario_of_each_play(rounds):
-        samples = samples_of([(0, 0, 3)] * 16, rounds=rounds)
-        return [each._replace(play=f"play {each.seed}") for each in samples]
-
-    assert lost_plays(one_scenario_of_each_play(rounds=1)) == set()
-    assert lost_plays(one_scenario_of_each_play(rounds=16)) == {totals.ALL_PLAYS}
+@pytest.mark.parametrize(("rounds", "loses"), [(1, False), (2, False), (16, True)])
+def test_the_scenarios_of_one_round_count_once(rounds, loses):
+    assert bool(lost_plays(samples_of([(0, 0, 3)] * 16, rounds=rounds))) == loses
 
 
 def test_the_more_sums_are_compared_the_further_one_must_stand_out():
-    chance, suspect = random.Random(0), samples_of([(0, 0, 1)] * 6, rounds=1)
+    chance, suspect = random.Random(0), samples_of([(0, 0, 1)] * 6)
     others = [
-        sample._replace(seed=100 * play + sample.seed)
+        sample
         for play in range(1, 41)
-        for sample in samples_of([chance.sample((0, 0, 1), 3) for _ in range(6)], str(play), 0, 1)
+        for sample in samples_of([chance.sample((0, 0, 1), 3) for _ in range(6)], str(play))
     ]
     assert "play" in lost_plays(suspect)
     assert "play" not in lost_plays(suspect + others)

@@ -45,10 +45,10 @@ class Round(NamedTuple):
     errors: list  # what our sidecars and our Lua have logged
 
     def is_overloaded(self):
-        """Whether the machine was so busy that a tenth of stock's plain answers were slow."""
+        """Whether the machine was so busy that 1 in 20 of stock's plain answers was slow."""
         answers = (request.answers[STOCK] for each in self.scenarios for request in each.requests)
         plain = [each.seconds for each in answers if each.pod and ", " not in each.tried]
-        return sum(seconds > _OVERLOADED_SECONDS for seconds in plain) > len(plain) / 10
+        return sum(seconds > _OVERLOADED_SECONDS for seconds in plain) > len(plain) / 20
 
     def save(self, directory):
         file = directory / f"{self.plan.seeds[0]:05}-{self.plan.controller}.round"

@@ -4,13 +4,12 @@ If our pod is no different from the two stock pods, then it is chance which of t
 which count. So the test shuffles the three many times, and sees how often chance alone gives a sum
 that stands out as far as ours.
 
-Requests are not independent, so it shuffles only whole units. For one kind of play, the unit is a
-scenario. For the sum of all plays it is a round, because a stall of one nginx or one controller
-touches every scenario of that round.
+The requests of a scenario are not independent. Nor are the scenarios of a round, because a late
+sync or a stall of one pod touches them all. So the test shuffles only whole rounds.
 
-A unit counts by how much a pod exceeds both others in it. So the requests that we save in one
+A play counts by how much a pod exceeds both others in it. So the requests that we save in one
 scenario hide none that we lose in another. The square root of that is summed, which keeps one wild
-scenario from drowning the rest.
+scenario from drowning the rest. In the sum of all plays, a round counts as one play.
 
 Some 200 sums are compared. Each shuffle therefore counts with the sum that stands out most in it,
 which is Westfall and Young's correction ("max T").
@@ -106,10 +105,16 @@ def samples(judge):
     ]
 
 
-def _p_values(counts):
-    """`counts` is indexed by comparison, unit and pod. Ours is the first of the three pods."""
-    worse_of_the_others = np.maximum(np.roll(counts, 1, axis=2), np.roll(counts, 2, axis=2))
-    harm = np.sqrt(np.maximum(0, counts - worse_of_the_others))
+def _harm(counts):
+    """By how much each of three pods exceeds both others. The last index of `counts` is the pod."""
+    worse_of_the_others = np.maximum(np.roll(counts, 1, axis=-1), np.roll(counts, 2, axis=-1))
+    return np.sqrt(np.maximum(0, counts - worse_of_the_others))
+
+
+def _p_values(harm):
+    """`harm` is indexed by comparison, round and pod. Ours is the first of the three pods."""
+    if harm.shape[1] < 2:  # SciPy needs two rounds, and one can show nothing anyway
+        return np.ones(len(harm))
     excess = harm - harm.mean(axis=2, keepdims=True)
     spread = np.sqrt((excess**2).mean(axis=2).sum(axis=1))  # of a sum, under all shuffles
     scores = excess / np.where(spread, spread, 1)[:, None, None]
@@ -117,9 +122,8 @@ def _p_values(counts):
     def highest_score(in_our_seat, *_, axis):
         return sum((in_our_seat == pod) @ scores[:, :, pod].T for pod in range(3)).max(axis=axis)
 
-    pods = [np.full(counts.shape[1], pod) for pod in range(3)]
     by_chance = stats.permutation_test(
-        pods,
+        [np.full(harm.shape[1], pod) for pod in range(3)],
         highest_score,
         permutation_type="samples",
         vectorized=True,
@@ -131,35 +135,45 @@ def _p_values(counts):
     return (by_chance >= ours[:, None] - 1e-9).mean(axis=1)
 
 
-def _units(sample):
-    """For each kind of play that the sample counts in, the unit that it belongs to."""
-    scenario, round = ("scenario", sample.seed), ("round", sample.round)
-    return {sample.play: (sample.controller, *scenario), ALL_PLAYS: (sample.controller, *round)}
+def _with_totals(all_samples):
+    """These samples, and for each round one more that has the counts of all its plays."""
+    totals = {}
+    for each in all_samples:
+        nothing = each._replace(play=ALL_PLAYS, counts=collections.Counter(), too_soon=0)
+        total = totals.get((each.controller, each.round), nothing)
+        total.counts.update(each.counts)
+        totals[each.controller, each.round] = total._replace(
+            too_soon=total.too_soon + each.too_soon
+        )
+    return [*all_samples, *totals.values()]
 
 
 def compare(all_samples, sides):
     """One comparison for each controller, kind of play and measure."""
-    kinds = sorted({(each.controller, play) for each in all_samples for play in _units(each)})
-    rows = {key: n for n, key in enumerate((*kind, m) for kind in kinds for m in MEASURES)}
-    units = sorted({unit for each in all_samples for unit in _units(each).values()})
-    columns = {unit: n for n, unit in enumerate(units)}
-    counts = {side: np.zeros((len(rows), len(columns))) for side in sides}
-    allowed = np.zeros((len(rows), len(columns)))
-    for sample in all_samples:
-        for play, unit in _units(sample).items():
-            allowed[rows[sample.controller, play, FAILED], columns[unit]] += sample.too_soon
-            for (side, measure), count in sample.counts.items():
-                counts[side][rows[sample.controller, play, measure], columns[unit]] += count
-    p_values = {
-        side: _p_values(np.dstack([counts[side] - allowed, counts[STOCK], counts[CONTROL]]))
-        for side in sides
-        if side not in (STOCK, CONTROL)
-    }
+    cells = [(each, measure) for each in _with_totals(all_samples) for measure in MEASURES]
+    keys, rows = _numbered([(each.controller, each.play, measure) for each, measure in cells])
+    rounds, columns = _numbered([(each.controller, each.round) for each, _ in cells])
+    counts = {side: np.array([each.counts[side, m] for each, m in cells]) for side in sides}
+    allowed = np.array([each.too_soon * (measure == FAILED) for each, measure in cells])
+
+    def p_values_of(side):
+        three = np.stack([counts[side] - allowed, counts[STOCK], counts[CONTROL]], axis=-1)
+        harm = np.zeros((len(keys), len(rounds), 3))
+        np.add.at(harm, (rows, columns), _harm(three))
+        return _p_values(harm)
+
+    p_values = {side: p_values_of(side) for side in sides if side not in (STOCK, CONTROL)}
     return [
         Comparison(
             *key,
-            {side: int(each[row].sum()) for side, each in counts.items()},
+            {side: int(each[rows == row].sum()) for side, each in counts.items()},
             {side: each[row] for side, each in p_values.items()},
         )
-        for key, row in rows.items()
+        for row, key in enumerate(keys)
     ]
+
+
+def _numbered(keys):
+    """The distinct keys in order, and the position among them of each given one."""
+    positions = {key: number for number, key in enumerate(sorted(set(keys)))}
+    return list(positions), np.array([positions[key] for key in keys])
