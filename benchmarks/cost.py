@@ -31,7 +31,7 @@ def resize(rig: Rig, count: int) -> bytes:
     rig.sidecar.stop()
     rig.grow(rig.scaled(count), PODS, exposed=True)
     # As in a new pod. With the last start's rules, each backend that was added since would wait.
-    (rig.ingress.mount / "state/rules").unlink(missing_ok=True)
+    (rig.ingress.mount / "state/started").unlink(missing_ok=True)
     return post_all(rig)
 
 

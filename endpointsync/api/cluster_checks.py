@@ -5,7 +5,7 @@ from typing import Any
 
 from endpointsync.api.check import Check, check
 from endpointsync.cluster import own_pod
-from endpointsync.cluster.api import Api, ApiError, collection
+from endpointsync.cluster.api import Api, ApiError, Scope, collection
 from endpointsync.cluster.own_pod import Controller
 from endpointsync.config.settings import Settings
 from endpointsync.model.objects import Kind
@@ -15,9 +15,9 @@ from endpointsync.nginx.snippets import has_include, include_line
 _OLDEST, _NEWEST = (1, 9), (1, 15)
 
 
-async def _permissions(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
+async def _permissions(api: Api, scopes: list[Scope], settings: Settings) -> AsyncIterator[Check]:
     fix = "run under the controller's ServiceAccount; with a scoped one, see WATCH_NAMESPACE"
-    for scope in found.scopes:
+    for scope in scopes:
         kind, problem = scope.kind, ""
         path = collection(kind, scope.namespace)
         try:
@@ -31,6 +31,9 @@ async def _permissions(api: Api, found: Controller, settings: Settings) -> Async
             yield Check("permissions", "warning", f"{problem}; every class counts", fix)
         elif problem and not (kind.gives_lists or settings.rules_first):
             yield Check("permissions", "skipped", problem)
+        elif problem and kind is Kind.SECRET:
+            detail = f"{problem}; routes with auth-secret or auth-tls-secret move at stock's speed"
+            yield Check("permissions", "warning", detail, fix)
         else:
             problem += "; every backend waits for its rules" * bool(
                 problem and not kind.gives_lists
@@ -40,7 +43,12 @@ async def _permissions(api: Api, found: Controller, settings: Settings) -> Async
 
 def _rules(found: Controller) -> Iterator[Check]:
     if not (found.configmap or found.has_no_configmap):
-        detail = "the controller's --configmap is not known, so no backend waits for a change in it"
+        watched = [each.namespace for each in found.configmaps if each.kind is Kind.CONFIGMAP]
+        detail = "the controller's --configmap is not known, so " + (
+            f"a change of any ConfigMap in {watched[0]} holds new pods back"
+            if watched
+            else "no pod is held back for a change in it"
+        )
         fix = "set ENDPOINTSYNC_CONTROLLER_CONFIGMAP to its namespace/name"
         yield Check("configmap", "warning", detail, fix)
 
@@ -78,7 +86,7 @@ def _controller(found: Controller) -> Iterator[Check]:
     yield check("controller version", untested, version, "use ingress-nginx 1.9 to 1.15")
 
 
-async def examine(settings: Settings) -> dict[str, Any]:
+async def examine(settings: Settings, needs_secrets: bool = False) -> dict[str, Any]:
     """Uses a client of its own, so that it takes no connection from the watches."""
     checks: list[Check] = []
     nginx_url, api = settings.nginx_url, Api()
@@ -86,7 +94,8 @@ async def examine(settings: Settings) -> dict[str, Any]:
         found = await own_pod.discover(api, settings)
         nginx_url = found.nginx_url
         checks += [*_controller(found), *_rules(found)]
-        checks += [each async for each in _permissions(api, found, settings)]
+        scopes = found.scopes + [Scope(Kind.SECRET, found.namespace)] * needs_secrets
+        checks += [each async for each in _permissions(api, scopes, settings)]
         checks += [each async for each in _snippets(api, found, settings)]
     except ApiError as error:
         fix = "mount the ServiceAccount's token, and let the pod reach the API server"

@@ -76,8 +76,6 @@ def _why_empty(backend: Backend, snapshot: Snapshot) -> str:
     reasons = {why_left_out(*pod, target, snapshot.options) for pod in ready}
     if reasons == {_NO_PORT}:
         return f"no slice has the port; check that the pods have one named {target.port.target!r}"
-    if "" in reasons:
-        return "its pods are ready, but wait until the controller has loaded its rules"
     return f"its ready pods are left out: {min(reasons)}"
 
 
@@ -114,6 +112,10 @@ def diagnose(plane: Plane, name: str, failures: Failures) -> Diagnosis | None:
         return Diagnosis(EMPTY, True, MEANING[Reason.NO_SERVICE]) if lacks_service else None
     if not backend.state.entry.peers:
         return Diagnosis(EMPTY, True, _why_empty(backend, plane.snapshot))
+    hold = plane.snapshot.hold(name)
+    if hold and hold.is_total and not hold.in_use:
+        sentence = f"its pods are ready, but held back until nginx has loaded {hold.label}"
+        return Diagnosis(EMPTY, True, sentence)
     if name not in failures or plane.snapshot.stream:
         return None
     in_use = set(plane.in_use(name) or backend.state.entry.usable)

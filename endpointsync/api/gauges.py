@@ -10,7 +10,6 @@ from prometheus_client.registry import Collector
 
 from endpointsync.api import health, report
 from endpointsync.api.diagnosis import EMPTY, diagnose
-from endpointsync.model.reasons import Reason
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 
@@ -23,7 +22,7 @@ _FAMILIES = {
     "watch_age_seconds": ("Time since the view was last proven current.", ["kind"]),
     "backends": ("Backends by whose list they have, and why.", ["plane", "state", "reason"]),
     "backends_waiting": (
-        "Backends that wait for rules, for the objects that most of them wait for.",
+        "Backends with withheld pods, for the changes that hold back the most.",
         ["plane", "object"],
     ),
     "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
@@ -76,8 +75,7 @@ class Gauges(Collector):
             states = dict(report.states(plane))
             for (state, reason), count in collections.Counter(states.values()).items():
                 yield "backends", [plane.name, state, reason or ""], count
-            waiting = (name for name, (_, reason) in states.items() if reason is Reason.WAITING)
-            awaited = collections.Counter(map(plane.snapshot.awaited, waiting))
+            awaited = collections.Counter(report.waiting_for(plane).values())
             for label, count in awaited.most_common(_MOST_AWAITED):
                 yield "backends_waiting", [plane.name, label], count
             yield "backends_differing", [plane.name], len(report.differing(plane))

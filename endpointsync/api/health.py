@@ -42,6 +42,8 @@ def _plane_problem(plane: Plane, enforcing: bool) -> str:
         if plane.snapshot.doubted:
             return "the controller may have newer lists, and we have yet to prove ours"
         return "taking the lease"
+    if plane.nginx_state and not plane.nginx_state.has_changes:
+        return "the pending changes do not fit in the shared dict, so every new pod is held back"
     for name, reason in plane.refused.items():
         return f"{name}: {MEANING[reason]}"
     return ""
@@ -74,7 +76,7 @@ async def settled_problem(sidecar: Sidecar) -> str:
             for plane, goal in goals.items()
             for change in plane.snapshot.pending.values()
         )
-        behind += sum(len(plane.snapshot.due) for plane in planes)
+        behind += sum(len(plane.snapshot.due) + plane.pusher.owes_changes for plane in planes)
         behind += sum(at < asked_at for p in planes for at, _ in p.snapshot.postponed.values())
         if not behind:
             return ""

@@ -95,7 +95,9 @@ class Routes:
         return as_json(report.diff(self._sidecar))
 
     async def check_cluster(self, _: web.Request) -> web.Response:
-        return as_json(await cluster_checks.examine(self._sidecar.settings))
+        engine = self._sidecar.engine
+        needs_secrets = bool(engine and engine.rules.secrets.watcher)
+        return as_json(await cluster_checks.examine(self._sidecar.settings, needs_secrets))
 
     async def explain(self, request: web.Request) -> web.Response:
         what = search.clean(request.query.get("what") or request.query.get("backend", ""))

@@ -92,19 +92,13 @@ def find(sidecar: Sidecar, what: str) -> list[Found]:
     return sorted(found, key=lambda each: (bool(each.backend.definition.canary), each.name))
 
 
-def primaries(plane: Plane, name: str) -> list[str]:
-    if not plane.snapshot.backends[name].definition.canary:
-        return []
-    return [n for n, each in plane.snapshot.backends.items() if name in each.definition.canaries]
-
-
 def with_relatives(found: list[Found]) -> list[Found]:
     """Adds each canary's primaries, and each primary's canaries."""
     relatives = [
         Found(plane, relative)
         for plane, name in found
         for relative in (
-            *primaries(plane, name),
+            *plane.snapshot.primaries(name),
             *plane.snapshot.backends[name].definition.canaries,
         )
         if relative in plane.snapshot.backends

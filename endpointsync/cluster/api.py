@@ -23,7 +23,7 @@ _LONGEST_RETRY_AFTER = 60
 _PAGE_BYTES = 256 * 1024
 _MOST_PAGE_BYTES = 6 * _PAGE_BYTES
 _FIRST_PAGE, _LARGEST_PAGE = 50, 500
-_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_METADATA = "application/json;as=PartialObjectMetadata%s;g=meta.k8s.io;v=v1"
 _METADATA_LANES = ("news", "audit")  # they compare resource versions, and need no more
 _PAGE_FACTOR = 8  # the most by which one page's limit differs from the last
 
@@ -43,12 +43,21 @@ class Scope(NamedTuple):
 
     @property
     def selectors(self) -> dict[str, str]:
+        if self.kind is Kind.SECRET:  # Helm keeps one for each revision of each release
+            return {"fieldSelector": "type!=helm.sh/release.v1"}
         return {"fieldSelector": f"metadata.name={self.name}"} if self.name else {}
 
 
 def collection(kind: Kind, namespace: str | None) -> str:
     scope = f"/namespaces/{namespace}" if namespace and kind is not Kind.CLASS else ""
     return f"{kind.group}{scope}/{kind.plural}"
+
+
+def accept_header(path: str, query: Mapping[str, str]) -> dict[str, str]:
+    """No request for Secrets accepts more than their metadata."""
+    if not path.endswith(f"/{Kind.SECRET.plural}"):
+        return {}
+    return {"Accept": _METADATA % ("" if "watch" in query else "List")}
 
 
 def new_session(connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
@@ -169,10 +178,11 @@ class Api:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """`seconds` bounds the body too."""
         server, options = await self.addressing()
+        options["headers"] |= accept_header(path, query)
         if lane not in self._lanes:
             self._lanes[lane] = new_session()
             if lane in _METADATA_LANES:
-                self._lanes[lane].headers["Accept"] = _METADATA_ONLY
+                self._lanes[lane].headers["Accept"] = f"{_METADATA % 'List'},application/json"
         request = self._lanes[lane].get(
             server + path, params=query, allow_redirects=False, **options
         )

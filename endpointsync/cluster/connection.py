@@ -21,6 +21,7 @@ from endpointsync.cluster.api import (
     Api,
     ApiError,
     Scope,
+    accept_header,
     collection,
     new_session,
     refusal,
@@ -76,6 +77,7 @@ class Connection:
             "timeoutSeconds": str(self._seconds),
         }
         server, options = await self._api.addressing()
+        options["headers"] |= accept_header(self._path, query)
         session = new_session(aiohttp.TCPConnector(socket_factory=_kept_alive))
         await self._resources.enter_async_context(session)
         try:

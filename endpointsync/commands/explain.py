@@ -57,6 +57,8 @@ def _story_lines(story: Any) -> Iterator[str]:
         yield row("problem", story["diagnosis"])
     if story["waiting_for"]:
         yield row("waiting for", story["waiting_for"])
+    if withheld := story.get("withheld"):
+        yield from (row(title, detail) for title, detail in text.withheld(withheld))
     yield row("service", story["service"] or "none confirmed")
     if story["canary"]:
         yield row("canary of", _canary(story["canary"]))

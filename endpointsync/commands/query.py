@@ -118,6 +118,8 @@ def _diff_lines(diff: Any) -> Iterator[str]:
         yield f"{each['backend']} ({each['service']}){lag}"
         yield from (f"  + {peer}  missing from the controller's list" for peer in each["only_ours"])
         yield from only_theirs(each)
+        if withheld := each.get("withheld"):
+            yield from (f"  {title}: {detail}" for title, detail in text.withheld(withheld))
     if diff["differences"]:
         return
     if not diff["complete"]:

@@ -56,3 +56,15 @@ def unloaded(rule: Any) -> str:
 
 def ejection(in_effect: bool, since: str, meaning: str) -> str:
     return f"{'is out' if in_effect else 'would be out'} since {since}: {meaning}"
+
+
+def withheld(found: Any) -> list[tuple[str, str]]:
+    """The titles and details of the lines that say what a pending change does to a backend."""
+    more = f" and {found['requests_left_out']} more" if found["requests_left_out"] else ""
+    lines = [
+        ("withheld", " ".join(found["pods"])),
+        ("still in use", " ".join(found["still_in_use"])),
+        ("for", ", ".join(found["requests"]) + more),
+        ("until loaded", f"{found['change']}, seen {ago(found['age_seconds'])}"),
+    ]
+    return [(title, detail) for title, detail in lines if detail]

@@ -43,11 +43,14 @@ def among(listed: list[str], dead: Mapping[str, Ejection]) -> list[str]:
 
 
 class Holders:
-    """The backends that have each peer in their lists."""
+    """An index from peers, or addresses, to the backends that have them in some list."""
 
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, ...]] = {}  # by its hash, which takes less memory
         self._lists: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._lists)
 
     def of(self, peer: str) -> tuple[str, ...]:
         return self._names.get(hash(peer), ())

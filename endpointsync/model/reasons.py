@@ -40,5 +40,5 @@ MEANING = {
     Reason.TOO_LARGE: "it has more endpoints than the limit",
     Reason.NO_ROOM: "its list does not fit in the shared dict",
     Reason.REJECTED: "nginx has rejected its entry",
-    Reason.WAITING: "its pods change as in stock until the controller has loaded its rules",
+    Reason.WAITING: "some requests may not use its new pods until nginx has loaded their rules",
 }

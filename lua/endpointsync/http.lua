@@ -8,6 +8,9 @@ local routes = require("cjson.endpointsync.control.routes")
 local suspects = require("cjson.endpointsync.observe.suspects")
 
 local EXPORTS = { "init_worker", "rewrite", "balance", "log", "route_to_alternative_balancer" }
+-- A sync posts its backends if they differ, and then its servers if those do.
+local POSTS = { ["/configuration/backends"] = true, ["/configuration/servers"] = true }
+local CREATED = 201
 
 local _M = {}
 
@@ -37,6 +40,9 @@ local function add_routes(configuration)
     stock_call()
     if method == "POST" and path == "/configuration/backends" then
       routes.after_post()
+    end
+    if method == "POST" and POSTS[path] and ngx.status == CREATED then
+      routes.after_accepted_post()
     end
   end
 end

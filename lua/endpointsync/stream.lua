@@ -38,6 +38,7 @@ local function count_posts(configuration)
   function configuration.call()
     stock_call()
     routes.after_post()
+    routes.after_accepted_post()
   end
 end
 

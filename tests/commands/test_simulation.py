@@ -10,13 +10,6 @@ from tests.lab import ROOT
 from tests.sim.promises import CHECKS
 
 SEEDS = 300
-KNOWN_TO_BREAK = {
-    "2-stopped": "a backend that waits keeps pods that have left its Service",
-    "4-uncovered": "a whole backend waits, also for requests that no change concerns",
-    "6-rules": "a wait can end too early, or never begin",
-    "6-taken": "the last resort can have an address that another pod has taken",
-}
-HOLDING = [name for name in CHECKS if name not in KNOWN_TO_BREAK]
 
 
 def simulate(*arguments):
@@ -37,24 +30,12 @@ def check(names, *arguments):
 
 @pytest.mark.timeout(600)
 def test_no_seed_breaks_a_promise():
-    check(HOLDING)
+    check(CHECKS)
 
 
 @pytest.mark.timeout(600)
 def test_many_faults_break_no_promise_beside_a_quick_controller():
-    check([*HOLDING, "6-rules"], "--habits", "many-faults")
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(reason=why, raises=AssertionError, strict=True))
-        for name, why in KNOWN_TO_BREAK.items()
-    ],
-)
-def test_no_seed_breaks_a_promise_that_rules_first_decides(name):
-    check([name])
+    check(CHECKS, "--habits", "many-faults")
 
 
 def test_a_seed_replays_exactly():

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-_BACKEND = "endpointsync/model/backend.py"
+_BACKENDS = "lua/endpointsync/pick/backends.lua"
 _CHOOSE = "lua/endpointsync/pick/choose.lua"
 _STORE = "lua/endpointsync/shared/store.lua"
 _LATE_PUSH = (
@@ -22,27 +22,27 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "never-early": Fault(
-        _BACKEND,
-        "waiting = for_service or around.rule_is_awaited or goes_on",
-        "waiting = True",
+        _BACKENDS,
+        "  local born_before, left_from = changes.cutoffs(backend)\n",
+        "  local born_before, left_from = 0, 0\n",
         "tests/system/test_duel.py::test_we_serve_what_stock_fails",
     ),
     "pods-before-rules": Fault(
-        _BACKEND,
-        "waiting = for_service or around.rule_is_awaited or goes_on",
-        "waiting = for_service",
+        _BACKENDS,
+        "  local born_before, left_from = changes.cutoffs(backend)\n",
+        "  local born_before, left_from = changes.NONE, changes.NONE\n",
         "tests/system/test_leaks.py::test_new_pods_are_not_reached_before_their_rules",
     ),
-    "syncs-back-to-back-end-a-wait": Fault(
+    "syncs-back-to-back-end-a-change": Fault(
         "endpointsync/model/evidence.py",
         "CATCH_UP_SECONDS = 2",
         "CATCH_UP_SECONDS = 0",
-        "tests/unit/test_loaded.py::test_a_sync_right_after_another_proves_nothing",
+        "tests/unit/test_changes.py::test_a_sync_right_after_another_proves_nothing",
     ),
     "old-worker-gains-a-pod": Fault(
-        "endpointsync/model/pods.py",
-        'self._gained(found.peers) if waiting else ""',
-        '""',
+        "lua/endpointsync/pick/changes.lua",
+        "progress.current_at() <= applied_at and",
+        "applied_at == NONE and",
         _SIMULATION,
     ),
     "claim-before-the-post-is-read": Fault(
@@ -108,7 +108,7 @@ FAULTS = {
         "tests/system/test_leaks.py::test_a_hashed_retry_is_not_bound_by_the_view_of_an_earlier_lease",
     ),
     "stock-balancer-misses-a-post": Fault(
-        "lua/endpointsync/pick/backends.lua",
+        _BACKENDS,
         "    posts.catch_up(name)\n",
         "    return backend\n",
         "tests/system/test_intake.py::test_every_post_arrives_and_only_a_lease_skips_rebuilds[leased]",

@@ -174,6 +174,9 @@ class RealIngress(Ingress):
         yield
         self._signal(signal.SIGSTOP)
 
+    def sync_with_news(self):
+        self.sync()  # which moves a pod of its own
+
     def reload_rules(self):
         """Lets the controller run until it has reloaded, and gives it no pod to post."""
         old = self.workers()

@@ -7,8 +7,6 @@ the sidecar what it is waiting for, so a test can judge only by what clients and
 import itertools
 import time
 
-import pytest
-
 from tests.lab.apps import CLASS, address, endpoint, ingress_body, ingress_with
 from tests.lab.process import until
 from tests.lab.sidecar import own_pod
@@ -24,10 +22,6 @@ class WrongOutcome(AssertionError):
 def expect(actual, wanted):
     if actual != wanted:
         raise WrongOutcome(f"{actual!r} in place of {wanted!r}")
-
-
-def known_fault(reason):
-    return pytest.mark.xfail(strict=True, raises=WrongOutcome, reason=reason)
 
 
 def pod(at, conditions=None, uid=None):

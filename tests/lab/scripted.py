@@ -30,9 +30,10 @@ class _Sync(NamedTuple):
     checksum: int | None  # of all that needs a reload
     backends: list | None
     streams: list | None
+    servers: int | None  # a digest of the hosts and their rules
 
 
-_NOTHING = _Sync(None, None, None, None)
+_NOTHING = _Sync(None, None, None, None, None)
 
 
 class View:
@@ -262,7 +263,9 @@ class ScriptedIngress(Ingress):
         )
         checksum = zlib.crc32(repr((conf, unwritten)).encode())
         head = f"\n# Configuration checksum: {checksum}\n" * self._has_checksum
-        return _Sync(head + conf, checksum, backends, streams)
+        return _Sync(
+            head + conf, checksum, backends, streams, zlib.crc32(repr(unwritten[:2]).encode())
+        )
 
     def _secret(self, namespace, name):
         return self.cluster.call(path("Secret", namespace, name))["data"]
@@ -319,7 +322,16 @@ class ScriptedIngress(Ingress):
             is_accepted, self._posted_in = response.status == 201, int(time.time())
         if is_accepted and UPSTREAM and wanted.streams != last.streams:
             self.post_streams(wanted.streams)
+        if is_accepted and wanted.servers != last.servers:
+            web.request(self.status_port, "/configuration/servers", "[]")
         return is_accepted
+
+    def sync_with_news(self):
+        """Runs a sync, and then posts as if a backend of another team had come and gone."""
+        self.sync()
+        backends = self.backends()
+        for each in ([*backends, {"name": "another-teams"}], backends):
+            self.post(each)
 
     def reload_rules(self):
         self.sync()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import re
 import subprocess
@@ -191,9 +192,24 @@ class Sidecar:
         until(lambda: self.explain(backend).get("reason") == reason)
         until(lambda: not any(plane["pending"] for plane in self.status()["planes"].values()))
 
-    def waits_for(self, backend, label):
-        until(lambda: self.explain(backend).get("waiting_for") == label)
-        until(lambda: not any(plane["pending"] for plane in self.status()["planes"].values()))
+    def pending_changes(self):
+        """The objects of the changes in nginx's table that the newest workers have yet to load."""
+        table = json.loads(self.control("changes").json["changes"] or '{"changes": []}')
+        current_at = self.control("state").json["current_at"]
+        return {e["label"] for e in table["changes"] if e.get("applied_at", math.inf) >= current_at}
+
+    def knows_of(self, label):
+        """Waits until nginx has a pending change of this object."""
+        until(lambda: label in self.pending_changes())
+
+    def knows_of_service(self, backend, **where):
+        """Waits until nginx's entry says that the backend's Service differs from the post."""
+
+        def entry():
+            rows = map(json.loads, self.control("entries", **where).body.splitlines())
+            return next((fields for name, fields in rows if name == backend), None) or {}
+
+        until(lambda: "cutoff" in entry())
 
     def sees(self, backend, *pods):
         """Waits until its slices have these pods, and nginx has what follows from that."""
@@ -206,13 +222,14 @@ class Sidecar:
         until(lambda: not any(plane["pending"] for plane in self.status()["planes"].values()))
 
     def let_rules_load(self):
-        """Lets the controller sync until no backend waits. One sync may have begun too early."""
-        for _ in range(3):
-            self.ingress.sync()
+        """Lets the controller sync until no change is pending. One sync may have begun too early,
+        so it takes two that post something new."""
+        for _ in range(5):
+            self.ingress.sync_with_news()
             with contextlib.suppress(TimeoutError):
-                until(lambda: not self.plane()["waiting_for"], 3)
+                until(lambda: not self.pending_changes(), 1.5)
                 return self.caught_up()
-        raise AssertionError(f"they still wait: {self.plane()['waiting_for']}")
+        raise AssertionError(f"these are still pending: {self.pending_changes()}")
 
     def metric(self, name, **labels):
         return sum(

@@ -23,7 +23,7 @@ class Writer:
     @staticmethod
     def entry_for(app, listed):
         service, identities = f"{app.namespace}/{app.name}", [app.service["spec"]["clusterIP"]]
-        return {"service": service, "identities": identities, "peers": listed, "draining": ""}
+        return {"service": service, "identities": identities, "peers": listed}
 
     def entry(self, listed):
         return self.entry_for(self.app, listed)
@@ -35,6 +35,7 @@ class Writer:
         listed = " ".join(f"{pod}:8080" for pod in pods)
         entries = {self.app.backend: self.entry(listed)} if pods else {}
         message = {"base": base, "generation": base + 1, "answered": state["posts"]}
+        message["changes"] = '{"is_on":true,"changes":[]}'
         return self.message | message | {"entries": entries}
 
     def push(self, body, **headers):

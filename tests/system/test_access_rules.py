@@ -13,7 +13,7 @@ from tests.lab import REAL_CONTROLLER, UPSTREAM
 from tests.lab.apps import CLASS, A, B, C, D, address, rule
 from tests.lab.ingress import NAMESPACE
 from tests.lab.process import frozen, send, until
-from tests.lab.scene import expect, known_fault, pod
+from tests.lab.scene import expect, pod
 from tests.lab.sidecar import CLUSTER_RULES, OWN_RULES, account, own_pod
 from tests.lab.tamper import make_certificate
 
@@ -56,7 +56,6 @@ OTHER_CAUSES = {
 }
 
 
-@known_fault("a reload without a post is taken for that of the oldest edit")
 @pytest.mark.parametrize("cause", OTHER_CAUSES)
 def test_a_reload_for_another_cause_loads_no_rule(lab, ingress, scene, cause):
     app = lab.app("web")
@@ -97,7 +96,6 @@ def post_late(scene):
     ingress.pace.test.await_sync()
 
 
-@known_fault("the first sync's reload is taken for that of the oldest edit")
 def test_the_first_sync_after_a_restart_loads_no_later_rule(lab, ingress, scene):
     app = lab.app("web")
     scene.start()
@@ -112,7 +110,6 @@ def test_the_first_sync_after_a_restart_loads_no_later_rule(lab, ingress, scene)
     check_no_leak(scene, asking(scene, app.host), 403, after_a_sync=True)
 
 
-@known_fault("the repeated posts of one sync are taken for several syncs")
 def test_a_sync_that_repeats_a_refused_post_loads_no_later_rule(lab, ingress, scene):
     app, large = lab.app("web"), lab.app("large")
     ingress.post_limit_mib = 1 / 32
@@ -134,7 +131,6 @@ def test_a_sync_that_repeats_a_refused_post_loads_no_later_rule(lab, ingress, sc
     check_no_leak(scene, asking(scene, app.host), 403, after_a_sync=True, finish=finish)
 
 
-@known_fault("the reload and the post of one sync are each taken for that of one edit")
 def test_a_post_after_the_new_workers_loads_no_later_rule(lab, ingress, scene):
     scene.start()
     app = lab.app("web")
@@ -146,7 +142,6 @@ def test_a_post_after_the_new_workers_loads_no_later_rule(lab, ingress, scene):
     check_no_leak(scene, asking(scene, app.host), 403, after_a_sync=True)
 
 
-@known_fault("a slow master is taken to have parsed the nginx.conf that is on disk when it ends")
 def test_a_slow_master_loads_no_config_that_is_written_meanwhile(lab, ingress, scene):
     app, master = lab.app("web"), ingress.gate_the_master()
     scene.start()
@@ -190,7 +185,6 @@ DORMANT = {
 }
 
 
-@known_fault("a path that was written down is taken to be in effect")
 @pytest.mark.parametrize("case", DORMANT)
 def test_a_guarded_path_that_comes_into_effect_holds_back_its_host(lab, scene, case):
     path, dormant, repair = DORMANT[case]
@@ -206,7 +200,6 @@ def test_a_guarded_path_that_comes_into_effect_holds_back_its_host(lab, scene, c
 
 
 @pytest.mark.skipif(not UPSTREAM, reason="set LAB_UPSTREAM: Debian's nginx has no Lua for streams")
-@known_fault("the tcp ConfigMap is not watched")
 def test_a_port_that_has_left_the_tcp_configmap_gains_no_pod(lab, ingress, sidecar, scene):
     app = lab.app("db", [A], exposed=False)
     sidecar.set(stream_port=10272).install()
@@ -220,7 +213,6 @@ def test_a_port_that_has_left_the_tcp_configmap_gains_no_pod(lab, ingress, sidec
     check_no_leak(scene, ask, "refused", after_a_sync=True)
 
 
-@known_fault("Secrets are not watched")
 def test_a_client_of_a_replaced_ca_reaches_no_new_pod(lab, ingress, scene, tmp_path):
     (old_ca, client), (new_ca, _) = (make_certificate(tmp_path, name) for name in ("old", "new"))
     lab.cluster.put_secret("shop", "ca", {"ca.crt": old_ca.read_text()})
@@ -235,7 +227,6 @@ def test_a_client_of_a_replaced_ca_reaches_no_new_pod(lab, ingress, scene, tmp_p
     check_no_leak(scene, ask, 400, after_a_sync=True)
 
 
-@known_fault("a restart trusts the rules that were last saved on the volume")
 def test_a_restart_on_a_full_volume_forgets_no_rule(lab, ingress, sidecar, scene, tmp_path):
     app, is_full = lab.app("web", [], DENY), tmp_path / "full"
     sidecar.prelude(f"""
@@ -263,7 +254,6 @@ def test_a_restart_on_a_full_volume_forgets_no_rule(lab, ingress, sidecar, scene
 
 
 @pytest.mark.skipif(REAL_CONTROLLER, reason="nothing can stop it between those two steps")
-@known_fault("the first nginx.conf after an edit of the ConfigMap is taken to have all of it")
 @pytest.mark.parametrize("was_busy", [False, True], ids=["idle", "just after a sync"])
 def test_a_half_loaded_configmap_does_not_count_as_loaded(lab, ingress, scene, was_busy):
     app = lab.app("web")
@@ -282,7 +272,6 @@ def test_a_half_loaded_configmap_does_not_count_as_loaded(lab, ingress, scene, w
     check_no_leak(scene, asking(scene, app.host), 403, after_a_sync=True)
 
 
-@known_fault("an Ingress of another class is ignored, though this controller serves it")
 @pytest.mark.parametrize("its_class", [None, "other"], ids=["no class", "another class"])
 def test_a_scoped_controller_serves_ingresses_of_any_class(lab, ingress, sidecar, scene, its_class):
     app = lab.app("web")
@@ -302,7 +291,6 @@ def test_a_scoped_controller_serves_ingresses_of_any_class(lab, ingress, sidecar
     check_no_leak(scene, asking(scene, app.host), 403)
 
 
-@known_fault("a www twin does not count as a new host")
 def test_a_www_redirect_takes_its_name_from_a_wildcard(lab, scene):
     app, home = lab.app("web", host="*.shop.test"), lab.app("home", [D], host="shop.test")
     scene.start()
@@ -312,7 +300,6 @@ def test_a_www_redirect_takes_its_name_from_a_wildcard(lab, scene):
     check_no_leak(scene, asking(scene, "www.shop.test"), 308)
 
 
-@known_fault("an alternative after a group is overlooked")
 def test_a_regex_path_takes_requests_with_any_of_its_alternatives(lab, scene):
     app, regex = lab.app("web", exposed=False), {"use-regex": "true"}
     lab.app("admin", [D], exposed=False)
@@ -324,7 +311,6 @@ def test_a_regex_path_takes_requests_with_any_of_its_alternatives(lab, scene):
     check_no_leak(scene, asking(scene, app.host, "/api/admin"), 403)
 
 
-@known_fault("a ConfigMap whose name is unknown is not watched")
 def test_a_configmap_counts_though_a_script_hides_its_name(lab, ingress, sidecar, scene):
     app = lab.app("web")
     token = account(lab.cluster, "beside-a-script", CLUSTER_RULES + OWN_RULES, [])
@@ -338,7 +324,6 @@ def test_a_configmap_counts_though_a_script_hides_its_name(lab, ingress, sidecar
     check_no_leak(scene, asking(scene, app.host), 401, after_a_sync=True)
 
 
-@known_fault("a write of nginx.conf shows only in its first bytes and its size")
 def test_a_config_of_the_same_size_is_noticed_without_a_checksum(lab, ingress, scene):
     app = lab.app("web", [], {"whitelist-source-range": "127.0.0.0/24"})
     conf = ingress.directory / "etc/nginx/nginx.conf"

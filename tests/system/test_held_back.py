@@ -10,12 +10,11 @@ import pytest
 
 from tests.lab.apps import DRAINING, STOPPING, A, B, C, D, address, rule
 from tests.lab.process import until
-from tests.lab.scene import expect, known_fault, pod
+from tests.lab.scene import expect, pod
 
 # It guards the route, and lets the lab's clients in.
 GUARD = {"whitelist-source-range": "127.0.0.0/8"}
 SNIPPETS = {"allow_snippet_annotations": "true", "annotations_risk_level": "Critical"}
-WHOLE_BACKEND = "the whole backend waits for the rule"
 
 
 def pods(addresses, conditions=None):
@@ -36,7 +35,6 @@ def first_tries(ingress, host, times):
     return collections.Counter(each.tried[0] for each in ingress.responses(host, times))
 
 
-@known_fault("a wait keeps the pods that a selector has left")
 def test_a_selector_that_goes_back_takes_the_requests_with_it(lab, ingress, scene):
     blue, green = (A, B), (C, D)
     app = lab.app("web", pods(blue), spec={"selector": {"colour": "blue"}})
@@ -58,7 +56,6 @@ def test_a_selector_that_goes_back_takes_the_requests_with_it(lab, ingress, scen
     expect({tuple(each.tried) for each in ingress.responses(app.host)}, {(A,), (B,)})
 
 
-@known_fault("a wait drops the old pods that fail readiness, and lets no new one in")
 def test_old_pods_share_the_load_while_their_successors_are_held_back(lab, ingress, scene):
     old, new = [address(n) for n in range(8)], [address(n) for n in range(8, 16)]
     app = lab.app("web", pods(old))
@@ -111,7 +108,6 @@ BESIDE_A_ROLLOUT = {
 }
 
 
-@known_fault(WHOLE_BACKEND)
 @pytest.mark.parametrize("case", BESIDE_A_ROLLOUT)
 def test_a_change_beside_a_rollout_fails_no_request(lab, ingress, scene, case):
     host, change = BESIDE_A_ROLLOUT[case]
@@ -127,7 +123,6 @@ def test_a_change_beside_a_rollout_fails_no_request(lab, ingress, scene, case):
     expect(ingress.served(HOST), {B})
 
 
-@known_fault(WHOLE_BACKEND)
 def test_a_tls_block_beside_a_rollout_fails_no_request_over_https(lab, ingress, scene):
     """Plain HTTP is held back, as the block will have it redirected."""
     app = lab.app("web", [pod(A)])
@@ -141,7 +136,6 @@ def test_a_tls_block_beside_a_rollout_fails_no_request_over_https(lab, ingress, 
     expect({ingress.get_https(app.host).outcome for _ in range(8)}, {B})
 
 
-@known_fault("any change of a Service's ports has its backends wait")
 def test_a_name_for_the_port_beside_a_rollout_fails_no_request(lab, ingress, scene):
     port = {"port": 80, "targetPort": 8080}
     app = lab.app("web", None, spec={"ports": [port]})
@@ -157,7 +151,6 @@ def test_a_name_for_the_port_beside_a_rollout_fails_no_request(lab, ingress, sce
     expect(ingress.served(app.host), {B})
 
 
-@known_fault("a canary's weight has its primary wait")
 def test_the_promotion_of_a_canary_fails_no_request(lab, ingress, scene):
     stable = lab.app("web", [pod(A)], spec={"selector": {"revision": "1"}})
     canary = lab.app("next", [pod(B)], {"canary": "true", "canary-weight": 20}, host=stable.host)
@@ -172,7 +165,6 @@ def test_the_promotion_of_a_canary_fails_no_request(lab, ingress, scene):
     expect(ingress.served(stable.host, 20), {B})
 
 
-@known_fault("an edit that is undone still has its backend wait")
 def test_a_rollback_behind_a_broken_snippet_holds_back_no_pod(lab, ingress, scene):
     app = lab.app("web", [pod(A)])
     ingress.configure(**SNIPPETS)
@@ -187,7 +179,6 @@ def test_a_rollback_behind_a_broken_snippet_holds_back_no_pod(lab, ingress, scen
     expect(ingress.served(app.host), {B})
 
 
-@known_fault("after a pause, a wait starts from the controller's list")
 def test_an_early_pod_outlasts_a_pause_behind_a_broken_snippet(lab, ingress, sidecar, scene):
     app = lab.app("web", [pod(A)])
     ingress.configure(**SNIPPETS)

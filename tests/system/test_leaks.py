@@ -3,12 +3,13 @@
 The controller acts only in `ingress.sync()`, so it is late everywhere else.
 """
 
+import re
 import time
 
 import pytest
 
 from endpointsync.model.evidence import CATCH_UP_SECONDS
-from tests.lab.apps import PREFIX, A, B, C, D, address, endpoint, ingress_body
+from tests.lab.apps import DRAINING, PREFIX, A, B, C, D, address, endpoint, ingress_body
 from tests.lab.ingress import NAMESPACE
 from tests.lab.load import Load
 from tests.lab.process import frozen, until
@@ -58,7 +59,7 @@ def test_new_pods_are_not_reached_before_their_rules(lab, ingress, sidecar, star
     change(lab, ingress, app)
     if restart:
         sidecar.start()
-    sidecar.waits_for(app.backend, awaited)
+    sidecar.knows_of("the rules from before this start" if restart else awaited)
     app.set([A, B] if guard != "allow list" else [B])
     sidecar.sees(app.backend, B)
     assert ingress.served(app.host, target="/admin") == {503 if guard == "allow list" else A}
@@ -72,11 +73,15 @@ def test_the_operator_is_told_what_is_awaited_and_can_go_past_it(lab, ingress, s
     app = lab.app("web", [A])
     start()
     app.annotate(ALLOW)
-    sidecar.waits_for(app.backend, "ingress shop/web")
+    sidecar.knows_of("ingress shop/web")
     app.set([B])
     sidecar.sees(app.backend, B)
     shown = sidecar.command("explain", app.host).stdout
-    assert "waiting-for-rules" in shown and "ingress shop/web" in shown and "yet to list" in shown
+    assert "waiting-for-rules" in shown and "ingress shop/web" in shown
+    assert re.search(rf"^withheld +{B}:8080$", shown, re.MULTILINE)
+    withheld = sidecar.explain(app.backend)["withheld"]
+    assert (withheld["pods"], withheld["requests"]) == ([f"{B}:8080"], ["every request"])
+    assert f"withheld: {B}:8080" in sidecar.command("diff").stdout
     assert f"{app.backend}: ingress shop/web" in sidecar.command("status").stdout
     assert sidecar.metric("backends", reason="waiting-for-rules") == 1
     assert sidecar.metric("backends_waiting", object="ingress shop/web") == 1
@@ -92,20 +97,20 @@ def test_the_operator_is_told_what_is_awaited_and_can_go_past_it(lab, ingress, s
     assert "warning  rules first" in sidecar.command("doctor").stdout
 
 
-def test_a_post_ends_no_wait_while_the_old_workers_still_serve(lab, ingress, sidecar, start):
+def test_a_post_ends_no_change_while_the_old_workers_still_serve(lab, ingress, sidecar, start):
     """The controller posts as soon as it has signalled the master, which may parse for long."""
     app = lab.app("web", [A])
     start()
     app.annotate(ALLOW)
-    sidecar.waits_for(app.backend, "ingress shop/web")
+    sidecar.knows_of("ingress shop/web")
     app.set([A, B])
     sidecar.sees(app.backend, B)
     conf = ingress.directory / "etc/nginx/nginx.conf"
     conf.write_text(f"# another\n{conf.read_text()}")
     with frozen([ingress.master()]):
-        for pause in (0, 0, CATCH_UP_SECONDS):
+        for number, pause in enumerate((0.5, 0, CATCH_UP_SECONDS)):
             time.sleep(pause)
-            ingress.post(ingress.backends())
+            ingress.post([*ingress.backends(), {"name": f"another-{number}"}])
             sidecar.caught_up()
         assert ingress.served(app.host) == {A} and sidecar.plane()["waiting_for"]
     ingress.reload()
@@ -126,13 +131,13 @@ def test_an_old_workers_retry_reaches_no_new_pod(lab, ingress, sidecar, start, c
     assert int(response.headers["X-Worker"]) not in ingress.workers()
 
 
-def test_without_a_watch_of_ingresses_every_backend_waits(lab, ingress, sidecar, start):
+def test_without_a_watch_of_ingresses_every_new_pod_is_held_back(lab, ingress, sidecar, start):
     rules = [each for each in CLUSTER_RULES if each["resources"] != ["ingresses"]]
     token = account(lab.cluster, "no-ingresses", rules, OWN_RULES)
     sidecar.use(lab.cluster.url, lab.cluster.ca, token=token)
     app = lab.app("web", [A])
     start(healthy=False)
-    sidecar.waits_for(app.backend, "the watch of ingresses")
+    sidecar.knows_of("the rules from before this start")
     app.set([A, B])
     sidecar.sees(app.backend, B)
     assert ingress.served(app.host) == {A} and "ingresses" in sidecar.health()
@@ -155,7 +160,7 @@ def test_going_blind_brings_back_no_address_of_another_tenant(lab, ingress, side
         assert ingress.served(app.host) == {B}
 
 
-def test_changes_that_guard_nothing_start_no_wait(lab, ingress, sidecar, start):
+def test_changes_that_guard_nothing_hold_no_pod_back(lab, ingress, sidecar, start):
     app, far = lab.app("web", [A]), lab.app("far", [A], namespace="bank")
     lab.cluster.create(ingress_body("bank", "near", app.host, "far", 80, None, "/near"))
     watch_configmap(ingress, sidecar)
@@ -176,22 +181,68 @@ def test_changes_that_guard_nothing_start_no_wait(lab, ingress, sidecar, start):
             change()
             app.set([address(number)])
             sidecar.acknowledged(app.backend, address(number))
+            assert ingress.served(app.host) == {address(number)}
     assert not {each for each in load.outcomes() if isinstance(each, int)}
-    assert set(sidecar.plane()["waiting_for"]) == {far.backend}
+    assert sidecar.pending_changes() >= {"ingress bank/far", "ingress bank/near"}
 
 
-def test_rules_that_were_loaded_earlier_delay_no_pod(lab, ingress, sidecar, start):
-    """They bring a reload, and no post."""
+def test_a_rule_holds_no_pod_back_once_two_syncs_have_posted(lab, ingress, sidecar, start):
+    """One reload proves nothing, because the controller also reloads for causes that we miss."""
     app = lab.app("web", [A])
     start()
-    posts = sidecar.control("state").json["posts"]
     app.annotate({"whitelist-source-range": "127.0.0.0/8"})
-    sidecar.waits_for(app.backend, "ingress shop/web")
+    sidecar.knows_of("ingress shop/web")
     ingress.reload_rules()
-    sidecar.waits_for(app.backend, None)
-    app.set([B])
-    sidecar.acknowledged(app.backend, B)
-    assert ingress.served(app.host) == {B} and sidecar.control("state").json["posts"] == posts
+    app.set([A, B])
+    sidecar.sees(app.backend, B)
+    assert ingress.served(app.host) == {A}
+    sidecar.let_rules_load()
+    app.set([C])
+    sidecar.acknowledged(app.backend, C)
+    assert ingress.served(app.host) == {C}
+
+
+def test_wait_says_neither_in_nor_out_while_a_change_holds_pods_back(lab, ingress, sidecar, start):
+    def wait(pod, state):
+        return sidecar.get(f"/wait?backend={app.backend}&address={pod}&state={state}&timeout=0")
+
+    app = lab.app("web", [A])
+    start()
+    take_a_path(lab, ingress, app)
+    sidecar.knows_of("ingress shop/admin")
+    app.set([B, endpoint(A, DRAINING)])
+    sidecar.sees(app.backend, B)
+    assert (ingress.served(app.host), ingress.served(app.host, target="/admin")) == ({B}, {A})
+    assert sidecar.explain(app.backend)["withheld"]["requests"] == [f"{app.host} /admin"]
+    assert "may not use it" in wait(B, "in").json["error"]
+    assert "some requests use it" in wait(A, "out").json["error"]
+    sidecar.let_rules_load()
+    until(lambda: wait(B, "in").status == wait(A, "out").status == 200)
+
+
+def test_of_a_secret_the_sidecar_reads_only_metadata(lab, ingress, sidecar, start, tamper):
+    lab.cluster.put_secret("shop", "users", {"auth": "me:hidden"})
+    lab.app("web", [A], {"auth-secret": "users"})
+    start(log_level="debug")
+    lab.cluster.put_secret("shop", "users", {"auth": "me:hidden too"})
+    sidecar.knows_of("ingress shop/web")
+    accepted = [each.headers["Accept"] for each in tamper.requests if each.resource == "secrets"]
+    assert accepted and all("as=PartialObjectMetadata" in e and "," not in e for e in accepted)
+    assert "users" not in sidecar.control("changes").text + str(sidecar.logs())
+
+
+def test_if_secrets_are_forbidden_doctor_says_which_routes_are_slow(lab, ingress, sidecar, start):
+    rules = [each for each in CLUSTER_RULES if each["resources"] != ["secrets"]]
+    token = account(lab.cluster, "no-secrets", rules, OWN_RULES)
+    sidecar.use(lab.cluster.url, lab.cluster.ca, token=token)
+    guarded, plain = lab.app("web", [A], {"auth-secret": "users"}), lab.app("plain", [A])
+    start()
+    for app in (guarded, plain):
+        app.set([B])
+    sidecar.acknowledged(plain.backend, B)
+    assert ingress.served(plain.host) == {B}
+    assert sidecar.plane()["waiting_for"] == {guarded.backend: "the watch of secrets"}
+    assert "routes with auth-secret or auth-tls-secret" in sidecar.command("doctor").stdout
 
 
 def test_the_controllers_class_and_prefix_are_followed(lab, sidecar, start):
@@ -210,7 +261,7 @@ def test_the_controllers_class_and_prefix_are_followed(lab, sidecar, start):
     sidecar.acknowledged(app.backend, B)
     assert not sidecar.plane()["waiting_for"]
     app.patch("Ingress", {"metadata": {"annotations": {"edge.test/auth-url": REFUSING}}})
-    sidecar.waits_for(app.backend, "ingress shop/web")
+    sidecar.knows_of("ingress shop/web")
     lab.cluster.delete("IngressClass", None)
 
 
@@ -258,7 +309,7 @@ def test_a_pod_that_takes_an_early_pods_address_while_we_are_down_waits_for_its_
     app.set([A, endpoint(B) | {"targetRef": {"uid": "public"}}])
     sidecar.acknowledged(app.backend, A, B)
     app.annotate(ALLOW)
-    sidecar.waits_for(app.backend, "ingress shop/web")
+    sidecar.knows_of("ingress shop/web")
     assert ingress.served(app.host) == {A, B}
     sidecar.stop()
     app.set([A, endpoint(B) | {"targetRef": {"uid": "private"}}])

@@ -7,7 +7,7 @@ import pytest
 from tests.lab.apps import A, B, rule
 from tests.lab.census import Census
 from tests.lab.process import until
-from tests.lab.scene import expect, known_fault
+from tests.lab.scene import expect
 
 GUARD = {"whitelist-source-range": "127.0.0.0/8"}
 GROWTH = 8  # from the small case to the large one
@@ -19,7 +19,6 @@ debug.sethook(function() package.loaded.hundreds = package.loaded.hundreds + 1 e
 """
 
 
-@known_fault("each new host is compared with each pair of Ingresses that share the wildcard")
 def test_many_hosts_beneath_a_crowded_wildcard_delay_no_bystander(lab, ingress, sidecar, scene):
     bystander = lab.app("web", [A], host="web.other.test")
     scene.start()
@@ -58,7 +57,6 @@ def delete_many_snippets(lab, scene, name, count):
     return lambda: [lab.cluster.delete("Ingress", "shop", f"{name}{n}") for n in range(count)]
 
 
-@known_fault("each host or Ingress is compared with all others")
 @pytest.mark.parametrize(("prepare", "small"), [(edit_many_hosts, 80), (delete_many_snippets, 40)])
 def test_the_work_for_a_change_grows_as_its_size(lab, sidecar, scene, prepare, small):
     census = Census(sidecar)
@@ -74,7 +72,6 @@ def test_the_work_for_a_change_grows_as_its_size(lab, sidecar, scene, prepare, s
     expect(max(lines[1], 2 * GROWTH * lines[0]), 2 * GROWTH * lines[0])
 
 
-@known_fault("each backend that an edit has named is remembered until the controller loads it")
 def test_a_controller_that_is_stuck_for_days_costs_no_more_and_more(lab, ingress, sidecar, scene):
     """A review app comes every 7 s. To save time, each Ingress here has the hosts of a hundred."""
     batches, hosts = 124, 100

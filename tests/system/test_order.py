@@ -32,13 +32,13 @@ def test_blue_serves_until_the_controller_has_switched(lab, ingress, sidecar, st
     start(lease_seconds=60)
     with Load(ingress.port, [blue.host]) as load:
         blue.route_to(green)
-        sidecar.waits_for(blue.backend, "ingress shop/blue")
+        sidecar.knows_of("ingress shop/blue")
         blue.set([endpoint(A, DRAINING), endpoint(B, STOPPING)])
-        falls_back_on(sidecar, blue, B)
-        assert ingress.served(blue.host) == {A}
+        falls_back_on(sidecar, blue, A, B)
+        assert ingress.served(blue.host) == {A, B}  # as in stock
         if deleted:
             blue.delete("Service", "EndpointSlice")
-            falls_back_on(sidecar, blue, A, B)
+            until(lambda: not sidecar.explain(blue.backend)["slices"])
             sidecar.stop()
             sidecar.start()  # only nginx's entry still knows of those pods
             assert ingress.served(blue.host) == {A, B}
@@ -151,8 +151,6 @@ def test_an_address_that_another_service_shows_is_dropped(lab, ingress, sidecar,
     app.delete("Service", "EndpointSlice")
     until(lambda: not sidecar.explain(app.backend)["slices"])
     sidecar.acknowledged(app.backend, A, B)
-    if state == "terminating":
-        falls_back_on(sidecar, app, A, B)
     other.set([A])
     sidecar.acknowledged(app.backend, B)
     assert ingress.served(app.host) == {B}
@@ -163,7 +161,7 @@ def test_a_kept_pod_serves_again_once_it_is_ready_again(lab, ingress, sidecar, s
     app = lab.app("web", [A, B], spec=named)
     start()
     app.patch("Service", {"spec": {"ports": [named["ports"][0] | {"name": "web"}]}})
-    sidecar.waits_for(app.backend, "service shop/web")
+    sidecar.knows_of_service(app.backend)
     for pods, served in (([endpoint(A, UNREADY), B], {B}), ([A, B], {A, B})):
         app.set(pods)
         sidecar.acknowledged(app.backend, *served)
@@ -182,7 +180,7 @@ def test_no_new_pod_enters_a_canary_whose_rules_are_unposted(lab, ingress, sidec
             canary.delete("Ingress")
         else:
             canary.annotate({"canary-weight": 0})
-        sidecar.waits_for(canary.backend, "ingress shop/canary")
+        sidecar.knows_of("ingress shop/canary")
         canary.set([endpoint(B, STOPPING), C, D])
         sidecar.acknowledged(canary.backend, C)
         assert ingress.served(main.host) == {C}
@@ -207,25 +205,23 @@ def test_the_side_that_loses_weight_shrinks_only_once_nginx_has_that_weight(
     canary = lab.app("canary", [C], CANARY | {"canary-weight": 0}, host=main.host)
     start()
     canary.annotate({"canary-weight": 90})
-    sidecar.waits_for(main.backend, "ingress shop/canary")
+    sidecar.knows_of("ingress shop/canary")
     main.set([pods[0], *(endpoint(pod, DRAINING) for pod in pods[1:])])
     until(lambda: sidecar.explain(main.backend)["behind_seconds"])
     assert ingress.served(main.host, 20) == set(pods)
-    ingress.sync()  # the post has the weight, so one is enough
-    sidecar.waits_for(main.backend, None)
+    ingress.sync()
     assert ingress.served(main.host, 100) == {pods[0], C}
 
 
-def test_a_canary_whose_header_value_is_posted_as_empty_waits_only_for_that_post(
+def test_a_canary_whose_header_value_is_posted_as_empty_gains_pods_once_it_has_loaded(
     lab, ingress, sidecar, start
 ):
     main = lab.app("main", [A])
     start()
     notes = CANARY | {"canary-by-header": "Try", "canary-by-header-value": "me@shop.test"}
     canary = lab.app("canary", [B], notes, host=main.host)
-    sidecar.waits_for(main.backend, "ingress shop/canary")
-    ingress.sync()
-    sidecar.waits_for(main.backend, None)
+    sidecar.knows_of("ingress shop/canary")
+    sidecar.let_rules_load()
     canary.set([C])
     sidecar.acknowledged(canary.backend, C)
     assert ingress.served(main.host) == {C}
@@ -261,7 +257,12 @@ def test_a_port_that_is_added_costs_no_session(lab, ingress, sidecar, start):
     }
     ports = [*app.service["spec"]["ports"], {"name": "metrics", "port": 9090}]
     app.patch("Service", {"spec": {"ports": ports}})
-    sidecar.waits_for(app.backend, "service shop/web")
+    lab.app("sentinel", exposed=False)  # the watch of Services keeps their order
+    until(
+        lambda: (
+            sidecar.status()["watches"]["services"]["objects"] == len(lab.cluster.items("Service"))
+        )
+    )
     for part in range(3):
         app.set(pods[part::3], [*app.slice_ports, ports[1]], name=f"web-{part + 1}")
         dealt = {"name": f"web-{part + 1}", "problem": "", "used": pods[part::3], "left_out": {}}

@@ -64,7 +64,7 @@ def test_a_renamed_port_never_empties_the_backend(lab, ingress, sidecar, start, 
     ]
     with Load(ingress.port, [app.host]) as load:
         steps.pop(first == "slice")()
-        sidecar.waits_for(app.backend, "service shop/web")
+        sidecar.knows_of_service(app.backend)
         assert ingress.served(app.host) == {B}
         steps.pop()()
         assert ingress.served(app.host) == {B}
@@ -85,12 +85,12 @@ def test_the_old_backend_serves_until_the_reload(lab, ingress, sidecar, start, c
         if change == "port":
             old.patch("Service", {"spec": ports(("http", 81, 8080))})
             App(lab.cluster, "web", port=81).expose()
-            sidecar.waits_for(old.backend, "service shop/web")
+            sidecar.knows_of_service(old.backend)
         else:
             lab.app("renamed", [B], host=old.host)
             for kind in ("Service", "EndpointSlice")[:: 1 if change == "name" else -1]:
                 old.delete(kind)
-                sidecar.waits_for(old.backend, "service shop/web")
+                sidecar.knows_of_service(old.backend)
             until(lambda: not sidecar.explain(old.backend)["slices"])
         sidecar.stop()
         sidecar.start()  # nothing in the cluster says any more what the list was
@@ -104,7 +104,7 @@ def test_a_kept_list_ends_when_the_controller_changes_the_backend(lab, ingress, 
     app = lab.app("web", [A])
     start()
     app.patch("Service", {"spec": ports(("other", 81, 8081))})
-    sidecar.waits_for(app.backend, "service shop/web")
+    sidecar.knows_of_service(app.backend)
     assert ingress.served(app.host) == {A}
     ingress.sync()
     sidecar.caught_up()
@@ -137,7 +137,7 @@ def test_colliding_names_serve_only_the_confirmed_service(lab, ingress, sidecar,
     with Load(ingress.port, [mine.host]) as load:
         other.set([D])
         mine.delete("Service")
-        sidecar.waits_for(mine.backend, "service a/b-c")
+        sidecar.knows_of_service(mine.backend)
         assert ingress.served(mine.host) == {B}
     assert load.outcomes() == {B}
 
@@ -173,7 +173,7 @@ def test_a_recreated_service_is_followed_without_a_step_back(lab, ingress, sidec
     sidecar.acknowledged(app.backend, D)
     with Load(ingress.port, [app.host]) as load:
         app.delete("Service")
-        sidecar.waits_for(app.backend, "service shop/web")
+        sidecar.knows_of_service(app.backend)
         app.create([B], exposed=False)
         sidecar.sees(app.backend, B)
         assert ingress.served(app.host) == {D}  # it may have other ports, so it waits for the post

@@ -101,7 +101,7 @@ def test_a_bystander_is_untouched_and_names_do_not_mix(lab, app, ingress, sideca
     sidecar.acknowledged("tcp-a-b-c-80", B)
     assert sidecar.plane("stream")["entries_pushed"] == before + 1
     mine.delete("Service")
-    sidecar.waits_for("tcp-a-b-c-80", "service a/b-c")
+    sidecar.knows_of_service("tcp-a-b-c-80", port=sidecar.env["ENDPOINTSYNC_STREAM_PORT"])
     assert {ingress.tcp(9003) for _ in range(16)} == {B}
     assert reached(ingress) == {A}
 

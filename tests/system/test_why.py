@@ -111,7 +111,7 @@ def test_a_rule_that_nginx_has_not_loaded_is_lag(lab, ingress, sidecar, start):
     until(lambda: sidecar.status()["ingresses"]["objects"] >= 3)
     assert "nginx has not loaded ingress shop/new," in sidecar.command("status").stdout
     assert "has yet to load ingress shop/new" in sidecar.command("explain", new.host).stderr
-    until(lambda: b"shop/newer" in (ingress.mount / "state/rules").read_bytes())
+    sidecar.knows_of("ingress shop/newer")
     age = sidecar.metric("rule_unloaded_seconds", object="ingress shop/new")
     sidecar.stop()
     sidecar.start()

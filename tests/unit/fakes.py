@@ -8,8 +8,9 @@ import time
 from endpointsync.cluster import connection
 from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.events import Event
+from endpointsync.model.entry import Entry
 from endpointsync.model.objects import Kind
-from endpointsync.nginx.channel import NginxError, Reply
+from endpointsync.nginx.channel import Handover, NginxError, Reply
 
 
 class Nginx:
@@ -21,18 +22,24 @@ class Nginx:
         self.writer, self.ends_at, self.routes, self.unreadable = "", 0, [], False
         self.posts, self.stored, self.errors = [""], {}, 0
         self.on_news, self._answered = lambda: None, 0
+        self.keeps_entries = False  # the last claim came within a lease
+        self.posted_at, self.loaded_at, self.left = 0, 1, Handover("", "", 0, 0)
 
     def post(self, backends):
         self.posts.append(json.dumps(backends))
+        self.posted_at = time.monotonic() if len(self.posts) > 2 else 1  # the first predates a test
         self.ends_at = min(self.ends_at, time.monotonic() + 2)
         self.on_news()
 
     async def call(self, route, message=None):
         self.routes.append(route)
         if route == "claim":
+            self.keeps_entries = time.monotonic() < self.ends_at
             self.writer = message["writer"]
         if route == "push":
             self.stored |= message["entries"]
+            texts = (message.get(name, getattr(self.left, name)) for name in ("changes", "summary"))
+            self.left = Handover(*texts, int(message["position"]), time.monotonic())
         is_alive = route == "claim" or time.monotonic() < self.ends_at
         is_answered = route == "release" or (message or {}).get("answered") == len(self.posts)
         if message is not None and is_alive and (is_answered or self._answered == len(self.posts)):
@@ -41,7 +48,8 @@ class Nginx:
         left = max(0, int((self.ends_at - time.monotonic()) * 1000))
         posts = len(self.posts)
         reply = Reply(True, "0", self.writer, 1, 0, left, str(posts), *[0] * 5, [])
-        reply.errors, reply.posts, reply.running_mark = self.errors, posts, posts
+        reply.errors, reply.posts, reply.posted_at = self.errors, posts, self.posted_at
+        reply.loaded_at, reply.current_at = self.loaded_at, time.monotonic()
         return reply
 
     def close(self):
@@ -53,10 +61,14 @@ class Nginx:
     async def last_post(self, _):
         return bytearray(self.posts[-1].encode())
 
+    async def handover(self):
+        return self.left
+
     async def entries(self):
         if self.unreadable:
             raise NginxError("failed", "unreadable")
-        return {}
+        alive = self.stored.items() if self.keeps_entries else ()
+        return {name: Entry(**fields) for name, fields in alive if fields}
 
 
 class Server(Api):
@@ -99,6 +111,7 @@ class Server(Api):
         return {"metadata": {"resourceVersion": str(self.revision)}}, 0
 
     async def pages(self, kind, namespace, lane, **selectors):
+        selectors = {} if kind is Kind.SECRET else selectors
         wanted = "".join(selectors.values()).partition("=")[2]  # slices are named after a Service
         items = [
             raw for name, raw in self.objects[kind].items() if wanted in ("", name.split("-")[0])

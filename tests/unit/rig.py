@@ -48,13 +48,13 @@ class Rig:
     def annotate(self, notes, deliver=True):
         self.server.write(Kind.INGRESS, ingress_body("a", "web", "h", "web", 53, notes), deliver)
 
-    def forbid_ingresses(self):
+    def forbid(self, forbidden="ingresses"):
         """Returns a function that allows them again."""
         request = self.server.request
 
         async def forbid(verb, plural):
             await request(verb, plural)
-            if plural == "ingresses":
+            if plural == forbidden:
                 raise ApiError("no permission", 403)
 
         self.server.request = forbid
@@ -73,6 +73,12 @@ class Rig:
                 raise error
 
         self.server.fault = fault
+
+    @property
+    def withheld(self):
+        """Whether a pending change keeps the pod in nginx's entry from some request."""
+        hold = self.engine.planes[0].snapshot.hold(WEB)
+        return bool(hold and hold.withheld)
 
     @property
     def held(self):

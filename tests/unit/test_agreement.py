@@ -5,9 +5,11 @@ import json
 
 from endpointsync.model import catalog, objects
 from endpointsync.model.cache import Cache
+from endpointsync.model.changes import Changes
 from endpointsync.model.objects import Kind
 from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import Snapshot
+from endpointsync.model.withheld import Holds
 from tests.agreement.compare import SAMPLE, compare
 
 
@@ -21,7 +23,8 @@ def test_no_list_differs_from_the_recorded_ones():
             cache.put(kind, key, objects.parse(kind, raw, key, version, ""))
 
     def tally(plane):
-        snapshot = Snapshot(cache, Options("zone-a", (1, 15, 1)), stream=plane == "stream")
+        options = Options("zone-a", (1, 15, 1))
+        snapshot = Snapshot(cache, options, Holds(Changes()), stream=plane == "stream")
         for definition in catalog.read(json.dumps(rows[plane]).encode(), {}):
             snapshot.define(definition, 0)
 

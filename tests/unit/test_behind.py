@@ -1,14 +1,12 @@
 """The whole engine on a fake clock, when the controller's posts differ from many of our lists."""
 
 import asyncio
-import time
 
 import pytest
 
 from endpointsync.cluster.events import Event
 from endpointsync.model.backend import Backend
 from endpointsync.model.objects import Kind
-from endpointsync.model.waits import Edit
 from endpointsync.nginx.outbox import Outbox
 from tests.lab.apps import DRAINING, UNREADY, A, B, C, address, endpoint, slice_body
 from tests.unit.clock import running
@@ -136,10 +134,7 @@ def test_an_event_visits_none_of_the_backends_that_drain_or_wait(monkeypatch):
     assert [each.definition.name for each in visited] == ["a-s0-53"]
 
 
-@pytest.mark.parametrize("waits", [False, True])
-async def test_a_large_backend_is_computed_once_for_the_events_of_its_rest(
-    crowd, monkeypatch, waits
-):
+async def test_a_large_backend_is_computed_once_for_the_events_of_its_rest(crowd, monkeypatch):
     def roll(number):
         pods = list(map(address, range(number, number + 2000)))
         crowd.server.write(Kind.SLICE, slice_body("a", "web", "web-1", pods, SLICE_PORTS))
@@ -147,8 +142,6 @@ async def test_a_large_backend_is_computed_once_for_the_events_of_its_rest(
     async with running(crowd.engine.run()):
         await asyncio.sleep(2)
         plane = crowd.engine.planes[0]
-        if waits:
-            plane.begin_wait(Edit(time.monotonic(), "ingress a/web", frozenset([WEB]), True))
         update, visits = Backend.update, []
         monkeypatch.setattr(Backend, "update", lambda *every: visits.append(1) or update(*every))
         for number in range(100):
@@ -157,19 +150,19 @@ async def test_a_large_backend_is_computed_once_for_the_events_of_its_rest(
         await asyncio.sleep(0.3)
         backend = plane.snapshot.backends[WEB]
         assert backend.summary.listed.startswith(f"{address(99)}:") and 5 < len(visits) < 15
-        assert crowd.held == (A if waits else address(99))
+        assert crowd.held == address(99)
         roll(100)
         await asyncio.sleep(0.001)
-        assert crowd.held == (A if waits else address(100))
+        assert crowd.held == address(100)
 
 
-def test_after_a_rest_a_wait_keeps_a_pod_that_has_left_only_while_it_is_listed():
-    """Its address may have turned up elsewhere meanwhile."""
+def test_after_a_rest_a_pod_that_has_left_the_slices_is_kept_only_while_it_is_listed():
+    """It may have been terminating in one of the events that were taken together."""
     world, others = World(), list(map(address, range(100, 400)))
     world.service("a/web", SPEC)
     world.post(WEB, SPEC, *others, A)
     world.pods("a/web", [*others, A, B])
-    world.edit(WEB)
+    world.service("a/web", SPEC | {"ports": [*SPEC["ports"], {"name": "more", "port": 1}]})
     world.pods("a/web", others)
     assert set(world.outcome(WEB).split()) == {f"{each}:1053" for each in (*others, A)}
 

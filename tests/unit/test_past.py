@@ -176,7 +176,7 @@ async def test_the_fullest_past_fits_in_the_file(tmp_path, caplog):
 
 async def test_an_error_of_the_watch_of_ingresses_ends_with_its_cause(monkeypatch, tmp_path):
     rig = Rig(monkeypatch, tmp_path)
-    allow = rig.forbid_ingresses()
+    allow = rig.forbid()
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
         assert "no permission" in rig.engine.rules.error

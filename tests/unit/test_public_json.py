@@ -29,14 +29,25 @@ from endpointsync.commands.arguments import make_parser
 from endpointsync.config.settings import Settings
 from endpointsync.model.ejection import ConnectResult
 from endpointsync.model.objects import Kind
-from endpointsync.model.rulebook import ClassFlags
+from endpointsync.model.rules import ClassFlags
 from endpointsync.observe.failures import Failed
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs, loopback, metrics
 from endpointsync.tools import fleet
 from endpointsync.tools.fleet.kubectl import Kubectl
-from tests.lab.apps import DRAINING, UNREADY, A, B, C, D, endpoint, ingress_body, slice_body
+from tests.lab.apps import (
+    DRAINING,
+    UNREADY,
+    A,
+    B,
+    C,
+    D,
+    address,
+    endpoint,
+    ingress_body,
+    slice_body,
+)
 from tests.unit import clock
 from tests.unit.rig import WEB, Rig
 from tests.unit.world import SLICE_PORTS, SPEC
@@ -113,7 +124,7 @@ def replace_pods(rig, *pods):
 
 
 async def give_every_answer_content(rig, sidecar):
-    """Pods change in both modes, one fails and is ejected, and nginx has yet to load an edit."""
+    """Pods change in both modes, one fails and is ejected, and an unloaded edit holds one back."""
     for mode, pods in (("shadow", [B]), ("enforce", [B, C])):
         sidecar.settings = sidecar.settings.model_copy(update={"mode": mode})
         sidecar.engine.configure(sidecar.settings)
@@ -121,6 +132,9 @@ async def give_every_answer_content(rig, sidecar):
         replace_pods(rig, *pods)
         await asyncio.sleep(1)
     rig.annotate({"whitelist-source-range": "192.0.2.0/24"})
+    await asyncio.sleep(1)
+    replace_pods(rig, B, C, address(1))
+    await asyncio.sleep(1)
     sidecar.timeline.failures.add(WEB, [Failed(f"{B}:1053", "refused", 1, time.monotonic())], 0)
     sidecar.planes[0].allow_ejections(True)
     sidecar.planes[0].eject(f"{B}:1053", ConnectResult.REFUSED)

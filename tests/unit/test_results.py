@@ -1,13 +1,19 @@
-"""What becomes of a backend: the last resort, a wait for its rules, and the twins."""
+"""What becomes of a backend: the last resort, the pods of a covered request, and the twins.
+
+The pods are those that our real Lua gives, and each time the sidecar's own account must agree.
+"""
+
+import math
 
 import pytest
 
 from endpointsync.cluster.mirror import Listing, Mirror
-from endpointsync.model.backend import Following, Left, Waiting
+from endpointsync.model.backend import Following, Left
 from endpointsync.model.objects import Kind
 from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import BlindSpots
 from tests.lab.apps import DRAINING, STOPPING, UNREADY, A, B, C, D, endpoint, slice_body
+from tests.unit import lua
 from tests.unit.world import PORTS, SLICE_PORTS, SPEC, World
 
 WEB = "a-web-53"
@@ -28,22 +34,43 @@ def serving(*pods, **more):
     return world
 
 
+def view(world):
+    """That of a request which every pending change covers."""
+    snapshot = world.snapshot
+    entry, listed = snapshot.entry(WEB), snapshot.backends[WEB].definition.peers.split()
+    endpoints = [dict(zip(("address", "port"), p.split(":"), strict=True)) for p in listed]
+    fields = lua.table({name: value for name, value in entry._asdict().items() if value})
+    versions = [each.edit.since for each in snapshot.changes.pending]
+    cutoff = min([*versions, int(entry.cutoff) if entry.cutoff else math.inf])
+    cutoffs = None
+    if cutoff < math.inf and set(listed) != set(entry.peers.split()):
+        history = lua.module("pick.covered").history(fields, lua.table(dict.fromkeys(listed, True)))
+        cutoffs = lua.table({"history": history, "born_before": cutoff, "left_from": cutoff})
+    found = lua.module("pick.view")(fields, lua.table({"endpoints": endpoints}), cutoffs)
+    ready, spare = set(found.ready.values()), set(found.last_resort.values())
+    if hold := snapshot.hold(WEB):
+        assert set(hold.in_use) == (ready or spare)
+        assert set(hold.withheld) == set(entry.peers.split()) - ready
+    else:
+        assert ready == set(entry.peers.split())
+    return [{peer.removesuffix(":1053") for peer in each} for each in (ready, spare)]
+
+
 def in_use(world):
-    return {peer.removesuffix(":1053") for peer in world.snapshot.entry(WEB).peers.split()}
+    return view(world)[0]
 
 
 def last_resort(world):
-    return set(world.snapshot.entry(WEB).last_resort.split())
+    return view(world)[1]
 
 
-def test_a_backend_is_fresh_waiting_or_left():
+def test_a_backend_is_followed_until_the_controller_has_no_service_for_it():
     world = serving(A)
     backend = world.snapshot.backends[WEB]
-    assert isinstance(backend.state, Following)
     world.service("a/web", None)
-    assert isinstance(backend.state, Waiting) and world.snapshot.awaited(WEB) == "service a/web"
+    assert isinstance(backend.state, Following) and in_use(world) == {A}
     world.post(WEB, None)
-    assert backend.state == Left("no-service") and not world.snapshot.cache.dropped
+    assert backend.state == Left("no-service") and not world.snapshot._removed_at
 
 
 def test_the_last_resort_is_what_is_still_in_the_slices():
@@ -56,7 +83,7 @@ def test_the_last_resort_is_what_is_still_in_the_slices():
     world.pods("a/web", [])
     assert last_resort(world) == set()
     world.post(WEB, SPEC)
-    assert not world.snapshot.cache.dropped
+    assert not world.snapshot.entry(WEB).removed
 
 
 def test_a_pod_on_an_earlier_port_is_a_last_resort():
@@ -65,44 +92,54 @@ def test_a_pod_on_an_earlier_port_is_a_last_resort():
     assert (in_use(world), last_resort(world)) == ({f"{A}:9090"}, {A})
 
 
-def test_a_waiting_backend_gains_only_what_the_controller_lists():
+def test_a_covered_request_gains_only_what_the_controller_lists():
     world = serving(A)
     world.pods("a/web", [A, B])
     world.edit(WEB)
     world.pods("a/web", [A, B, C, D])
-    assert (in_use(world), world.snapshot.entry(WEB).gated) == ({A, B}, f"{C} {D}")
+    assert in_use(world) == {A, B} and world.snapshot.waiting == {WEB}
     world.post(WEB, SPEC, A, C)
     assert in_use(world) == {A, B, C}
     world.load()
-    assert (in_use(world), world.snapshot.entry(WEB).since) == ({A, B, C, D}, 7)
-    assert not world.snapshot.awaited(WEB)
+    assert in_use(world) == {A, B, C, D} and not world.snapshot.hold(WEB)
 
 
-def test_a_waiting_backend_keeps_its_pods_until_they_stop_serving():
+def test_it_keeps_the_listed_pods_that_stop_after_the_change_as_stock_does():
     world = serving(A, B, C, D)
     world.edit(WEB)
     world.pods("a/web", [endpoint(A, DRAINING), endpoint(B, STOPPING), endpoint(C, UNREADY)])
-    assert (in_use(world), last_resort(world)) == ({A, D}, {B, C})
-    world.pods("a/web", [C])  # A has exited
-    assert (in_use(world), last_resort(world)) == ({C, D}, {A, B})
-    world.post(WEB, SPEC, C)
-    assert (in_use(world), last_resort(world)) == ({C}, set())
+    assert view(world) == [{A, B, C}, set()]
+    world.pods("a/web", [C])
+    assert view(world) == [{C}, set()]
+    world.pods("a/web", [])
+    assert view(world) == [set(), {A, B, C, D}]
 
 
-def test_a_wait_brings_no_pod_back():
+def test_a_change_brings_no_pod_back():
     world = serving(A, B, C)
     world.pods("a/web", [endpoint(A, DRAINING), C])
     world.edit(WEB)
-    assert in_use(world) == {C}
+    assert view(world) == [{C}, {A}]
 
 
-def test_an_early_pod_that_turns_unready_in_a_wait_stays_out():
+def test_an_early_pod_from_before_the_change_is_in_use_while_it_serves():
     world = serving(A)
     world.pods("a/web", [A, B])
     world.edit(WEB)
-    for pods in ([A, endpoint(B, UNREADY)], [A, B]):
-        world.pods("a/web", pods)
-        assert in_use(world) == {A}
+    for conditions, expected in ((UNREADY, {A}), (None, {A, B}), (DRAINING, {A, B})):
+        world.pods("a/web", [A, endpoint(B, conditions or {}), C])
+        assert in_use(world) == expected
+    world.post(WEB, SPEC, A, D)  # now both sides have removed it
+    assert in_use(world) == {A}
+
+
+def test_a_pod_that_reaches_us_after_a_change_is_newer_whatever_its_version():
+    world = serving(A)
+    world.resource_version = 20
+    world.edit(WEB)
+    world.resource_version = 10
+    world.pods("a/web", [A, B])
+    assert in_use(world) == {A}
 
 
 @pytest.mark.parametrize("rule", ["Ingress", "Service"])
@@ -115,25 +152,7 @@ def test_a_slice_event_that_overtakes_its_rule_is_taken_back(rule):
     assert in_use(world) == {A, B}
 
 
-def test_a_rule_that_arrives_during_a_wait_takes_back_what_came_in_after_it():
-    world = serving(A)
-    world.resource_version = 20
-    world.pods("a/web", [A, B])
-    world.snapshot.set_blind_spots(BlindSpots(rules="the watch of ingresses"), 0)
-    world.resource_version = 10
-    world.edit(WEB)
-    assert in_use(world) == {A}
-
-
-def test_a_pod_that_a_post_brings_into_a_wait_is_only_for_workers_that_have_that_post():
-    world = serving(A)
-    world.edit(WEB)
-    world.pods("a/web", [A, B])
-    world.post(WEB, SPEC, A, B)
-    assert (in_use(world), world.snapshot.entry(WEB).admitted) == ({A, B}, f"{B}:1053")
-
-
-def test_a_wait_loses_a_pod_whose_address_is_suddenly_a_new_pods():
+def test_a_new_pod_at_an_old_pods_address_is_born_anew():
     world = serving(pod(A, "a"))
     world.pods("a/web", [pod(A, "a"), pod(B, "old")])
     world.edit(WEB)
@@ -144,16 +163,34 @@ def test_a_wait_loses_a_pod_whose_address_is_suddenly_a_new_pods():
 def test_a_terminating_pod_is_a_last_resort_before_a_post_lists_it():
     world = serving(A)
     world.pods("a/web", [A, endpoint(B, DRAINING)])
-    assert (in_use(world), last_resort(world)) == ({A}, {B})
+    assert (in_use(world), world.snapshot.entry(WEB).last_resort) == ({A}, B)
 
 
 def test_a_new_port_comes_in_with_the_controllers_post():
     world = serving(A)
     world.service("a/web", MOVED)
     world.pods("a/web", [A, B], ports=MOVED_SLICE)
-    assert (in_use(world), world.snapshot.entry(WEB).gated) == ({A}, f"{A} {B}")
+    assert in_use(world) == {A} and world.snapshot.hold(WEB).label == "service a/web"
     world.post(WEB, MOVED, A, port=9090)
     assert in_use(world) == {f"{A}:9090", f"{B}:9090"}
+
+
+@pytest.mark.parametrize("ports", [[*PORTS, {"name": "new", "port": 1}], [PORTS[0] | {"name": ""}]])
+def test_another_port_or_name_holds_no_pod_back(ports):
+    world = serving(A)
+    world.service("a/web", SPEC | {"ports": ports})
+    world.pods("a/web", [endpoint(A, DRAINING), B], ports=SLICE_PORTS[:1])
+    assert view(world) == [{B}, {A}]
+
+
+def test_early_pods_go_on_serving_while_their_service_is_made_again():
+    world = serving(A)
+    world.pods("a/web", [pod(B, "early")])
+    world.service("a/web", None)
+    world.put(Kind.SLICE, "a/web-1", None)
+    world.service("a/web", SPEC | {"clusterIP": "198.19.0.2"})
+    world.pods("a/web", [pod(B, "early"), pod(C, "new")])
+    assert in_use(world) == {B}
 
 
 def test_slices_that_are_dealt_out_afresh_change_nothing():
@@ -195,7 +232,7 @@ def test_a_pod_without_the_port_does_not_end_the_use_of_terminating_ones():
     world.service("a/web", named := SPEC | {"ports": [PORTS[0] | {"targetPort": "main"}]})
     world.pods("a/web", [endpoint(A, DRAINING)], ports=SLICE_PORTS[:1])
     world.post(WEB, named)
-    assert in_use(world) == {A} and not world.snapshot.awaited(WEB)
+    assert in_use(world) == {A} and not world.snapshot.waiting
 
 
 @pytest.mark.parametrize(("uid", "stays"), [("one", True), ("another", False), ("", False)])
@@ -236,14 +273,14 @@ def test_an_early_pod_is_lost_to_another_on_any_port():
     assert in_use(world) == {A}
 
 
-def test_a_kept_pod_follows_its_readiness_in_a_renamed_service():
+def test_a_kept_pod_that_stops_serving_in_a_renamed_service_is_only_the_last_resort():
     world = serving(pod(A, "one"))
     world.pods("a/renamed", [pod(A, "one")])
     world.service("a/web", None)
     world.put(Kind.SLICE, "a/web-1", None)
-    for conditions, outcome in ((UNREADY, set()), (None, {A}), (DRAINING, {A})):
+    for conditions, outcome in ((DRAINING, [{A}, set()]), (UNREADY, [set(), {A}])):
         world.pods("a/renamed", [pod(A, "one", conditions)])
-        assert in_use(world) == outcome
+        assert view(world) == outcome
 
 
 async def test_a_listing_that_brings_a_deletion_and_a_reuse_at_once_drops_the_address():
@@ -254,6 +291,7 @@ async def test_a_listing_that_brings_a_deletion_and_a_reuse_at_once_drops_the_ad
     listing.position = raw["metadata"]["resourceVersion"] = "99"
     await mirror.add_page(listing, [raw])
     await mirror.swap_in(listing, {})
+    world.refresh_due()
     assert (in_use(world), last_resort(world)) == (set(), set())
 
 
@@ -291,83 +329,41 @@ def test_a_restart_forgets_no_address_that_another_pod_has_had():
     world.pods("b/other", [B])
     later = World()
     later.post(WEB, SPEC, A, B)
-    later.snapshot.inherit(WEB, world.snapshot.entry(WEB), {B, C}, 0)
+    later.snapshot.inherit(WEB, world.snapshot.entry(WEB), 0)
     assert (in_use(later), last_resort(later)) == ({A}, set())
 
 
-@pytest.mark.parametrize("cause", ["down", "blind"])
-def test_an_address_that_may_have_changed_hands_unseen_stays_only_while_it_is_listed(cause):
-    world = later = serving(A, B)
-    world.pods("a/web", [A, B, C])
-    if cause == "down":
-        later = serving(A, B)
-    else:
-        later.snapshot.set_blind_spots(BlindSpots(pods=True, gap=True), 0)
+@pytest.mark.parametrize(("uid", "expected"), [("early", {A, B}), ("private", {A})])
+def test_a_restart_inherits_the_births_of_the_very_same_pods(uid, expected):
+    world, later = serving(A), serving(A)
+    world.pods("a/web", [A, pod(B, "early")])
+    later.resource_version = world.resource_version
     later.edit(WEB)
-    later.pods("a/web", [A])
-    if cause == "down":
-        later.snapshot.inherit(WEB, world.snapshot.entry(WEB), {B, C}, 0)
-    assert in_use(later) == {A, B}
+    later.pods("a/web", [A, pod(B, uid)])
+    assert in_use(later) == {A}
+    later.snapshot.inherit(WEB, world.snapshot.entry(WEB), 0)
+    assert in_use(later) == expected
 
 
-def test_a_wait_goes_on_until_the_controllers_news_is_refuted():
-    world = serving(A, B)
+@pytest.mark.parametrize("is_reused_first", [False, True])
+def test_a_covered_request_never_reaches_an_address_of_another_namespace(is_reused_first):
+    world = serving(pod(A, "one"), pod(B, "two"))
     world.edit(WEB)
-    world.pods("a/web", [A, B, C])
-    world.post(WEB, SPEC, A, is_refuted=False)
-    world.load()
-    assert C not in in_use(world)
-    world.snapshot.refute(world.snapshot.posts + 1)
-    world.refresh_due()
-    assert in_use(world) == {A, B, C}
+    writes = [("a/web", [pod(C, "new")]), ("b/other", [pod(A, "theirs")])]
+    for write in reversed(writes) if is_reused_first else writes:
+        world.pods(*write)
+    assert view(world) == [set(), {B}]
 
 
-def test_after_a_gap_a_backend_that_no_ingress_names_waits():
-    world = serving(A)
-    world.snapshot.routed = set()
-    world.pods("a/web", [A, B])
-    assert in_use(world) == {A}
-
-
-def test_a_wait_keeps_no_early_pod_that_nginx_does_not_have():
-    world = serving(A)
-    world.pods("a/web", [B])
-    world.edit(WEB)
-    assert in_use(world) == {B}
-    world.snapshot.start_over(WEB, 0)
-    assert (in_use(world), last_resort(world)) == (set(), {A})
-
-
-def test_every_backend_waits_while_rules_may_change_unseen():
-    world = serving(A)
-    revision = world.snapshot.revision
-    world.snapshot.set_blind_spots(BlindSpots(rules="the watch of ingresses"), 0)
-    assert world.snapshot.revision == revision  # a backend at rest needs no push
-    world.pods("a/web", [A, B])
-    assert in_use(world) == {A}
-    world.snapshot.set_blind_spots(BlindSpots(), 0)
-    world.refresh_due()
-    assert in_use(world) == {A, B}
-
-
-def test_without_rules_first_only_the_service_starts_a_wait():
+def test_without_rules_first_only_the_service_holds_pods_back():
     world = serving(A)
     world.edit(WEB)
     world.pods("a/web", [B])
-    world.snapshot.set_options(Options(rules_first=False))
-    world.refresh_due()
+    world.snapshot.changes.switch(False)
     assert in_use(world) == {B}
-    world.service("a/web", None)
-    assert in_use(world) == {B} and world.snapshot.awaited(WEB)
-
-
-def test_a_canary_waits_with_its_primary():
-    world = serving(A, noServer=True)
-    world.service("a/main", main := SPEC | {"clusterIP": "198.19.0.2"})
-    world.post("a-main-53", main, alternativeBackends=[WEB])
-    world.edit("a-main-53")
-    world.pods("a/web", [A, B])
-    assert in_use(world) == {A}
+    world.service("a/web", MOVED)
+    world.pods("a/web", [B, C], ports=MOVED_SLICE)
+    assert in_use(world) == {B}
 
 
 @pytest.mark.parametrize("deletion", ["before our start", "seen", "none"])

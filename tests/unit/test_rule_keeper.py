@@ -1,4 +1,4 @@
-"""The whole engine on a fake clock: waits across restarts, and while Ingresses cannot be seen."""
+"""The whole engine on a fake clock: pending changes across restarts, and while rules are unseen."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ import pytest
 
 from endpointsync.cluster.api import ApiError
 from endpointsync.model.objects import Kind
-from endpointsync.runtime import rules_file
-from tests.lab.apps import A, B, C
+from endpointsync.runtime import first_start
+from tests.lab.apps import A, B, C, D, ingress_body
 from tests.unit.clock import running
 from tests.unit.rig import Rig
 
@@ -26,7 +26,7 @@ def rig(monkeypatch, tmp_path):
 async def is_early(rig, pod=B):
     rig.move(pod)
     await asyncio.sleep(0.1)
-    return rig.held == pod
+    return rig.held == pod and not rig.withheld
 
 
 async def run_for_a_while(rig, step=lambda: None):
@@ -38,13 +38,14 @@ async def run_for_a_while(rig, step=lambda: None):
 
 
 async def post_twice(rig):
-    for _ in range(2):
-        rig.post(A)
+    await asyncio.sleep(4)  # the time that the controller gets to load its ConfigMap
+    for pods in ([A, D], [A]):
+        rig.post(*pods)
         await asyncio.sleep(2.5)
 
 
 @pytest.mark.parametrize("harmless", [{}, {"proxy-read-timeout": 5}])
-async def test_a_restart_under_the_same_rules_starts_no_wait(rig, harmless):
+async def test_a_restart_under_the_same_rules_holds_nothing_back(rig, harmless):
     await run_for_a_while(rig)
     rig.annotate(harmless)
     async with running(rig.engine.run()):
@@ -52,53 +53,114 @@ async def test_a_restart_under_the_same_rules_starts_no_wait(rig, harmless):
         assert await is_early(rig)
 
 
-@pytest.mark.parametrize("how", ["seen", "changed and back", "unseen", "deleted", "damaged", "off"])
-async def test_a_later_start_waits_for_what_the_controller_may_not_have_loaded(rig, how, tmp_path):
-    edits = {"seen": [ALLOW], "changed and back": [ALLOW, {}]}.get(how, [])
+@pytest.mark.parametrize("how", ["seen", "and back", "unseen", "deleted", "no table", "off"])
+async def test_a_later_start_holds_back_what_the_controller_may_not_have_loaded(rig, how):
+    edits = {"seen": [ALLOW], "and back": [ALLOW, {}]}.get(how, [])
     if how == "off":
-        rules_file.end_first_start(rig.settings)
+        first_start.end(rig.settings)
     else:
         await run_for_a_while(rig, lambda: [rig.annotate(each) for each in edits])
     if how == "unseen":
         rig.annotate(ALLOW)
     elif how == "deleted":
         rig.server.objects[Kind.INGRESS].clear()
-    elif how == "damaged":
-        (tmp_path / "state/rules").write_text('{}\n["ingress a/web",{"other":1}]\n')
-    await run_for_a_while(rig)  # and the wait outlasts a further restart
+    elif how == "and back":
+        rig.nginx.loaded_at = time.monotonic()
+    elif how == "no table":
+        rig.nginx.left = rig.nginx.left._replace(changes="", summary="")
+    await run_for_a_while(rig)  # and the change outlasts a further restart
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
         assert not await is_early(rig)
         await post_twice(rig)
-        assert rig.held == (A if how == "deleted" else B)  # those posts still have its route
-    if how == "deleted":
-        return
+        assert await is_early(rig)
     rig.restart()
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
         assert await is_early(rig, C)
 
 
-async def test_a_second_without_permission_is_a_wait_that_ends_at_once(rig):
+async def test_an_early_pod_from_before_an_edit_stays_in_use_across_a_restart_and_a_pause(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        assert await is_early(rig)
+        rig.annotate(ALLOW)
+        await asyncio.sleep(1)
+    rig.restart()
+    async with running(rig.engine.run()):
+        for mode in ("enforce", "shadow", "enforce"):
+            rig.configure(mode=mode)
+            await asyncio.sleep(3)
+        assert await is_early(rig) and not await is_early(rig, C)
+
+
+async def test_a_second_without_permission_holds_pods_back_only_meanwhile(rig):
     async with running(rig.engine.run()):
         await asyncio.sleep(20)
-        allow = rig.forbid_ingresses()
+        allow = rig.forbid()
         rig.server.cut(0)
         await asyncio.sleep(0.9)
         assert not await is_early(rig)
         allow()
         await asyncio.sleep(3)
-        assert rig.held == B and not rig.engine.rules.error
+        assert await is_early(rig) and not rig.engine.rules.error
+
+
+def write_secret(rig, name):
+    rig.server.write(Kind.SECRET, {"metadata": {"namespace": "a", "name": name}})
+
+
+def watches_secrets(rig):
+    return any(each.kind is Kind.SECRET for each in rig.server.watches)
+
+
+async def test_secrets_are_watched_only_while_an_ingress_names_one(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        assert not rig.server.times("list", Kind.SECRET)
+        for notes in ({"auth-secret": "users"}, {}):
+            rig.annotate(notes)
+            await asyncio.sleep(2)
+            assert watches_secrets(rig) == bool(notes)
+
+
+@pytest.mark.parametrize("is_down", [False, True], ids=["", "while the sidecar is down"])
+async def test_a_change_of_a_named_secret_holds_pods_back(rig, is_down):
+    rig.annotate({"auth-secret": "users"})
+    write_secret(rig, "users")
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        write_secret(rig, "another")
+        assert await is_early(rig)
+        if not is_down:
+            write_secret(rig, "users")
+            await asyncio.sleep(1)
+    if is_down:
+        write_secret(rig, "users")
+    rig.restart()
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        assert not await is_early(rig, C)
+
+
+@pytest.mark.parametrize(("host", "expected"), [("h", False), ("far.test", True)])
+async def test_if_secrets_are_forbidden_only_the_routes_that_name_one_are_slow(rig, host, expected):
+    rig.forbid("secrets")
+    guarded = ingress_body("a", "guarded", host, "guarded", 53, {"auth-tls-secret": "a/ca"})
+    rig.server.write(Kind.INGRESS, guarded)
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        await post_twice(rig)
+        assert await is_early(rig) == expected
 
 
 async def test_ingresses_that_stay_forbidden_are_asked_for_rarely(rig):
-    rig.forbid_ingresses()
+    rig.forbid()
     async with running(rig.engine.run()):
         await asyncio.sleep(4000)
         assert not await is_early(rig) and not rig.engine.stale
         rig.configure(rules_first=False)
-        await asyncio.sleep(0.1)
-        assert rig.held == B
+        assert await is_early(rig)
     asked = [at for at, _, plural in rig.server.requests if plural == "ingresses"]
     assert len(asked) < 40 and asked[-1] - asked[-2] >= 300
 
@@ -135,8 +197,10 @@ async def test_an_edit_that_was_undone_is_no_lag(rig, steps):
             else:
                 rig.annotate(ALLOW if step == "edit" else {})
             await asyncio.sleep(10)
-        assert not rig.engine.planes[0].unloaded
-        assert not await is_early(rig)  # the controller may yet load what was in between
+        assert not rig.engine.rules.unloaded
+        rig.nginx.loaded_at = time.monotonic()  # and this may be what was in between
+        await asyncio.sleep(2)
+        assert not await is_early(rig)
 
 
 async def test_lag_counts_from_the_first_edit_that_stands(rig):
@@ -147,13 +211,11 @@ async def test_lag_counts_from_the_first_edit_that_stands(rig):
             times.append(time.monotonic())
             rig.annotate(notes)
         await asyncio.sleep(1)
-        assert rig.engine.planes[0].unloaded.at == pytest.approx(times[2], abs=1)
+        assert rig.engine.rules.unloaded.at == pytest.approx(times[2], abs=1)
 
 
-@pytest.mark.parametrize(("is_replayed", "kept"), [(True, B), (False, "")])
-async def test_a_wait_keeps_its_pod_through_an_outage_unless_changes_are_skipped(
-    rig, is_replayed, kept
-):
+@pytest.mark.parametrize("is_replayed", [True, False])
+async def test_a_pod_that_comes_in_an_outage_is_newer_than_an_edit_before_it(rig, is_replayed):
     async with running(rig.engine.run()):
         await asyncio.sleep(20)
         assert await is_early(rig)
@@ -168,4 +230,4 @@ async def test_a_wait_keeps_its_pod_through_an_outage_unless_changes_are_skipped
         rig.fail(None)
         await asyncio.sleep(10)
         assert len(rig.server.times("list")) > lists and not rig.engine.stale
-        assert rig.held == kept
+        assert rig.held == C and rig.withheld

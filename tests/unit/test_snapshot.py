@@ -38,8 +38,8 @@ def test_an_event_costs_only_the_backends_that_it_touches(monkeypatch):
     world.pods("a/s1", [A])
     world.service("a/s2", None)
     world.edit("a-s3-53")
-    assert updated == ["a-s1-53", "a-s2-53", "a-s3-53"]
-    assert world.snapshot.revision == revision + 1
+    assert updated == ["a-s1-53", "a-s2-53"]
+    assert world.snapshot.revision == revision + 2
 
 
 def test_a_reused_cluster_ip_does_not_move_a_backend_to_another_tenant():

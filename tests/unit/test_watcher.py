@@ -233,10 +233,10 @@ async def test_the_watch_of_ingresses_is_replaced_after_we_have_been_blind(rig):
         await asyncio.sleep(2)
         rig.fail(None, "probe", "list")
         await asyncio.sleep(20)
-        assert len(rig.server.times("watch", Kind.INGRESS)) > 1 and rig.engine.rules.unseen
+        assert len(rig.server.times("watch", Kind.INGRESS)) > 1 and rig.engine.rules.error
         rig.fail(None)
         await asyncio.sleep(60)
-        assert len(rig.server.watches) == 3 and not rig.engine.rules.unseen
+        assert len(rig.server.watches) == 3 and not rig.engine.changes.pending
 
 
 async def test_a_doubted_watch_proves_nothing_and_its_backlog_is_listed(rig):

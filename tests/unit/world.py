@@ -4,10 +4,13 @@ import json
 
 from endpointsync.model import catalog, objects
 from endpointsync.model.cache import Cache
+from endpointsync.model.changes import Changes, Edit
+from endpointsync.model.covers import Cover
+from endpointsync.model.evidence import Proof
 from endpointsync.model.objects import Kind
 from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import Snapshot
-from endpointsync.model.waits import Edit
+from endpointsync.model.withheld import Holds
 from tests.lab.apps import slice_body
 
 PORTS = [
@@ -20,30 +23,29 @@ SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
 
 class World:
     def __init__(self, stream=False):
-        self.snapshot = Snapshot(Cache(), Options(), stream)
+        self.snapshot = Snapshot(Cache(), Options(), Holds(Changes()), stream)
         self.resource_version = 0
 
     def put(self, kind, key, raw):
         self.resource_version += 1
         parsed = raw and objects.parse(kind, raw, key, str(self.resource_version), "")
         cache = self.snapshot.cache
-        old = cache.objects[kind].get(key)
+        cache.positions[kind] = self.resource_version
         for service in cache.put(kind, key, parsed):
             self.snapshot.touch(kind, service, 0, "")
-        for service in cache.turned_up(old, parsed):
-            self.snapshot.touch(kind, service, 0, "")
         self.snapshot.take_postponed(0, all_of_them=True)
+        self.refresh_due()
 
     def edit(self, *names):
-        """An Ingress changes, so that these backends wait."""
+        """A rule changes that covers every request for these backends."""
         self.resource_version += 1
-        edit = Edit(0, "ingress a/web", frozenset(names), True, self.resource_version)
-        self.snapshot.begin_wait(edit)
+        edit = Edit("ingress a/web", Cover(backends=names), self.resource_version, 0, 0, 0)
+        self.snapshot.changes.add(edit)
 
     def load(self):
-        """The controller has caught up with every Ingress."""
-        self.snapshot.end_waits(1, mark=7)
-        self.refresh_due()
+        """The controller and the workers have caught up with every rule."""
+        self.snapshot.changes.apply(Proof(until=0, posted_at=1))
+        self.snapshot.changes.follow_workers(loaded_at=1, current_at=2, now=2)
 
     def refresh_due(self):
         while self.snapshot.due:

@@ -15,6 +15,8 @@ _OBSTACLES = {
     Position.IN: "nginx sends it requests",
     Position.EJECTED: "it is ejected, and may be back",
     Position.CHANGING: "nginx has yet to take up its last change",
+    Position.WITHHELD: "some requests may not use it until nginx has loaded their rules",
+    Position.STILL_IN_USE: "some requests use it until nginx has loaded their rules",
 }
 
 

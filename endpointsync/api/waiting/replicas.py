@@ -13,7 +13,15 @@ from endpointsync.api.waiting.backend import pack
 from endpointsync.api.waiting.query import WaitError
 from endpointsync.cluster.own_pod import Pod
 from endpointsync.config.local import Address
-from endpointsync.model.objects import NO_NAME, UNKNOWN_POD, Endpoint, Kind, Slice, State
+from endpointsync.model.objects import (
+    NO_NAME,
+    UNKNOWN_POD,
+    Endpoint,
+    Kind,
+    Slice,
+    State,
+    pod_digest,
+)
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 
@@ -30,7 +38,7 @@ class Replicas(NamedTuple):
 def _is_us(endpoint: Endpoint, pod: Pod) -> bool:
     if endpoint.pod == UNKNOWN_POD:  # in a hand-written slice
         return endpoint.address in pod.addresses
-    return endpoint.pod == hash(pod.uid)
+    return endpoint.pod == pod_digest(pod.uid)
 
 
 def _targets(services: list[list[Slice]], pod: Pod, port: int) -> list[tuple[Slice, int]]:

@@ -121,13 +121,18 @@ local function in_slices(job)
   assert(ok, err)
 end
 
-local function read_post()
-  local mark, before = progress.next_mark(), count
+local function let_host_poll()
+  local before = count
   if not (is_caught_up or page.has_lease()) then
     in_slices(_M.catch_up_all)
   end
   in_slices(host.sync_backends)
-  progress.reach(mark)
+  return count ~= before
+end
+
+local function read_post()
+  local before = count
+  progress.around_poll(let_host_poll)
   if count ~= before and is_deferred and ngx.get_phase() == "timer" then
     pace.collect() -- or copies of the post pile up, to be freed in one long stall
   end

@@ -13,7 +13,10 @@ function _M.get_raw_backends_last_synced_at()
 end
 
 function _M.call()
-  if ngx.var.request_uri ~= "/configuration/backends" then
+  if ngx.var.request_uri == "/configuration/servers" then -- it has the certificates
+    ngx.status = 201
+    return
+  elseif ngx.var.request_uri ~= "/configuration/backends" then
     return ngx.exit(404)
   elseif ngx.req.get_method() == "GET" then
     return ngx.print(_M.get_backends_data() or "")

@@ -1,0 +1,189 @@
+"""Which requests a change of a rule covers: those that nginx may treat differently once it loads.
+
+Stock ingress-nginx applies rules and pods from one snapshot. So if an app gets an allow list and
+then a pod, no request for that app may reach the pod before nginx has loaded the list.
+
+The answer follows from the old and the new version of the one object. What depends on other
+Ingresses is left to nginx, which knows the server and the location of each request (covers.lua), or
+is taken at its worst: any path may be a regular expression that ignores case. Covering too much
+costs speed, and covering too little leaks.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from endpointsync.model.rules import Ingress, Route, Rule, StreamPorts
+
+CATCH_ALL = "_"  # nginx's name for the server of the rules without a host
+ANY_NAME = "*"  # stands for an alias that is a pattern
+ANY_LENGTH = 1 << 30
+_LONGEST_START = 64
+# The text with which every match of a regular expression starts. It ends before the first special
+# character other than a dot, and before a character that may be left out or repeated.
+_LITERAL_START = re.compile(r"(?:[\w/~%@:,;=&!.-](?![?*{]))*", re.ASCII)
+_PLAIN_GROUP = re.compile(r"(?<!\\)\([^()\[\\]*\)")
+_PLAIN_ALIAS = re.compile(r"(\*\.)?[\w-][\w.-]*", re.ASCII)
+
+# A server's name, the text with which a request's path must start, and the length of the rule's
+# path. In the text, a dot stands for any character. A longer path wins in nginx, so a request that
+# is served at a longer one is not covered.
+Path = tuple[str, str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Cover:
+    """A request is covered if any of these applies to it."""
+
+    everything: bool = False
+    ingresses: Collection[str] = ()  # nginx serves the request through one of them
+    # The request matches one of these, or its host is one of their servers' names and has no
+    # server of its own yet.
+    paths: Collection[Path] = ()
+    aliases: Collection[str] = ()  # its host is one of these names, and has no server of its own
+    plain_http: Collection[str] = ()  # it came without TLS, to one of these servers
+    backends: Collection[str] = ()  # it goes to one of these canaries, or TCP or UDP backends
+    # The change only moves requests between the canaries in `backends` and their primaries. The
+    # other fields then find the primaries, which may gain pods but keep their terminating ones.
+    is_canary_share: bool = False
+    routed_to: Collection[str] = ()  # the backends of `paths`; only for what operators are told
+
+    @property
+    def size(self) -> int:
+        lists = self.ingresses, self.paths, self.aliases, self.plain_http, self.backends
+        return self.everything + sum(map(len, lists))
+
+
+NOTHING, EVERYTHING = Cover(), Cover(everything=True)
+
+
+def server_of(host: str) -> str:
+    return host or CATCH_ALL
+
+
+def start_of(path: str) -> str:
+    """An alternative outside any group can match anywhere, so then there is no common start."""
+    found = None if "|" in _PLAIN_GROUP.sub("", path) else _LITERAL_START.match(path.lower())
+    return found[0][:_LONGEST_START].rstrip("/") if found else ""
+
+
+def paths_of(routes: Iterable[Route]) -> set[Path]:
+    return {(server_of(each.host), start_of(each.path), len(each.path)) for each in routes}
+
+
+def _whole_servers(hosts: Iterable[str]) -> set[Path]:
+    return {(server_of(host), "", ANY_LENGTH) for host in hosts}
+
+
+def _aliases(versions: Iterable[Ingress]) -> list[str]:
+    aliases = (alias for each in versions for alias in each.aliases)
+    return sorted({each.lower() if _PLAIN_ALIAS.fullmatch(each) else ANY_NAME for each in aliases})
+
+
+def _backends(routes: Iterable[Route]) -> list[str]:
+    return sorted({each.backend for each in routes} - {""})
+
+
+def all_of(versions: Collection[Ingress]) -> Cover:
+    """For Ingresses of which any rule may come into effect or go, as when one is created."""
+    if any(each.has_stream_snippet for each in versions):
+        return EVERYTHING
+    routes = {route for each in versions for route in each.routes}
+    hosts = {
+        host for each in versions for host in (each.hosts if each.server else each.regex_hosts)
+    }
+    return Cover(
+        ingresses=sorted({each.key for each in versions}),
+        paths=sorted(paths_of(routes) | _whole_servers(hosts)),
+        aliases=_aliases(versions),
+        plain_http=sorted({server_of(h) for each in versions if each.has_tls for h in each.hosts}),
+        routed_to=_backends(routes),
+    )
+
+
+def _of_edit(old: Ingress, new: Ingress) -> Cover:
+    """For an edit that cannot have the Ingress rejected or accepted."""
+    is_guarding = (
+        old.own_paths != new.own_paths
+        or not {*old.cors} <= {*new.cors}
+        or (old.canary_share != new.canary_share and (old.is_canary or new.is_canary))
+    )
+    routes = {*old.routes, *new.routes} if is_guarding else {*old.routes} ^ {*new.routes}
+    all_hosts, other_hosts = old.hosts | new.hosts, old.hosts ^ new.hosts
+    servers = all_hosts if old.server != new.server else other_hosts if new.server else set()
+    regex_hosts = {*old.regex_hosts} ^ {*new.regex_hosts}
+    # A TLS block makes the controller redirect plain HTTP.
+    redirected = all_hosts if old.has_tls != new.has_tls else other_hosts if new.has_tls else ()
+    return Cover(
+        ingresses=[new.key] if is_guarding else (),
+        paths=sorted(paths_of(routes) | _whole_servers(servers | regex_hosts)),
+        aliases=_aliases((old, new)) if servers else (),
+        plain_http=sorted(map(server_of, redirected)),
+        routed_to=_backends(routes),
+    )
+
+
+def _of_ingress(versions: list[Ingress]) -> Cover:
+    old, new = versions[0], versions[-1]
+    is_edit = len(versions) == 2 and old.acceptance == new.acceptance
+    cover = _of_edit(old, new) if is_edit else all_of(versions)
+    canary_routes = {route for each in versions if each.is_canary for route in each.routes}
+    if not (cover.size and canary_routes):
+        return cover
+    # A canary hangs on its primary's backend, so it gets requests on every host of that backend.
+    canaries = _backends(canary_routes)
+    if all(each.is_canary and not each.server for each in versions):
+        return Cover(paths=sorted(paths_of(canary_routes)), backends=canaries, is_canary_share=True)
+    return replace(cover, backends=canaries)
+
+
+def with_any_primary(cover: Cover) -> Cover:
+    """For when a canary with the full weight gets a primary. It will take the requests on every
+    host of that primary's backend, and nothing tells which backend that is."""
+    return replace(cover, everything=True)
+
+
+def has_other_routes(old: Rule | None, new: Rule | None) -> bool:
+    """Whether nginx may send some path to another backend after this change."""
+    if not (isinstance(old, Ingress) and isinstance(new, Ingress)):
+        return True
+    return (old.routes, old.acceptance, old.is_canary) != (
+        new.routes,
+        new.acceptance,
+        new.is_canary,
+    )
+
+
+def with_canaries(cover: Cover, canaries: Collection[Ingress], is_rerouted: bool) -> Cover:
+    """Takes the canaries on the paths of a change. They hang on the backends of those paths, so
+    the change can move requests to or from them on any host."""
+    if not canaries:
+        return cover
+    names = {*cover.backends, *(name for each in canaries for name in each.backends)}
+    cover = replace(cover, backends=sorted(names))
+    is_full = is_rerouted and any(each.has_full_weight for each in canaries)
+    return with_any_primary(cover) if is_full else cover
+
+
+def of_change(old: Rule | None, new: Rule | None) -> Cover:
+    """None stands for an object that does not exist, or that the controller ignores."""
+    if (old.digest if old else 0) == (new.digest if new else 0):
+        return NOTHING
+    versions = [each for each in (old, new) if each]
+    if versions == (ingresses := [e for e in versions if isinstance(e, Ingress) and e.readable]):
+        return _of_ingress(ingresses)
+    if all(isinstance(each, StreamPorts) for each in versions):
+        before, after = (set(e.ports if isinstance(e, StreamPorts) else ()) for e in (old, new))
+        return Cover(backends=sorted({backend for backend, _ in before ^ after}))
+    return EVERYTHING
+
+
+def describe(cover: Cover) -> list[str]:
+    """The hosts and paths, as an operator would write them."""
+
+    def host(server: str) -> str:
+        return "any other host" if server in (CATCH_ALL, ANY_NAME) else server
+
+    paths = (f"{host(server)} {start or '/'}" for server, start, _ in cover.paths)
+    plain_http = (f"{host(server)} without TLS" for server in cover.plain_http)
+    return list(dict.fromkeys([*paths, *map(host, cover.aliases), *plain_http]))

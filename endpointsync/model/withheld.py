@@ -1,0 +1,192 @@
+"""Which pods the pending changes hold back in one backend, for `explain`, `diff` and `/wait`.
+
+Only nginx knows which requests a change covers. This is a coarse estimate from the Ingresses'
+routes, and errs only in one direction: it may name a change that covers none of the backend's
+requests, and misses none that does. No request depends on it.
+"""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from endpointsync.model import covers, peers, pods
+from endpointsync.model.catalog import Definition
+from endpointsync.model.changes import Change, Changes
+from endpointsync.model.covers import CATCH_ALL, Cover, Path
+from endpointsync.model.entry import Entry
+from endpointsync.model.pods import Standing
+from endpointsync.model.rules import Ingress, Route
+
+
+class Hold(NamedTuple):
+    """What the pending changes do to the requests that they cover."""
+
+    label: str  # of the oldest of those changes
+    seen_at: float
+    cover: Cover
+    is_total: bool  # that change covers every request for the backend
+    withheld: list[str]  # the ready peers that a covered request may not use
+    in_use: list[str]  # the peers to which its first try may go
+
+
+def _covered_list(entry: Entry, listed: str, born_before: float, left_from: float) -> list[str]:
+    """The pods in full use for a covered request. covered.lua must agree."""
+    is_listed, removed = peers.as_set(listed), pods.read(entry).removed
+    listed_addresses = set(map(peers.address_of, is_listed))
+    found = [
+        peer
+        for peer, born in pods.versions_of_births(entry)
+        if peer in is_listed or born < born_before
+    ]
+    withheld = peers.as_set(entry.peers).difference(found)
+    has_moved_port = set(map(peers.address_of, withheld)).difference(map(peers.address_of, found))
+    for peer, pod in removed.items():
+        is_ours = pod.standing is Standing.SERVING and 0 < pod.born < born_before
+        is_usable = peer in is_listed or (
+            is_ours and peers.address_of(peer) not in listed_addresses
+        )
+        is_recent = pod.left >= left_from or peers.address_of(peer) in has_moved_port
+        if is_usable and pod.in_slices and is_recent:
+            found.append(peer)
+    if found and all(p in removed and removed[p].standing is Standing.STOPPED for p in found):
+        return [peer for peer, pod in removed.items() if peer in is_listed and pod.in_slices]
+    return found
+
+
+def _fallback(entry: Entry, listed: str) -> list[str]:
+    """For a covered request with no pod in full use. covered.lua must agree."""
+    removed = pods.read(entry).removed
+    spare = [peer for peer in listed.split() if peer in removed]
+    gone = [peer for peer in spare if removed[peer].standing is not Standing.TAKEN]
+    return [peer for peer in spare if removed[peer].in_slices] or gone
+
+
+def _wider_names(server: str) -> Iterator[str]:
+    """The servers that can answer for a name which has no server of its own."""
+    labels = server.split(".")
+    yield from (".".join(["*", *labels[at:]]) for at in range(1 + (labels[0] == "*"), len(labels)))
+    if server != CATCH_ALL:
+        yield CATCH_ALL
+
+
+def _can_overlap(path: Path, route: Route) -> bool:
+    starts = [each.partition(".")[0] for each in (path[1], covers.start_of(route.path))]
+    return path[2] + 1 >= len(route.path) and max(starts).startswith(min(starts))
+
+
+class _Index:
+    """The pending changes, each list with the oldest first."""
+
+    def __init__(self, pending: Iterable[Change]) -> None:
+        self.everything: list[Change] = []
+        self.by_backend = collections.defaultdict[str, list[Change]](list)
+        self.by_server = collections.defaultdict[str, list[tuple[Change, Path | None]]](list)
+        self.beneath: dict[str, Change] = {}  # may take a name from this wildcard or the catch-all
+        self.wildcards: list[Change] = []  # may take names from any other wildcard
+        for change in sorted(pending, key=lambda each: each.edit.since):
+            cover = change.edit.cover
+            if cover.everything:
+                self.everything.append(change)
+            for name in (*cover.backends, *cover.routed_to):
+                self.by_backend[name].append(change)
+            for server in cover.plain_http:
+                self.by_server[server].append((change, None))
+            for path in cover.paths:
+                self.by_server[path[0]].append((change, path))
+            names = {*cover.aliases, *(server for server, *_ in cover.paths)}
+            for name in () if cover.is_canary_share else names:
+                for wider in _wider_names(name):
+                    self.beneath.setdefault(wider, change)
+            if any("*" in name for name in names):
+                self.wildcards.append(change)
+
+
+class Holds:
+    """Finds the pending changes of a backend, by the Ingresses that route to it."""
+
+    def __init__(self, changes: Changes) -> None:
+        self.changes = changes
+        self._ingresses: dict[str, dict[str, Ingress]] = {}  # by backend and key
+        self._with_aliases = collections.Counter[str]()  # hosts
+        self._index, self._indexed = _Index(()), (0, 0)
+
+    def put(self, old: Ingress | None, new: Ingress | None) -> None:
+        """Takes each change of an Ingress."""
+        if old:
+            for name in old.backends:
+                del self._ingresses[name][old.key]
+                if not self._ingresses[name]:
+                    del self._ingresses[name]
+            if old.aliases:
+                self._with_aliases -= collections.Counter(old.hosts)
+        if new:
+            for name in new.backends:
+                self._ingresses.setdefault(name, {})[new.key] = new
+            self._with_aliases.update(new.hosts if new.aliases else ())
+
+    def of(
+        self, definition: Definition, entry: Entry, primaries: Sequence[str], cutoff_at: float
+    ) -> Hold | None:
+        """None if no pending change makes a difference to any request for this backend.
+        `cutoff_at` is when we saw the change of the Service, if the entry has one."""
+        name, listed = definition.name, definition.peers
+        found = sorted(self._covering(definition, primaries), key=lambda each: each.edit.since)
+        if not (found or entry.cutoff):
+            return None
+        holding = [each for each in found if _holds_new_pods(each, name)]
+        own = int(entry.cutoff) if entry.cutoff else math.inf
+        born_before, left_from = (
+            min([own, *(c.edit.since for c in e[:1])]) for e in (holding, found)
+        )
+        in_use = _covered_list(entry, listed, born_before, left_from)
+        withheld = sorted(peers.as_set(entry.peers).difference(in_use))
+        ejected = peers.as_set(entry.ejected)
+        in_use = [peer for peer in in_use if peer not in ejected] or in_use
+        if not (in_use or definition.canary):
+            in_use = _fallback(entry, listed)
+        if not withheld and set(in_use) == set(entry.usable):
+            return None
+        if own <= (born_before if withheld else left_from):
+            return Hold(f"service {entry.service}", cutoff_at, Cover(), True, withheld, in_use)
+        edit = (holding if withheld else found)[0].edit
+        is_total = bool(entry.cutoff) or self._is_total(edit.cover, definition)
+        return Hold(edit.label, edit.seen_at, edit.cover, is_total, withheld, in_use)
+
+    def _is_total(self, cover: Cover, definition: Definition) -> bool:
+        names = definition.name, *definition.canaries
+        if cover.everything or any(name in cover.backends for name in names):
+            return True
+        ingresses = self._ingresses.get(definition.name, {})
+        return definition.name in cover.routed_to and all(k in cover.ingresses for k in ingresses)
+
+    def _covering(self, definition: Definition, primaries: Sequence[str]) -> Iterator[Change]:
+        if self._indexed != (present := (self.changes.revision, self.changes.lifts)):
+            self._index, self._indexed = _Index(self.changes.pending), present
+        index = self._index
+        yield from index.everything
+        for name in (definition.name, *definition.canaries, *primaries):
+            yield from index.by_backend.get(name, ())
+        for name in (definition.name, *primaries) if index.by_server or index.beneath else ():
+            for ingress in self._ingresses.get(name, {}).values():
+                for route in ingress.routes:
+                    if route.backend == name:
+                        yield from self._on_route(route, definition.hashed)
+
+    def _on_route(self, route: Route, is_keyed: bool) -> Iterator[Change]:
+        index, server = self._index, covers.server_of(route.host)
+        for change, path in index.by_server.get(server, ()):
+            if is_keyed or path is None or _can_overlap(path, route):
+                yield change
+                if not change.edit.cover.is_canary_share:
+                    break  # no later change holds more back
+        has_aliases = route.host in self._with_aliases
+        if change_beneath := index.beneath.get(CATCH_ALL if has_aliases else server):
+            yield change_beneath
+        if has_aliases or server.startswith("*"):
+            yield from index.wildcards[:1]
+
+
+def _holds_new_pods(change: Change, name: str) -> bool:
+    cover = change.edit.cover
+    return not cover.is_canary_share or change.holds_primary or name in cover.backends
