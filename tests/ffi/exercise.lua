@@ -59,6 +59,9 @@ local function yes() return true end
 assert(files.locked(function() return other_worker.locked(yes) == nil end), "the lock was shared")
 assert(other_worker.locked(yes), "the lock stays taken")
 
+local age = os.time() - files.written_at(files.path("token"))
+assert(age > -2 and age < 3600 and files.written_at(files.path("absent")) == 0, "statx has failed")
+
 local addresses = ours("control.addresses")
 assert(addresses.count_peers("[fd00::1]:80") == 1 and not addresses.count_peers("[fe80::1]:80"))
 

@@ -3,7 +3,9 @@ table.insert(package.loaders, function(name)
   return loadfile("lua/" .. name:gsub("^cjson%.", ""):gsub("%.", "/") .. ".lua")
 end)
 
+local covered = require("cjson.endpointsync.pick.covered")
 local new_view = require("cjson.endpointsync.pick.view")
+local peers = require("cjson.endpointsync.pick.peers")
 
 local _M = {}
 
@@ -22,7 +24,7 @@ local function with_ports(pods)
   return pods and (pods:gsub("%S+", function(pod) return pod:find(":") and pod or pod .. ":80" end))
 end
 
--- `given` has the fields of an entry, and `listed`, `rules` and `outdated`.
+-- `given` has the fields of an entry, and `listed`, `rules` and `cutoff`.
 function _M.view(given)
   local definition = { endpoints = {} }
   for key, value in pairs(_M.RULES[given.rules or "plain"]) do
@@ -34,9 +36,13 @@ function _M.view(given)
   local entry = {
     peers = with_ports(given.peers or ""), draining = with_ports(given.draining or ""),
     ejected = with_ports(given.ejected), last_resort = given.last_resort, unready = given.unready,
-    gated = given.gated, admitted = with_ports(given.admitted),
+    births = given.births, removed = given.removed,
   }
-  return new_view(entry, definition, given.outdated)
+  local cutoffs = given.cutoff and {
+    history = covered.history(entry, peers.set(peers.of(definition))),
+    born_before = given.cutoff, left_from = given.cutoff,
+  }
+  return new_view(entry, definition, cutoffs)
 end
 
 function _M.text(list)

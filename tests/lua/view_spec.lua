@@ -34,27 +34,31 @@ describe("a view", function()
     assert.same({ "a", "t u", "d u" }, groups(given))
   end)
 
-  it("has a gated pod only once the post does", function()
-    assert.same({ "a", "", "" }, groups({ peers = "a", gated = "n", listed = "a" }))
-    assert.same({ "a n", "", "" }, groups({ peers = "a", gated = "m n", listed = "n" }))
+  it("gives a covered request a newer pod only once this worker's post has it", function()
+    local given = { peers = "e n", births = "4.1 5.2", listed = "a", cutoff = 5 }
+    assert.same({ "e", "", "" }, groups(given))
+    given.listed = "n"
+    assert.same({ "e n", "", "" }, groups(given))
   end)
 
-  it("has an admitted pod only once the post does, and until then all of its own", function()
-    assert.same({ "k", "a", "" }, groups({ peers = "k n", admitted = "n", listed = "a" }))
-    assert.same({ "k n", "", "" }, groups({ peers = "k n", admitted = "n", listed = "a n" }))
+  it("moves a covered request's pods to the port in this worker's post", function()
+    local given = { peers = "a:90 e:90", births = "6.1 6.2", listed = "a", cutoff = 5 }
+    given.removed = "a:80,serving,6,1.1 e:80,serving,6,4.2"
+    assert.same({ "e a", "", "" }, groups(given))
+    given.listed = "a:90 e:90"
+    assert.same({ "a:90 e:90", "", "" }, groups(given))
   end)
 
-  it("moves a gated pod to the port in the post", function()
-    local given = { peers = "a b", gated = "a b", listed = "a" }
-    assert.same({ "a b", "", "" }, groups(given))
-    given.listed = "a:90"
-    assert.same({ "b a:90", "", "" }, groups(given))
+  it("gives a covered request no listed pod that is taken, or of which we know nothing", function()
+    local given = { peers = "n", births = "6.1", listed = "gone taken unknown", cutoff = 5 }
+    given.removed = "gone:80,gone,6,1.2 taken:80,taken,6,1.3"
+    assert.same({ "", "gone", "" }, groups(given))
   end)
 
-  it("gives a worker with older rules no pod that its post lacks", function()
-    local given = { peers = "a n", draining = "d", listed = "a b 127.0.0.1", rules = "sticky" }
-    given.outdated = true
-    assert.same({ "a", "b", "" }, groups(given))
+  it("keeps a covered request's sessions only on draining pods from before the change", function()
+    local given = { peers = "a", births = "1.1", draining = "d e", listed = "a", cutoff = 5 }
+    given.removed, given.rules = "d:80,serving,4,3.2 e:80,serving,7,6.3", "sticky"
+    assert.same({ "a", "", "d" }, groups(given))
   end)
 
   it("reads an IPv6 address with or without the host's brackets", function()
