@@ -78,14 +78,18 @@ def _can_overlap(path: Path, route: Route) -> bool:
 class _Index:
     """The pending changes, each list with the oldest first."""
 
-    def __init__(self, pending: Iterable[Change]) -> None:
+    def __init__(self) -> None:
+        self.newest = 0
         self.everything: list[Change] = []
         self.by_backend = collections.defaultdict[str, list[Change]](list)
         self.by_server = collections.defaultdict[str, list[tuple[Change, Path | None]]](list)
         self.beneath: dict[str, Change] = {}  # may take a name from this wildcard or the catch-all
         self.wildcards: list[Change] = []  # may take names from any other wildcard
-        for change in sorted(pending, key=lambda each: each.edit.since):
-            cover = change.edit.cover
+
+    def add(self, changes: Iterable[Change]) -> None:
+        """None of them may be older than those that the index has."""
+        for change in sorted(changes, key=lambda each: each.edit.since):
+            cover, self.newest = change.edit.cover, change.edit.since
             if cover.everything:
                 self.everything.append(change)
             for name in (*cover.backends, *cover.routed_to):
@@ -109,7 +113,8 @@ class Holds:
         self.changes = changes
         self._ingresses: dict[str, dict[str, Ingress]] = {}  # by backend and key
         self._with_aliases = collections.Counter[str]()  # hosts
-        self._index, self._indexed = _Index(()), (0, 0)
+        self._index = _Index()
+        self._revision = self._lifts = 0  # of the table, when it was last indexed
 
     def put(self, old: Ingress | None, new: Ingress | None) -> None:
         """Takes each change of an Ingress."""
@@ -160,10 +165,17 @@ class Holds:
         ingresses = self._ingresses.get(definition.name, {})
         return definition.name in cover.routed_to and all(k in cover.ingresses for k in ingresses)
 
+    def _present_index(self) -> _Index:
+        changes = self.changes
+        added = changes.pending_after(self._revision)
+        if self._lifts != changes.lifts or any(e.edit.since < self._index.newest for e in added):
+            self._index, added = _Index(), changes.pending
+        self._index.add(added)
+        self._revision, self._lifts = changes.revision, changes.lifts
+        return self._index
+
     def _covering(self, definition: Definition, primaries: Sequence[str]) -> Iterator[Change]:
-        if self._indexed != (present := (self.changes.revision, self.changes.lifts)):
-            self._index, self._indexed = _Index(self.changes.pending), present
-        index = self._index
+        index = self._present_index()
         yield from index.everything
         for name in (definition.name, *definition.canaries, *primaries):
             yield from index.by_backend.get(name, ())

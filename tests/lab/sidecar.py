@@ -224,7 +224,7 @@ class Sidecar:
     def let_rules_load(self):
         """Lets the controller sync until no change is pending. One sync may have begun too early,
         so it takes two that post something new."""
-        for _ in range(5):
+        for _ in range(8):
             self.ingress.sync_with_news()
             with contextlib.suppress(TimeoutError):
                 until(lambda: not self.pending_changes(), 1.5)

@@ -81,23 +81,39 @@ class Doubt(Change):
 
 
 class IngressChange(Change):
-    def __init__(self, old, new):
+    def __init__(self, old, new, written):
         super().__init__()
         self.old, self.new = old, new
         self.undone_from = -math.inf  # the time of its first edit, if it has been undone
         self._versions = versions = [each for each in (old, new) if each]
         self._rules = {rule for each in versions for rule in each.rules}
         self._is_only_rules = old != new and bool(old and new) and old[3:] == new[3:]
+        # With --disable-catch-all, a rule without a host has the whole Ingress rejected.
+        self._is_only_rules &= len({any(not r.host for r in each.rules) for each in versions}) == 1
         if self._is_only_rules and not any(map(_is_for_whole_server, versions)):
             self._rules = set(old.rules) ^ set(new.rules)
         canaries = [each for each in versions if each.weight is not None]
         self.canaries = {each.backend(rule) for each in canaries for rule in each.rules}
         self._is_only_weight = len(canaries) == 2 and new._replace(weight=old.weight) == old
+        # A canary hangs on the backend of its path, and acts on every host of that backend.
+        servers = {rule.server for rule in self._rules}
+        nearby = [
+            each
+            for each in written.values()
+            if each.weight is not None and any(rule.server in servers for rule in each.rules)
+        ]
+        self._nearby_canaries = {each.backend(rule) for each in nearby for rule in each.rules}
+        self._may_move_a_whole_backend = any(each.weight == TOTAL_WEIGHT for each in nearby)
 
     def cover(self, worker, request):
+        route, backends = worker.routes[request], backends_of(worker, request)
+        if not self._is_only_weight and self._nearby_canaries:
+            if self._may_move_a_whole_backend or self._covers(request, route):
+                return Cover.FULL
+            if self._nearby_canaries.intersection(backends) and not self.canaries:
+                return Cover.FULL if backends[0] in self._nearby_canaries else Cover.SHARE
         if worker.started_at < self.undone_from - 3 * NOTICE_SECONDS:
             return Cover.NONE
-        route, backends = worker.routes[request], backends_of(worker, request)
         if self.canaries.intersection(backends):
             is_primary = self._is_only_weight and backends[0] not in self.canaries
             return Cover.SHARE if is_primary and self.new.weight < TOTAL_WEIGHT else Cover.FULL
@@ -123,8 +139,9 @@ def backends_of(worker, request):
 
 
 class Pending:
-    def __init__(self, nginx):
-        self._nginx = nginx
+    def __init__(self, nginx, written):
+        """`written` has the present Ingresses."""
+        self._nginx, self._written = nginx, written
         self.changes, self.revision = [], 0  # the second grows whenever the first changes
         self.calm_at = -math.inf  # when the sidecar must have got over the last fault
         self._faults, self._recovers_at, self._edited_at = 0, -math.inf, -math.inf
@@ -146,7 +163,7 @@ class Pending:
         elif edit.is_harmless:
             self._add(Change())
         else:
-            self._add(change := IngressChange(edit.old, edit.new))
+            self._add(change := IngressChange(edit.old, edit.new, self._written))
             self._note_undoing(change)
 
     def _note_undoing(self, change):

@@ -61,7 +61,7 @@ class World:
         self.apps = apps.Apps(server.write, self.random, "canaries" in self.habits)
         self.rules = rules.Rules(server.write, self.random, self.habits)
         self.nginx = Nginx(lua, self.rules.requests, self.note, lambda: self.promises.look())
-        self.pending = Pending(self.nginx)
+        self.pending = Pending(self.nginx, self.rules.written)
         self.controller, self.promises = Controller(self), Promises(self)
         server.on_write, server.on_told = self.controller.wake, self.promises.told
         self.rules.on_edit, self.apps.on_service = self.pending.note_edit, self.pending.note_service

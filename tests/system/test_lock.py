@@ -72,7 +72,7 @@ def test_a_malformed_push_gets_400_and_none_of_it_is_applied(ingress, writer):
     bad_entries = [writer.entry(each) for each in bad_lists]
     bad_entries += [writer.entry("") | {"last_resort": x} for x in ("127.0.0.1", f"{A}:80", 7)]
     bad_entries += [writer.entry("") | {field: "127.0.0.1"} for field in ("removed", "unready")]
-    bad_entries += [writer.entry("") | {"since": x} for x in (-1, "1", 0.5)]
+    bad_entries += [writer.entry("") | {"cutoff": x} for x in (1, "-1", "0.5")]
     bad_entries += [writer.entry("") | {"identities": []}, {"peers": ""}, 5]
     bodies = [good | {"entries": good["entries"] | {"other": each}} for each in bad_entries]
     bodies += [b"", b"{", b"[]", b"null", good | {"entries": [1]}, good | {"generation": 0}]

@@ -38,7 +38,7 @@ async def run_for_a_while(rig, step=lambda: None):
 
 
 async def post_twice(rig):
-    await asyncio.sleep(4)  # the time that the controller gets to load its ConfigMap
+    await asyncio.sleep(9)  # the time that the controller gets to load its ConfigMap
     for pods in ([A, D], [A]):
         rig.post(*pods)
         await asyncio.sleep(2.5)
