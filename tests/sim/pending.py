@@ -83,7 +83,7 @@ class Doubt(Change):
 class IngressChange(Change):
     def __init__(self, old, new, written):
         super().__init__()
-        self.old, self.new = old, new
+        self.old, self.new, self.key = old, new, (old or new).key
         self.undone_from = -math.inf  # the time of its first edit, if it has been undone
         self._versions = versions = [each for each in (old, new) if each]
         self._rules = {rule for each in versions for rule in each.rules}
@@ -167,14 +167,18 @@ class Pending:
             self._note_undoing(change)
 
     def _note_undoing(self, change):
-        key = (change.old or change.new).key
-        first, self._last_edits[key] = self._last_edits.get(key), change
+        first, self._last_edits[change.key] = self._last_edits.get(change.key), change
         if not first or first.old != change.new or change.old == change.new or change.canaries:
             return
         is_unloaded = not self._syncs or self._syncs[-1][1] < first.at - NOTICE_SECONDS
         is_unloaded &= self._nginx.written_at < first.at - NOTICE_SECONDS
+        own = [e for e in self._unended() if isinstance(e, IngressChange) and e.key == change.key]
+        is_unloaded &= all(e in (first, change) or e.undone_from > -math.inf for e in own)
         if is_unloaded and first.at > self.calm_at and first.undone_from == -math.inf:
             first.undone_from = change.undone_from = first.at
+
+    def _unended(self):
+        return [each for each in self.changes if each.ended_in == math.inf]
 
     def note_service(self, app):
         self._add(ServiceChange(app.backend))
@@ -183,6 +187,9 @@ class Pending:
     def fault(self):
         self._add(doubt := Doubt())
         doubt.has_hidden_edit = self._edited_at > doubt.at - _SILENT_SECONDS
+        # An edit that is still pending may be undone and made again while the sidecar is blind.
+        edits = IngressChange | ConfigMapChange
+        doubt.has_hidden_edit |= any(isinstance(each, edits) for each in self._unended())
         self._faults, self.calm_at = self._faults + 1, math.inf
         yield
         self._faults -= 1

@@ -115,6 +115,20 @@ def test_a_change_that_is_made_again_after_it_was_undone_stands(story):
     assert [each.edit.since for each in story.changes.pending] == [3]
 
 
+@pytest.mark.parametrize("is_undone_first", [False, True])
+def test_an_edit_that_a_sync_may_have_taken_without_a_reload_is_not_undone(story, is_undone_first):
+    # An Ingress is deleted and made again. One sync has both edits, so nginx keeps the Ingress.
+    story.edit("web", 1)
+    story.post("one")
+    story.edit("web", 2)
+    if is_undone_first:
+        story.edit("web", 1)
+    story.post("two")
+    if not is_undone_first:
+        story.edit("web", 1)
+    assert [each.edit.since for each in story.changes.pending] == [2, 3]
+
+
 def test_the_next_sidecar_inherits_the_table(story):
     story.digests["undone"] = 1
     for name, digest in (("web", None), ("undone", 2), ("undone", 1)):
