@@ -196,7 +196,7 @@ def test_shadow_mode_says_what_enforcing_would_risk(lab, ingress, sidecar, start
     ingress.sync()
     assert send(ingress, cold, 3) == [503] * 3
     guarded.annotate({"whitelist-source-range": "127.0.0.0/8"})
-    sidecar.knows_of("ingress shop/guarded")
+    until(lambda: sidecar.status()["unloaded_rule"])
     guarded.set([C, D])
     guarded.set([C, D, B])
     until(lambda: report(sidecar)["changes"] >= 3 and report(sidecar)["shadow"]["cold_pods"])
