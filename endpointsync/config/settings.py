@@ -113,7 +113,7 @@ class Settings(BaseModel):
         Address("127.0.0.1", 10271), description="an IP address and port such as 127.0.0.1:10271"
     )
     dict_size: Size = Field(
-        32 * MIB, ge=64 * 1024, le=2048 * MIB, description="a size from 64k to 2g, such as 32m"
+        64 * MIB, ge=64 * 1024, le=2048 * MIB, description="a size from 64k to 2g, such as 32m"
     )
     memory_limit: Size | None = Field(
         None, ge=64 * MIB, description="a size of at least 64m, such as 256m"

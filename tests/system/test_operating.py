@@ -172,7 +172,7 @@ def test_metrics_count_what_happened(lab, ingress, sidecar, start):
     assert sidecar.metric("trigger_to_ack_seconds_sum") > 86400
     assert sidecar.metric("backends", state="controller", reason="service-upstream") == 1
     assert sidecar.metric("pushes_total", result="applied") == 2
-    assert 0 < sidecar.metric("dict_used_bytes") < sidecar.metric("dict_capacity_bytes") == 32 << 20
+    assert 0 < sidecar.metric("dict_used_bytes") < sidecar.metric("dict_capacity_bytes") == 64 << 20
 
 
 def test_a_taken_health_port_does_not_stop_the_sync(lab, ingress, sidecar):

@@ -68,7 +68,7 @@ def test_live_files_that_cannot_apply_are_reported_and_change_nothing(tmp_path):
     (tmp_path / "ENDPOINTSYNC_DICT_SIZE").write_text("1m")
     (tmp_path / "ENDPOINTSYNC_MOOD").write_text("off")
     result, problems = live.read(base, base.model_copy(update={"mode": "shadow"}), {"mode"})
-    assert (result.log_level, result.mode, result.dict_size) == ("debug", "shadow", 32 << 20)
+    assert (result.log_level, result.mode, result.dict_size) == ("debug", "shadow", 64 << 20)
     assert len(problems) == 3
 
 
