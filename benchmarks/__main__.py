@@ -16,9 +16,11 @@ from benchmarks import (
     cost,
     dead_pods,
     delay,
+    deploys,
     large_config,
     locks,
     rolling,
+    rule_cost,
     stall,
     streams,
     targets,
@@ -27,9 +29,9 @@ from benchmarks import (
     waiters,
     worst_hour,
 )
-from benchmarks.rig import Figures, Rig, progress
+from benchmarks.rig import VERSIONS, Figures, Rig, progress
 from tests import lab as lab_package
-from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM, released
+from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM
 from tests.lab.session import Lab
 
 Steps = Iterator[tuple[str, Callable[[], Figures]]]
@@ -52,6 +54,9 @@ BY_SIZE = {
     50000: ("cold_50000", "restart_50000"),
 }
 APART = {
+    "deploys": deploys.compare,
+    "request_cost": rule_cost.of_a_request,
+    "edit_cost": rule_cost.of_an_edit,
     "starved": worst_hour.starved,
     "event_cost": backlog.event_cost,
     "backlog": backlog.backlog,
@@ -60,7 +65,7 @@ APART = {
     "busy_pods": busy_pods.compare,
     "least_busy_cost": partial(throughput.option_cost, least_busy_namespaces="*"),
     "throughput": throughput.throughput,
-    "released_throughput": throughput.released_throughput,
+    "other_throughput": throughput.other_throughput,
     "hooks": throughput.hooks,
     "locks": locks.compare,
     "cpu_30000": cost.cpu_growth,
@@ -138,12 +143,18 @@ def main() -> None:
     parser.add_argument(
         "--trial", action="store_true", help="a twentieth of each size; proves nothing"
     )
+    parser.add_argument(
+        "--beside", type=Path, metavar="DIR", help='another checkout, measured as the side "other"'
+    )
     options = parser.parse_args()
+    if options.beside:
+        if not (options.beside / "endpointsync/__main__.py").exists():
+            parser.error(f"{options.beside} is not a checkout of endpointsync")
+        VERSIONS["other"] = options.beside.resolve()
     lab_package.enter()
     progress(lab_package.describe())
     if not REAL_CONTROLLER:
         progress("without the real controller (LAB_CONTROLLER=real), stock's delay is left out")
-    released.unpack()
     options.output.mkdir(parents=True, exist_ok=True)
     figures: Figures = {}
     for group, names in (

@@ -6,18 +6,17 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.cost import PODS, post_all, resize
-from benchmarks.rig import Figures, Rig, progress
+from benchmarks.rig import VERSIONS, Figures, Rig, progress
 from benchmarks.tenants import placed_pod
 from tests.lab.apps import DRAINING, App, endpoint
 from tests.lab.process import until
 from tests.lab.session import Lab
 
-_SIDES = ("released", "endpointsync")
 _TURNS = 5
 
 
 @contextlib.contextmanager
-def _pods(lab: Lab, scale: float, *namespaces: str) -> Iterator[list[Rig]]:
+def pods_watching(lab: Lab, scale: float, *namespaces: str) -> Iterator[list[Rig]]:
     """One for each of these, which watches only that namespace."""
     with contextlib.ExitStack() as stack:
         rigs = []
@@ -35,7 +34,8 @@ def _cpu_for_each_event(rig: Rig) -> float:
     for _ in range(count):
         app.set([pod := rig.new_address()])
         time.sleep(0.005)
-    until(lambda: rig.ingress.get(app.host).outcome == pod)
+    # A pending change may keep requests from that pod, and a question to the sidecar costs CPU.
+    until(lambda: f'"{pod}:8080"' in rig.sidecar.control("entries").text, step=0.05)
     time.sleep(0.2)  # for its history
     return (rig.sidecar.cpu_seconds() - before) / count
 
@@ -57,10 +57,10 @@ def _set_conditions(rig: Rig, conditions: dict[str, bool]) -> None:
 def event_cost(lab: Lab, scale: float) -> Figures:
     """One event while 3,000 other backends drain, or also wait, over that with none."""
     figures: Figures = {}
-    with _pods(lab, scale, "calm", "busy") as (calm, busy):
+    with pods_watching(lab, scale, "calm", "busy") as (calm, busy):
         for rig in (calm, busy):
             resize(rig, 3001)
-        for side in _SIDES:
+        for side in VERSIONS:
             progress(f"  {side}")
             figures[side] = {}
             _set_conditions(busy, {"ready": True})
@@ -95,7 +95,7 @@ def _pile_up(rig: Rig, turn: int) -> int:
     return 2 * len(rig.apps)
 
 
-def _cpu_until_idle(rig: Rig) -> float:
+def cpu_until_idle(rig: Rig) -> float:
     readings = [rig.sidecar.cpu_seconds()]
     while len(readings) < 3 or readings[-1] - readings[-2] > 0.003:
         time.sleep(0.3)
@@ -104,10 +104,10 @@ def _cpu_until_idle(rig: Rig) -> float:
 
 
 def backlog(lab: Lab, scale: float) -> Figures:
-    """Changes absorbed for each CPU second. The same ones pile up for both frozen sidecars."""
-    rates: dict[str, list[float]] = {side: [] for side in _SIDES}
-    with _pods(lab, scale, "shop", "shop") as pods:
-        rigs = dict(zip(_SIDES, pods, strict=True))
+    """Changes absorbed for each CPU second. The same ones pile up for each frozen sidecar."""
+    rates: dict[str, list[float]] = {side: [] for side in VERSIONS}
+    with pods_watching(lab, scale, *["shop"] * len(VERSIONS)) as pods:
+        rigs = dict(zip(VERSIONS, pods, strict=True))
         pods[0].grow(pods[0].scaled(500), PODS, exposed=True)
         _pile_up(pods[0], 0)
         for side, rig in rigs.items():
@@ -115,17 +115,17 @@ def backlog(lab: Lab, scale: float) -> Figures:
             post_all(rig)
             rig.become(side)
         for turn in range(1, _TURNS + 1):
-            freezes = {side: contextlib.ExitStack() for side in _SIDES}
+            freezes = {side: contextlib.ExitStack() for side in VERSIONS}
             for side, rig in rigs.items():
                 freezes[side].enter_context(rig.sidecar.process.frozen())
             changes = _pile_up(pods[0], turn)
             for side, rig in list(rigs.items())[:: (-1) ** turn]:
                 before = rig.sidecar.cpu_seconds()
                 freezes[side].close()
-                rates[side].append(changes / (_cpu_until_idle(rig) - before))
+                rates[side].append(changes / (cpu_until_idle(rig) - before))
                 assert rig.sidecar.metric("lists_total", kind="endpointslices") == 1
                 post_all(rig)
-                _cpu_until_idle(rig)
+                cpu_until_idle(rig)
     return {
         side: {"per_cpu_second": round(statistics.median(each))} for side, each in rates.items()
     }

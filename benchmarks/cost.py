@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.probe import measure
-from benchmarks.rig import Figures, Rig, spread
+from benchmarks.rig import VERSIONS, Figures, Rig, sides, spread
 from endpointsync.config.settings import Settings
 from tests.lab.process import cpu_seconds, memory_mib, until
 from tests.lab.scripted import View
@@ -28,10 +28,8 @@ _IMPORTS = (
 
 def resize(rig: Rig, count: int) -> bytes:
     """Grows the cluster, and returns its post. As in a real one, each backend has an Ingress."""
-    rig.sidecar.stop()
+    rig.forget_last_sidecar()
     rig.grow(rig.scaled(count), PODS, exposed=True)
-    # As in a new pod. With the last start's rules, each backend that was added since would wait.
-    (rig.ingress.mount / "state/started").unlink(missing_ok=True)
     return post_all(rig)
 
 
@@ -59,15 +57,15 @@ def _cold_start(rig: Rig, post: bytes, side: str) -> Figures:
     cluster, sidecar = rig.lab.cluster, rig.sidecar
     bare = [sys.executable, "-m", "benchmarks.bare_list", cluster.url, cluster.ca, rig.lab.token]
     rig.become(side)
-    lists, imports, starts, peaks = [], [], [], []
+    lists, imports, starts, cpu, peaks = [], [], [], [], []
     tree = Path(sidecar.env["PYTHONPATH"])
     compileall.compile_dir(tree / "endpointsync", quiet=1)  # as installing it does
     for _ in range(15 if len(rig.apps) < 10_000 else 3):
-        sidecar.stop()
-        rig.forget_entries()
+        rig.forget_last_sidecar()
         lists.append(float(subprocess.check_output(bare)))
         imports.append(_timed(lambda: subprocess.check_call([sys.executable, "-c", _IMPORTS])))
         starts.append(_timed(sidecar.start))
+        cpu.append(sidecar.cpu_seconds())
         assert sidecar.plane()["entries_pushed"] >= len(rig.apps)
         rig.ingress.post(post)  # a later post is read with all else in memory
         sidecar.caught_up()
@@ -77,14 +75,15 @@ def _cold_start(rig: Rig, post: bytes, side: str) -> Figures:
         "bare_list": spread(lists),
         "interpreter": spread(imports),
         "to_healthy": spread(starts),
+        "cpu_to_healthy": spread(cpu),
         "sidecar_peak_mib": round(max(peaks), 1),
         "dict_used_mib": round(sidecar.metric("dict_used_bytes") / 2**20, 1),
     }
 
 
 def cold_start(rig: Rig, post: bytes) -> Figures:
-    released = _cold_start(rig, post, "released")
-    return _cold_start(rig, post, "endpointsync") | {"released": released}
+    figures = {side: _cold_start(rig, post, side) for side in VERSIONS}
+    return figures.pop("endpointsync") | figures
 
 
 def relist(rig: Rig) -> Figures:
@@ -101,8 +100,8 @@ def relist(rig: Rig) -> Figures:
 
 
 def idle(rig: Rig) -> Figures:
-    released = _idle(rig, "released")
-    return _idle(rig, "endpointsync") | {"released": released}
+    figures = {side: _idle(rig, side) for side in VERSIONS}
+    return figures.pop("endpointsync") | figures
 
 
 def _idle(rig: Rig, side: str) -> Figures:
@@ -138,7 +137,7 @@ def _idle(rig: Rig, side: str) -> Figures:
 def restart(rig: Rig) -> Figures:
     """nginx keeps the floor of its epochs only if the lease has never lapsed."""
     figures = {}
-    for side in ("released", "endpointsync"):
+    for side in VERSIONS:
         rig.become(side)
         floors, seconds = [], []
         for _ in range(3):
@@ -157,7 +156,7 @@ def _floor(rig: Rig) -> int:
 def worker_start(rig: Rig) -> Figures:
     """A new worker's CPU until it has served a request, with the sidecar holding its lease."""
     figures = {}
-    for side in ("stock", "released", "endpointsync"):
+    for side in sides(with_stock=True):
         rig.become(side)
         seconds = []
         for _ in range(3):
@@ -189,7 +188,7 @@ def _by_part(turns: dict[str, list[dict[str, float]]]) -> Figures:
 
 
 def cpu_per_change(rig: Rig) -> Figures:
-    turns: dict[str, list[dict[str, float]]] = {"released": [], "endpointsync": []}
+    turns: dict[str, list[dict[str, float]]] = {side: [] for side in VERSIONS}
     for side in [*turns] * 3:
         rig.become(side)
         time.sleep(2)  # until the new workers have collected their garbage

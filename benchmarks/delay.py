@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from benchmarks import proxies
 from benchmarks.probe import beside_the_floor, measure
-from benchmarks.rig import Figures, Rig, background, progress, spread
+from benchmarks.rig import VERSIONS, Figures, Rig, background, progress, spread
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import A, App
 
@@ -32,11 +32,13 @@ def compare(rig: Rig, apps: Sequence[App], turns: int, count: int, pause: float)
     return figures | {"floor": spread(floors), "endpointsync": spread(delays)}
 
 
-def _released(rig: Rig) -> Figures:
-    progress("  the floor and the last release")
-    rig.become("released")
-    floors, delays = beside_the_floor(rig, rig.apps[:1], rig.scaled(20), 25, 0.03)
-    return {"released_floor": spread(floors), "released": spread(delays)}
+def _other(rig: Rig) -> Figures:
+    if "other" not in VERSIONS:
+        return {}
+    progress("  the floor and the other checkout")
+    rig.become("other")
+    floors, delays = beside_the_floor(rig, rig.apps[:1], rig.scaled(40), 25, 0.03)
+    return {"other_floor": spread(floors), "other": spread(delays)}
 
 
 def _traefik(rig: Rig, apps: Sequence[App]) -> Figures:
@@ -57,7 +59,7 @@ def _traefik(rig: Rig, apps: Sequence[App]) -> Figures:
 def quiet(rig: Rig) -> Figures:
     figures = compare(rig, rig.apps[:1], turns=40, count=25, pause=0.03)
     figures["sidecar_peak_mib"] = round(rig.sidecar.peak_mib(), 1)
-    return figures | _released(rig) | _traefik(rig, rig.apps[:1])
+    return figures | _other(rig) | _traefik(rig, rig.apps[:1])
 
 
 def churn(rig: Rig) -> Figures:
@@ -67,7 +69,7 @@ def churn(rig: Rig) -> Figures:
             App(rig.lab.cluster, f"passing{number - 10}").delete("Service", "EndpointSlice")
 
     with background(create_and_delete, 0.2):
-        return compare(rig, rig.apps[:1], turns=40, count=25, pause=0.03) | _released(rig)
+        return compare(rig, rig.apps[:1], turns=40, count=25, pause=0.03) | _other(rig)
 
 
 def burst_small(rig: Rig) -> Figures:

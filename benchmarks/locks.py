@@ -6,16 +6,14 @@ Two cores cannot show what they cost with 64 workers, so they are counted instea
 import contextlib
 import re
 import shutil
-from collections.abc import Callable
-from pathlib import Path
 
-from benchmarks.changes import APPS, Pusher, create_apps
-from benchmarks.rig import Figures, Rig
-from tests.lab import REAL_CONTROLLER, ROOT, web
-from tests.lab.released import RELEASED_TREE
+from benchmarks.changes import APPS, Pusher, create_apps, new_routes, pods
+from benchmarks.rig import VERSIONS, Figures, Rig
+from tests.lab import REAL_CONTROLLER, web
+from tests.lab.apps import A
 from tests.lab.session import Lab
 
-_REQUESTS = 500
+_REQUESTS, _WARM_UP = 500, 20
 # Each request for the status page has the counts written to a file, and starts them anew.
 _CALLGRIND = [
     *("valgrind", "--tool=callgrind", "--smc-check=all-non-file", "--compress-strings=no"),
@@ -24,12 +22,11 @@ _CALLGRIND = [
 _LOCKS = re.compile(r"^cfn=ngx_shmtx_lock\ncalls=(\d+)", re.MULTILINE)
 
 
-def _count(rig: Rig, requests: int, before: Callable[[], object] = lambda: None) -> int:
+def _count(rig: Rig, requests: int, path: str = "/") -> int:
     ingress = rig.ingress
-    before()
     with contextlib.closing(web.connect(ingress.port)) as connection:
         for _ in range(requests):
-            assert web.exchange(connection, "/", None, {"Host": rig.apps[0].host}).status == 200
+            assert web.exchange(connection, path, None, {"Host": rig.apps[0].host}).status == 200
     assert web.request(ingress.status_port, "/nginx_status").status == 200
     (file,) = (ingress.directory / "tmp").glob("counts.*")
     text = file.read_text()
@@ -37,16 +34,31 @@ def _count(rig: Rig, requests: int, before: Callable[[], object] = lambda: None)
     return sum(map(int, _LOCKS.findall(text)))
 
 
-def _for_each_request(rig: Rig, post: bytes, tree: Path | None) -> float:
-    """Another backend has just changed."""
-    if tree:
-        rig.sidecar.env["PYTHONPATH"] = str(tree)
+def _for_each_request(rig: Rig, path: str = "/") -> float:
+    return round(_count(rig, _REQUESTS, path) / _REQUESTS, 1)  # timers take a few too
+
+
+def _of_side(rig: Rig, post: bytes, side: str) -> Figures:
+    """Another backend has just changed. Then the loaded one gets an early pod, and its host gets 50
+    pending changes."""
+    if side != "stock":
+        rig.sidecar.env["PYTHONPATH"] = str(VERSIONS[side])
         rig.sidecar.install()
     with rig.ingress.alone(_CALLGRIND, post):
-        pusher = Pusher(rig) if tree else None
+        pusher = Pusher(rig) if side != "stock" else None
         _count(rig, 1)
-        _count(rig, 0, lambda: pusher and pusher.change(APPS - 1))
-        return round(_count(rig, _REQUESTS) / _REQUESTS, 1)  # timers take a few too
+        if pusher:
+            pusher.hold(rig.apps[-1], pods(APPS))
+        _count(rig, 0)
+        figures = {side: _for_each_request(rig)}
+        if pusher and side == "endpointsync":
+            app = rig.apps[0]
+            pusher.push(changes=new_routes((app.host, f"/users/{n}") for n in range(50)))
+            pusher.hold(app, pods(0), early=A)
+            for name, path in (("not_covered", "/"), ("covered", "/users/7")):
+                _count(rig, _WARM_UP, path)  # the early pod passes its trial
+                figures[name] = _for_each_request(rig, path)
+        return figures
 
 
 def compare(lab: Lab, scale: float) -> Figures:
@@ -58,5 +70,7 @@ def compare(lab: Lab, scale: float) -> Figures:
         ingress.sync()
         post = web.request(ingress.status_port, "/configuration/backends").body
         ingress.stop()
-        trees = {"stock": None, "released": RELEASED_TREE, "endpointsync": ROOT}
-        return {side: _for_each_request(rig, post, tree) for side, tree in trees.items()}
+        figures: Figures = {}
+        for side in ("stock", *VERSIONS):
+            figures |= _of_side(rig, post, side)
+        return figures

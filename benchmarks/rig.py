@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import multiprocessing
+import shutil
 import statistics
 import sys
 import time
@@ -11,21 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tests.lab import ROOT
+from tests.lab import REAL_CONTROLLER, ROOT
 from tests.lab.apps import App, address
 from tests.lab.ingress import Ingress
 from tests.lab.process import until
-from tests.lab.released import RELEASED_TREE
 from tests.lab.session import Lab
 from tests.lab.sidecar import Sidecar
 
 Figures = dict[str, Any]
+# The checkouts that are measured, by the name of their side. --beside adds "other".
+VERSIONS = {"endpointsync": ROOT}
 _BEGAN = time.monotonic()
 _BACKGROUND_SECONDS = 3600
-_FORGET_ENTRIES = """
+_FORGET = """
 local dict = ngx.shared.endpointsync_http
-for _, key in ipairs(dict:get_keys(0)) do
-  if key:find("^backend:") then dict:delete(key) end
+for _, key in ipairs(dict and dict:get_keys(0) or {}) do
+  if key:find("^backend:") or key == "changes" or key == "summary" then dict:delete(key) end
+  if key == "has_changes" then dict:set(key, 0) end
 end
 """
 
@@ -33,6 +36,11 @@ end
 def progress(text: str) -> None:
     minutes, seconds = divmod(int(time.monotonic() - _BEGAN), 60)
     print(f"[{minutes:2}:{seconds:02}] {text}", file=sys.stderr, flush=True)
+
+
+def sides(with_stock: bool = REAL_CONTROLLER) -> list[str]:
+    """The stand-in for the controller says nothing about how soon stock has a change."""
+    return ["stock", *VERSIONS] if with_stock else [*VERSIONS]
 
 
 def spread(seconds: Sequence[float]) -> Figures:
@@ -74,21 +82,26 @@ class Rig:
         )
         self.apps += added
 
-    def forget_entries(self) -> None:
-        """As in a new pod."""
-        self.sidecar.control("release", {})
-        self.ingress.lua(_FORGET_ENTRIES)
+    def forget_last_sidecar(self) -> None:
+        """Stops the sidecar, and removes what it has left in nginx and on the volume.
+
+        The next one then starts as in a new pod. Otherwise it would find that Ingresses have
+        changed in between, and hold back every new pod until the controller has synced twice.
+        """
+        self.sidecar.stop()
+        shutil.rmtree(self.ingress.mount / "state", ignore_errors=True)
+        if (self.ingress.mount / "token").exists():
+            self.sidecar.control("release", {})
+            self.ingress.lua(_FORGET)
 
     def become(self, side: str) -> None:
-        """One of stock, released and endpointsync."""
-        self.switch(side != "stock", RELEASED_TREE if side == "released" else ROOT)
+        """Takes "stock", or a key of VERSIONS."""
+        self.switch(side != "stock", VERSIONS.get(side, ROOT))
 
     def switch(self, ours: bool, tree: Path = ROOT) -> None:
         """Stock has no loader, so nginx runs none of our Lua."""
-        self.sidecar.stop()
-        if self.sidecar.env["PYTHONPATH"] != str(tree):
-            self.forget_entries()  # one version need not read another's
-            self.sidecar.env["PYTHONPATH"] = str(tree)
+        self.forget_last_sidecar()
+        self.sidecar.env["PYTHONPATH"] = str(tree)
         if ours:
             self.sidecar.install()
         else:
@@ -134,6 +147,5 @@ def counting_setbacks(rig: Rig) -> Iterator[Figures]:
     earlier, figures = len(rig.sidecar.logs()), {}
     yield figures
     lines = collections.Counter(each["message"] for each in rig.sidecar.logs()[earlier:])
-    leases = max(lines["claimed"], lines["the lease has ended"])  # the release logs no end
     figures["workers_replaced"] = lines["the worker before this one has ended"]
-    figures["hand_backs"] = leases + lines["left to the controller"]
+    figures["hand_backs"] = lines["the lease has ended"] + lines["left to the controller"]

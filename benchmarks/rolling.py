@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 from benchmarks.delay import SLOW_SAMPLES
 from benchmarks.probe import measure
-from benchmarks.rig import Figures, Rig, background, progress, spread
+from benchmarks.rig import Figures, Rig, background, progress, sides, spread
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import App, address
 from tests.lab.load import Load, Sample
@@ -17,7 +17,6 @@ from tests.lab.process import until
 
 _STOP_SECONDS = 1.0  # from a pod turning unready to its last answer
 _DEPLOYMENTS, _SLICE = 5, 100
-SIDES = ("stock", "endpointsync") if REAL_CONTROLLER else ("endpointsync",)
 
 
 @contextlib.contextmanager
@@ -66,10 +65,10 @@ def storm(rig: Rig) -> Figures:
     """Ingress edits keep the controller in nginx -t or a reload, while Deployments roll."""
     rig.lab.cluster.start_slice_controller()
     figures: Figures = {}
-    for side, first in zip(SIDES, (30_000, 32_000), strict=False):
+    for side, first in zip(sides(), itertools.count(30_000, 2000)):
         progress(f"  {side}")
-        rig.switch(ours=side != "stock")
         apps = _deploy(rig, side, first)
+        rig.become(side)  # only now, or the new Ingresses would hold their pods back at first
 
         def edit(number: int, first: int = first) -> None:
             rig.apps[-1].annotate({"proxy-read-timeout": first + number})
@@ -133,9 +132,9 @@ def large_service(rig: Rig) -> Figures:
         for part, pods in enumerate(slices, 1):
             app.set(pods, name=f"{app.name}-{part}")
         rig.ingress.sync()
-        for side in SIDES:
+        for side in sides():
             progress(f"  {balancer}, {side}")
-            rig.switch(ours=side != "stock")
+            rig.become(side)
             _await_pods(rig, app, set(itertools.chain(*slices)))
             figures.setdefault(balancer, {})[side] = _roll_large(rig, app, slices, fresh)
         app.delete("Ingress")

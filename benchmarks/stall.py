@@ -5,7 +5,7 @@ import multiprocessing
 import statistics
 import time
 
-from benchmarks.rig import Figures, Rig, background, spread
+from benchmarks.rig import Figures, Rig, background, sides, spread
 from benchmarks.rolling import traffic
 from tests.lab import web
 from tests.lab.apps import address, address_number
@@ -40,7 +40,7 @@ def stall(rig: Rig, post: bytes) -> Figures:
         assert web.request(rig.ingress.status_port, "/configuration/backends", body).status == 201
 
     figures: Figures = {"backends": len(rig.apps), "post_mib": round(len(post) / 2**20, 1)}
-    for side in ("stock", "released", "endpointsync"):
+    for side in sides(with_stock=True):
         rig.become(side)
         with background(repost, interval) as posts:
             until(lambda: posts() >= _WARM_UP, 60)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from benchmarks.rig import Figures
 
+_NOISE = 1.1  # two runs of the same code differ too, so this much over another checkout is allowed
+
 
 class Target(NamedTuple):
     measure: str
@@ -68,8 +70,48 @@ def evaluate(figures: Figures) -> list[Target]:
     plain("drain: hand-backs", "drain endpointsync hand_backs", 0)
     for state in ("draining", "waiting"):
         plain(f"event_cost: with 3,000 {state}, over none", f"event_cost endpointsync {state}", 1.2)
-    ours, released = (f"backlog {side} per_cpu_second" for side in ("endpointsync", "released"))
-    ratio("backlog: changes for each CPU second, over the release's", ours, released, 2, True)
+    add(
+        "quiet: p50 over the floor, over the other checkout's",
+        lambda: (
+            get("quiet endpointsync p50_ms")
+            / get("quiet floor p50_ms")
+            / (get("quiet other p50_ms") / get("quiet other_floor p50_ms"))
+        ),
+        _NOISE,
+    )
+    for measure, path in (
+        ("storm: p50", "storm {} p50_ms"),
+        ("drain: a bystander's p50", "drain {} p50_ms"),
+        ("drain: a bystander's worst delay", "drain {} max_ms"),
+        ("cpu_3000: the sidecar's CPU", "cpu_3000 {} sidecar p50_ms"),
+    ):
+        ours, other = path.format("endpointsync"), path.format("other")
+        ratio(f"{measure}, over the other checkout's", ours, other, _NOISE)
+    ours, other = (f"backlog {side} per_cpu_second" for side in ("endpointsync", "other"))
+    ratio("backlog: CPU per change, over the other checkout's", other, ours, _NOISE)
+    for name, row in figures.get("deploys", {}).items():
+        if name.startswith("slow_answers"):
+            ours, stock = (row[s]["failed"] + row[s]["delayed"] for s in ("endpointsync", "stock"))
+            found.append(Target(f"deploys: {name}, failed or delayed", ours, stock, False))
+        elif name != "own_guarding_edit":  # that one is held back, and fails as in stock
+            plain(f"deploys: {name}, failed", f"deploys {name} endpointsync failed", 0)
+    if rows := figures.get("deploys"):  # a starved client spoils the run
+        behind = max(row["client_behind_s"] for row in rows.values())
+        found.append(Target("deploys: seconds that a client fell behind", behind, 1, False))
+    plain("request_cost: the controller's list, µs", "request_cost few level added_us", 0.2)
+    for table, case in itertools.product(
+        ("few", "full"), ("not_covered", "wildcard", "covered", "on_trial")
+    ):
+        plain(
+            f"request_cost: {case}, {table} table, µs", f"request_cost {table} {case} added_us", 2
+        )
+    for case, base, bound in (
+        ("large_cluster", "one_host", 1.2),
+        ("full_table", "large_cluster", 1.2),
+        ("hosts_320", "hosts_40", 8),
+    ):
+        top, bottom = f"edit_cost {case} p50_ms", f"edit_cost {base} p50_ms"
+        ratio(f"edit_cost: {case} over {base}", top, bottom, bound)
     plain("starved: failed requests", "starved endpointsync failed", 0)
     plain("starved: seconds behind stock", "starved endpointsync most_seconds_behind_stock", 3)
     for part in ("sidecar", "nginx"):
@@ -79,7 +121,10 @@ def evaluate(figures: Figures) -> list[Target]:
         plain(f"throughput over stock: {state}", f"throughput {state} ratio", bound, True)
     add(
         "shared locks that we add to a request",
-        lambda: get("locks endpointsync") - get("locks stock"),
+        lambda: (
+            max(get(f"locks {each}") for each in ("endpointsync", "not_covered", "covered"))
+            - get("locks stock")
+        ),
         0,
     )
     for side in ("traefik", "traefik_unthrottled"):

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.probe import measure
-from benchmarks.rig import Figures, Rig, background, counting_setbacks, progress, spread
+from benchmarks.rig import Figures, Rig, background, counting_setbacks, progress, sides, spread
 from benchmarks.rolling import traffic
 from tests.lab import web
 from tests.lab.apps import DRAINING, READY, App, address, endpoint
 
 _SLICE = 100  # pods, as Kubernetes fills them by default
-_SIDES, _TURNS = ("stock", "released", "endpointsync"), 4
+_TURNS = 4
 _ROLL_SECONDS, _REFUSING_SECONDS = 10, 15
 _CALLERS, _CALL_SECONDS = 8, 5  # to reach each worker, and for thousands of tries
 
@@ -63,7 +63,7 @@ class _Tenant:
 
 def _turns(rig: Rig) -> Iterator[str]:
     """Each side has several, so that drift in the machine's speed falls on all."""
-    for side in _SIDES * _TURNS:
+    for side in sides(with_stock=True) * _TURNS:
         progress(f"  {side}")
         rig.become(side)
         yield side
@@ -130,7 +130,7 @@ def refusing_grpc(rig: Rig) -> Figures:
         with ThreadPoolExecutor(_CALLERS) as callers:
             list(callers.map(call, range(_CALLERS)))
 
-    for side in _SIDES:
+    for side in sides(with_stock=True):
         progress(f"  {side}")
         rig.become(side)
         with background(call_at_once, 0.2), traffic(rig, [rig.apps[0].host], 0.02) as samples:

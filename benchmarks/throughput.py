@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.changes import APPS, create_apps, pods
-from benchmarks.rig import Figures, Rig, background, progress
+from benchmarks.rig import VERSIONS, Figures, Rig, background, progress
 from tests.lab import ROOT
 from tests.lab.ingress import Ingress
 from tests.lab.process import cpu_seconds, until
@@ -161,8 +161,10 @@ def throughput(lab: Lab, scale: float) -> Figures:
     return _beside_stock(lab, scale, "endpointsync")
 
 
-def released_throughput(lab: Lab, scale: float) -> Figures:
-    return _beside_stock(lab, scale, "released")
+def other_throughput(lab: Lab, scale: float) -> Figures:
+    if "other" not in VERSIONS:
+        return {"skipped": "it needs --beside"}
+    return _beside_stock(lab, scale, "other")
 
 
 def option_cost(lab: Lab, scale: float, **option: str) -> Figures:

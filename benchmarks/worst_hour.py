@@ -9,7 +9,16 @@ import time
 from collections.abc import Callable, Sequence
 
 from benchmarks.probe import probing
-from benchmarks.rig import Figures, Rig, background, counting_setbacks, progress, spread
+from benchmarks.rig import (
+    VERSIONS,
+    Figures,
+    Rig,
+    background,
+    counting_setbacks,
+    progress,
+    sides,
+    spread,
+)
 from benchmarks.rolling import traffic
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import DRAINING, App, address, endpoint
@@ -17,7 +26,6 @@ from tests.lab.load import Sample
 from tests.lab.process import cpu_seconds, send
 from tests.lab.session import Lab
 
-_SIDES = ("stock", "released", "endpointsync")[not REAL_CONTROLLER :]
 _WRITERS, _MOVE_SECONDS = 16, 0.5
 _CPU_REQUEST, _PERIOD_SECONDS = 0.025, 0.1  # the manifests', and that of the kernel's quota
 _MOVES, _GRACE_SECONDS = 15, 8
@@ -54,7 +62,7 @@ async def _moves_while(rig: Rig, apps: Sequence[App], lasts: Callable[[], bool])
 def drain(rig: Rig) -> Figures:
     """Bystanders' changes, while 2,000 Services drain as fast as the API server takes that."""
     count, figures = rig.scaled(2000), {}
-    for side in _SIDES:
+    for side in sides():
         progress(f"  {side}")
         rig.become(side)
         rig.ingress.sync()
@@ -118,7 +126,7 @@ def starved(lab: Lab, scale: float) -> Figures:
         progress("skipping starved: it needs the real controller")
         return {}
     with contextlib.ExitStack() as stack:
-        rigs = {s: Rig(lab, *stack.enter_context(lab.pod(n)), scale) for n, s in enumerate(_SIDES)}
+        rigs = {s: Rig(lab, *stack.enter_context(lab.pod(n)), scale) for n, s in enumerate(sides())}
         first, app = rigs["stock"], lab.app("rolling", [address(50_000)])
         first.grow(first.scaled(300), 1, exposed=True)
         for side, rig in rigs.items():
@@ -135,7 +143,7 @@ def starved(lab: Lab, scale: float) -> Figures:
         with contextlib.ExitStack() as load:
             setbacks = {s: load.enter_context(counting_setbacks(rig)) for s, rig in rigs.items()}
             samples = {s: load.enter_context(traffic(r, [app.host], 0.04)) for s, r in rigs.items()}
-            for side in _SIDES[1:]:
+            for side in VERSIONS:
                 load.enter_context(background(_starve(rigs[side]), _PERIOD_SECONDS))
             pods = _roll(first, app)
     stock = _arrivals(samples["stock"], pods)
