@@ -70,10 +70,11 @@ class Outbox:
             else:
                 self._snapshot.pending.setdefault(name, _NO_EVENT)
 
-    def discard_pending(self) -> None:
+    def discard_pending(self, now: float) -> None:
         """For when we have no lease. `start_from` finds every difference again."""
         self._on_settled(self._snapshot.pending)
         self._snapshot.pending.clear()
+        self._end_delays(now)
 
     def put_off(self, name: str, until: float) -> None:
         self._not_before[name] = until
@@ -89,7 +90,7 @@ class Outbox:
     def take(self, now: float) -> Batch:
         """The entries that are due, which the caller must send."""
         self._queue_refused(now)
-        self._not_before = {name: at for name, at in self._not_before.items() if at > now}
+        self._end_delays(now)
         entries, in_step = self._collect()
         for name in in_step:
             del self._snapshot.pending[name]
@@ -137,6 +138,9 @@ class Outbox:
         self.refused[name] = reason
         self._retry_at = now + _RETRY_REFUSED_SECONDS
         return True
+
+    def _end_delays(self, now: float) -> None:
+        self._not_before = {name: at for name, at in self._not_before.items() if at > now}
 
     def _queue_refused(self, now: float) -> None:
         if self.refused and now >= self._retry_at:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 
 import pytest
 
@@ -116,6 +117,16 @@ def test_a_push_without_a_reply_is_repeated_even_if_the_list_has_changed_back():
     world.pods("a/dns", [A])
     assert outbox.acknowledged[NAME] is UNSURE
     assert outbox.take(0).entries[NAME].peers == f"{A}:1053"
+
+
+async def test_without_a_lease_the_delays_of_removed_backends_do_not_pile_up():
+    world, nginx = world_with([A]), nginx_with_a_post()
+    plane = Plane("http", world.snapshot, nginx, lambda: LeaseGoal.RELEASE, lambda: None)
+    async with running(plane.pusher.run()):
+        for number in range(200):
+            plane.pusher.outbox.put_off(f"review-{number}", time.monotonic() + 1)
+            await asyncio.sleep(1)
+    assert len(plane.pusher.outbox._not_before) < 10
 
 
 def test_an_entry_without_room_is_tried_again_after_five_seconds():

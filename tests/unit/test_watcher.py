@@ -191,6 +191,25 @@ async def test_a_cluster_that_is_restored_to_an_earlier_state_is_listed_again(ri
         assert rig.held == C
 
 
+@pytest.mark.parametrize("has_pending_change", [False, True])
+async def test_the_pushed_position_goes_back_with_the_cluster(rig, has_pending_change):
+    """A change that is in the table keeps the position at its own version, until it is dropped."""
+    rig.server.revision = 100_000
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        if has_pending_change:
+            rig.annotate({"whitelist-source-range": "192.0.2.0/24"})
+        await asyncio.sleep(5)
+        assert rig.nginx.left.position >= 100_000
+        rig.server.revision = 10
+        await asyncio.sleep(30)
+        for pods in ([A, B], [A], [A, B], [A]):
+            rig.post(*pods)
+            await asyncio.sleep(5)
+        await asyncio.sleep(rig.settings.drain_seconds + 30)
+        assert rig.nginx.left.position <= rig.server.revision < 100_000
+
+
 async def test_a_version_that_is_a_second_old_is_no_restore(rig):
     """As kine gives it for an empty result, behind two API servers."""
     revisions = []
