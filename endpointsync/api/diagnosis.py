@@ -1,21 +1,24 @@
-"""Why a backend fails requests, in a sentence: it has no pod, or its pods fail their tries."""
+"""Why a backend fails requests, in a sentence: its pods are missing, held back or failing."""
 
 import collections
+import math
 import time
 from typing import NamedTuple
 
-from endpointsync.model import resolve
+from endpointsync.model import peers, resolve
 from endpointsync.model.backend import Backend, Left
 from endpointsync.model.objects import Endpoint, Slice, State
 from endpointsync.model.reasons import MEANING, Reason
 from endpointsync.model.resolve import Options, Target
 from endpointsync.model.snapshot import Snapshot
+from endpointsync.model.withheld import Hold
 from endpointsync.nginx.plane import Plane
 from endpointsync.observe.failures import Failed, Failures
 
-EMPTY = "empty"
+EMPTY, WITHHELD = "empty", "withheld"
 _ENOUGH_PODS = 10  # that have failed in a row, for a larger backend to count as failing
 _NO_PORT = "the slice has no usable port for this backend"
+_OUTDATED = "Kubernetes has removed what nginx still uses, and the controller has yet to catch up"
 # By kind: what one pod does, what several do, and what it points to if all do.
 _WORDS = {
     "refused": (
@@ -38,7 +41,7 @@ _WORDS = {
 
 
 class Diagnosis(NamedTuple):
-    cause: str  # EMPTY, or the commonest kind of failure
+    cause: str  # EMPTY, WITHHELD, or the commonest kind of failure
     is_total: bool  # it is empty, or no request has succeeded since each of its pods failed one
     sentence: str
 
@@ -85,7 +88,10 @@ def _pods(failing: int, total: int, is_total: bool) -> str:
     return f"all {failing} pods that were tried" if is_total else f"{failing} of {total} pods"
 
 
-def why_failing(failed: list[Failed], in_use: set[str], answered_at: float) -> Diagnosis | None:
+def why_failing(
+    failed: list[Failed], in_use: set[str], answered_at: float, cause: str = ""
+) -> Diagnosis | None:
+    """`cause` takes the place of the guess that the kind of failure suggests."""
     last = {each.peer: each for each in reversed(failed) if each.peer in in_use}
     in_a_row = {peer: each for peer, each in last.items() if each.at > answered_at}
     if not last:
@@ -99,24 +105,53 @@ def why_failing(failed: list[Failed], in_use: set[str], answered_at: float) -> D
     if count < len(last):
         does = f"fail, and {count} of them {does}"
     who = _pods(len(last), len(in_use), is_total)
-    return Diagnosis(
-        kind, is_total, f"{who} {does}: {hint}" if is_total else f"{who} {does} at times"
+    sentence = f"{who} {does}: {cause or hint}" if is_total else f"{who} {does} at times"
+    return Diagnosis(kind, is_total, sentence)
+
+
+def _why_withheld(hold: Hold, backend: Backend, failures: Failures) -> Diagnosis | None:
+    """None unless the requests that a pending change covers have no pod that works."""
+    name, ready = backend.definition.name, peers.as_set(backend.summary.listed or "")
+    pods = _pods(len(hold.withheld), len(ready), is_total=False)
+    is_or_are = "is" if len(hold.withheld) == 1 else "are"
+    requests = "every request" if hold.is_total else "some requests"
+    cause = (
+        f"{pods} {is_or_are} ready, but held back from {requests}"
+        f" until nginx has loaded {hold.label}"
     )
+    if not hold.in_use:  # a canary then leaves those requests to its primary
+        sentence = f"{cause}, and no older pod is left"
+        return None if backend.definition.canary else Diagnosis(WITHHELD, True, sentence)
+    failed = [each for each in failures.recent(name, time.monotonic()) if each.at >= hold.seen_at]
+    # An answer to a request that is not covered says nothing about pods that it cannot have used.
+    is_apart = not hold.is_total and ready.isdisjoint(hold.in_use)
+    answered_at = -math.inf if is_apart else failures.answered_at(name)
+    found = why_failing(failed, set(hold.in_use), answered_at)
+    if not (found and found.is_total):
+        return None
+    return Diagnosis(WITHHELD, True, f"{cause}, and the older pods fail: {found.cause}")
 
 
 def diagnose(plane: Plane, name: str, failures: Failures) -> Diagnosis | None:
     """None if all is well, as far as we know."""
     backend = plane.snapshot.backends[name]
     if isinstance(backend.state, Left):
-        lacks_service = backend.state.reason is Reason.NO_SERVICE
-        return Diagnosis(EMPTY, True, MEANING[Reason.NO_SERVICE]) if lacks_service else None
-    if not backend.state.entry.peers:
+        if backend.state.reason is Reason.NO_SERVICE:
+            return Diagnosis(EMPTY, True, MEANING[Reason.NO_SERVICE])
+        is_empty = not backend.definition.peers
+        return Diagnosis(EMPTY, True, "the controller lists no pod for it") if is_empty else None
+    entry = backend.state.entry
+    if not entry.peers:
         return Diagnosis(EMPTY, True, _why_empty(backend, plane.snapshot))
-    hold = plane.snapshot.hold(name)
-    if hold and hold.is_total and not hold.in_use:
-        sentence = f"its pods are ready, but held back until nginx has loaded {hold.label}"
-        return Diagnosis(EMPTY, True, sentence)
+    if plane.enforces(name):
+        hold = plane.snapshot.hold(name)
+        if hold and hold.withheld and (found := _why_withheld(hold, backend, failures)):
+            return found
+    elif not backend.definition.peers:
+        return Diagnosis(EMPTY, True, "its pods are ready, but the controller has yet to list them")
     if name not in failures or plane.snapshot.stream:
         return None
-    in_use = set(plane.in_use(name) or backend.state.entry.usable)
-    return why_failing(failures.recent(name, time.monotonic()), in_use, failures.answered_at(name))
+    in_use = set(plane.in_use(name) or entry.usable)
+    cause = _OUTDATED if in_use.isdisjoint(entry.peers.split()) else ""
+    recent = failures.recent(name, time.monotonic())
+    return why_failing(recent, in_use, failures.answered_at(name), cause)

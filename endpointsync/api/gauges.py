@@ -27,8 +27,8 @@ _FAMILIES = {
     ),
     "backends_differing": ("Backends whose list differs from the controller's.", ["plane"]),
     "controller_behind_seconds": ("The age of the oldest change that is not posted.", ["plane"]),
-    "rule_unloaded_seconds": ("The age of the oldest rule that nginx has not loaded.", ["object"]),
-    "backends_failing": ("Backends that are empty, or whose pods all fail.", ["plane"]),
+    "rule_unloaded_seconds": ("The age of each edit that nginx may not have loaded.", ["object"]),
+    "backends_failing": ("Backends that are empty, held back, or whose pods all fail.", ["plane"]),
     "backend_failing": ("One for each of those, up to 100.", ["plane", "backend", "cause"]),
     "ejected_seconds": (
         "For each pod that is ejected, or would be in shadow mode, the time since.",
@@ -68,8 +68,10 @@ class Gauges(Collector):
             return
         for kind, watcher in sidecar.engine.watchers.items():
             yield "watch_age_seconds", [kind.plural], now - watcher.proven_at
-        if unloaded := report.unloaded_rule(sidecar):
-            yield "rule_unloaded_seconds", [unloaded["object"]], unloaded["age_seconds"]
+        # In a quiet cluster, an edit that a reload has followed may stay unproven for days.
+        unloaded = report.maybe_unloaded(sidecar) if report.unloaded_rule(sidecar) else None
+        for each in unloaded["changes"] if unloaded else ():
+            yield "rule_unloaded_seconds", [each["object"]], each["age_seconds"]
         for plane in sidecar.engine.planes:
             yield from self._failing(plane)
             states = dict(report.states(plane))

@@ -9,12 +9,21 @@ from datetime import timedelta
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from endpointsync.api import backends, cluster_checks, health, past, period, report, search, summary
+from endpointsync.api import (
+    backends,
+    cluster_checks,
+    health,
+    hosts,
+    past,
+    period,
+    report,
+    search,
+    summary,
+)
 from endpointsync.api.answers import as_json, is_local, unknown
 from endpointsync.api.explain import explain
 from endpointsync.api.gauges import Gauges
 from endpointsync.api.waiting.route import WaitRoute
-from endpointsync.model.objects import Kind
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs, metrics
 
@@ -128,6 +137,7 @@ class Routes:
     async def report(self, request: web.Request) -> web.Response:
         if engine := self._sidecar.engine:
             await engine.request_counter.exchange()
+            await engine.request_counter.read_total()
         await self._sidecar.timeline.catch_up()
         return as_json(summary.summary(self._sidecar, _period(request, timedelta(hours=1))))
 
@@ -136,14 +146,9 @@ class Routes:
         if engine and all(plane.catalog_id for plane in engine.planes):
             if search.as_address(what):
                 return as_json({"error": f"no backend has the address {what}"}, 404)
+            if "." in what.partition("/")[0]:  # no namespace has a dot
+                why = hosts.why_unknown(engine, what)
+                return as_json({"error": f"cannot find the host {what!r}: {why}"}, 404)
             if "/" in what:
                 return as_json({"error": f"nginx has no backend for a Service {what!r}"}, 404)
-            if "." in what:
-                why = (
-                    engine.rules.watchers[Kind.INGRESS].error
-                    or "no Ingress that nginx has loaded names it"
-                )
-                if unloaded := report.unloaded_rule(self._sidecar):
-                    why += f"; it has yet to load {unloaded['object']}"
-                return as_json({"error": f"cannot find the host {what!r}: {why}"}, 404)
         return unknown(self._sidecar, what, request)

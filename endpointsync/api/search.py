@@ -1,13 +1,13 @@
-"""From what an operator knows to backends: a name, a host, `namespace/service` or an address."""
+"""From what an operator knows to backends: a name, a URL, `namespace/service` or an address."""
 
 import ipaddress
 import re
 from typing import NamedTuple
 
+from endpointsync.api import hosts
 from endpointsync.model import peers
 from endpointsync.model.backend import Backend
 from endpointsync.model.objects import Kind
-from endpointsync.model.rules import Ingress
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 
@@ -22,13 +22,13 @@ class Found(NamedTuple):
 
 
 def clean(what: str) -> str:
-    """As it may have been pasted: of a URL, or of a host or address with a port, only the host."""
-    what = what.strip().strip("\"'").lower()
-    if url := re.match(r"https?://([^/?#]*)", what):
-        what = url[1]
+    """As it may have been pasted. Of a URL, the host and the path stay, and of an address or a
+    host with a port, only the address or the host."""
+    what = re.sub(r"^https?://|[?#].*", "", what.strip().strip("\"'").lower())
+    what, _, path = what.partition("/")
     if with_port := re.fullmatch(r"\[(.+)\](?::\d+)?|([^:]+):\d+", what):
         what = with_port[1] or with_port[2]
-    return as_address(what) or what.removesuffix(".")
+    return as_address(what) or what.removesuffix(".") + f"/{path}" * bool(path)
 
 
 def as_address(what: str) -> str | None:
@@ -69,26 +69,20 @@ def _by_service(plane: Plane, service: str) -> list[str]:
     ]
 
 
-def _by_host(plane: Plane, host: str) -> list[str]:
-    objects = plane.snapshot.cache.objects[Kind.INGRESS].values()
-    ingresses = [each for each in objects if isinstance(each, Ingress)]
-    for wanted in (host, "*." + host.partition(".")[2]):
-        if names := [name for each in ingresses for name in each.backends_of(wanted)]:
-            return [name for name in dict.fromkeys(names) if name in plane.snapshot.backends]
-    return []
-
-
 def _in_plane(plane: Plane, what: str) -> list[str]:
     if what in plane.snapshot.backends:
         return [what]
     if as_address(what):
         return _by_address(plane, what)
-    return _by_service(plane, what) if "/" in what else _by_host(plane, what)
+    return _by_service(plane, what) if "/" in what else []
 
 
 def find(sidecar: Sidecar, what: str) -> list[Found]:
     """Primaries come before canaries. `what` has been through `clean`."""
     found = [Found(plane, name) for plane in sidecar.planes for name in _in_plane(plane, what)]
+    if sidecar.engine and not (found or as_address(what)):
+        http, names = sidecar.planes[0], hosts.backends(sidecar.engine, what)
+        found = [Found(http, name) for name in names if name in http.snapshot.backends]
     return sorted(found, key=lambda each: (bool(each.backend.definition.canary), each.name))
 
 

@@ -22,6 +22,9 @@ def _requests(sums: Sums, is_counted: bool, is_estimated: bool) -> Document:
     return {
         "requests_to_removed_pods": sums.sent if is_counted else None,
         "failed_on_removed_pods": sums.failed if is_counted else None,
+        "failed_while_held_back": sums.failed_held_back if is_counted else None,
+        "failed_while_empty": sums.failed_empty if is_counted else None,
+        "failed_before_listed": sums.failed_unlisted if is_counted else None,
         "failed_on_other_pods": sums.errors if is_counted else None,
         "estimated_requests_spared": round(sums.spared) if is_estimated or sums.spared else None,
     }
@@ -30,13 +33,20 @@ def _requests(sums: Sums, is_counted: bool, is_estimated: bool) -> Document:
 def _part(sums: ledger.Period, is_counted: bool, is_estimated: bool) -> Document:
     def figures(each: Sums) -> Document:
         risks = {"cold_pods": each.cold_pods, "waits": each.waits}
-        return {"changes": each.changes, **_requests(each, is_counted, is_estimated), **risks}
+        return {
+            "changes": each.changes,
+            "deploys": max(each.deploys, each.deploys_held_back),  # one may predate the period
+            "deploys_held_back": each.deploys_held_back,
+            **_requests(each, is_counted, is_estimated),
+            **risks,
+        }
 
     services = [
         {"service": service, "worst_lag_seconds": rounded(each.worst_lag), **figures(each)}
         for service, each in sums.most_affected(_MOST_NAMED).items()
     ]
-    return {**figures(sums.total), "services": services}
+    is_cut = len(sums.services) > len(services)
+    return {**figures(sums.total), "services": services, "services_cut": is_cut}
 
 
 def _risks(sidecar: Sidecar, shadow: ledger.Period) -> Document:
@@ -47,8 +57,14 @@ def _risks(sidecar: Sidecar, shadow: ledger.Period) -> Document:
         for each in pods(change.came)
         if each.reason == COLD
     ]
-    waiting = sorted(service for service, each in shadow.services.items() if each.waits)
-    return {"cold_pod_names": cold[-_MOST_NAMED:], "waiting_services": waiting[:_MOST_NAMED]}
+    waits = {name: each.waits + each.deploys_held_back for name, each in shadow.services.items()}
+    waiting = sorted(name for name, count in waits.items() if count)[:_MOST_NAMED]
+    in_all = shadow.total.waits + shadow.total.deploys_held_back
+    return {
+        "cold_pod_names": cold[-_MOST_NAMED:],
+        "waiting_services": waiting,
+        "waiting_services_cut": sum(waits[name] for name in waiting) < in_all,
+    }
 
 
 def summary(sidecar: Sidecar, period: Period) -> Document:
@@ -87,10 +103,11 @@ def summary(sidecar: Sidecar, period: Period) -> Document:
             if whole.lags or behind
             else None,
         },
+        "requests": whole.requests,
         "unposted_changes": sum(timeline.lag(each.name).unposted for each in planes),
         "controller_behind_seconds": behind,
         **_part(whole, bool(in_shadow or enforced), bool(enforced)),
         "shadow": _part(shadow, bool(in_shadow), False) | _risks(sidecar, shadow),
         "enforce": _part(enforce, bool(enforced), bool(enforced)),
     }
-    return document | {"verdict": verdict(document)}
+    return document | {"verdict": verdict(document, shadow.total.cold_pods)}

@@ -6,7 +6,7 @@ import re
 
 from endpointsync.config.duration import parse_timeout
 
-_WHAT = "a backend, a host, namespace/service or a pod's address"
+_WHAT = "a backend, a host or URL, namespace/service or a pod's address"
 TIMES = "how long ago, such as 90s, 15m or 1d; a time in UTC, such as 14:02; or RFC 3339"
 # The parts of a container image's name are an optional registry, a path, a tag and a digest.
 _PATH_PART = r"[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*"

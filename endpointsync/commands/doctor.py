@@ -7,10 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.api.check import Check, check
+from endpointsync.api.pace import STUCK_SECONDS, Pace
 from endpointsync.commands import CommandError, text
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.install import has_listener, lua_files
-from endpointsync.commands.query import comparison, idle_namespaces, setting
+from endpointsync.commands.query import (
+    comparison,
+    failing_withheld,
+    idle_namespaces,
+    setting,
+    unloaded,
+)
 from endpointsync.config.local import MIB, Local
 from endpointsync.nginx import channel
 from endpointsync.nginx.channel import Channel, NginxError
@@ -28,6 +35,14 @@ _NGINX_FIXES = {
     "passive": "add the snippet if it is missing; for an unknown host or an untested platform, use"
     " a tested controller image",
 }
+_SLOW_FIX = (
+    "none in enforce mode, which keeps pods current meanwhile; the controller counts as stuck after"
+    f" {STUCK_SECONDS // 60} min without an update"
+)
+_STUCK_FIX = (
+    "look for failing reloads in the controller's log; until it catches up, a pause, an"
+    " uninstall or a failed sidecar would put nginx on its old lists"
+)
 _STREAM_FIX = (
     "set the same free ENDPOINTSYNC_STREAM_PORT for the init container and the sidecar, and add"
     " the stream-snippet"
@@ -38,7 +53,7 @@ def _mount(settings: Local) -> Iterator[Check]:
     directory, files = settings.lua_dir, lua_files()
     needed = [*files, "token", "lock", "http.conf"]
     missing = [name for name in needed if not os.access(directory / name, os.R_OK)]
-    lacks = f"{directory} lacks {', '.join(sorted(missing)[-3:])}" if missing else ""
+    lacks = f"{directory} lacks {text.some(sorted(missing, reverse=True), 3)}" if missing else ""
     yield check("mount", lacks, f"{directory} is complete", _INIT)
     if missing:
         return
@@ -74,18 +89,22 @@ def _allow_list(status: Any) -> Iterator[Check]:
 
 
 def _controller_lag(status: Any) -> Iterator[Check]:
-    fix = (
-        "look for failing reloads in the controller's log; until it catches up, a pause, an"
-        " uninstall or a failed sidecar would put nginx on its old lists"
-    )
     for name, plane in status["planes"].items():
-        rule, counts = status["unloaded_rule"] if name == "http" else None, plane["backends"]
-        detail = f"{name}: {comparison(plane, rule)}"
-        if not (plane["comparable"] and (rule or counts["held"] + counts["observed"])):
+        rules, counts = unloaded(status) if name == "http" else "", plane["backends"]
+        detail = "; ".join(filter(None, [f"{name}: {comparison(plane)}", rules]))
+        if not (plane["comparable"] and counts["held"] + counts["observed"]):
             yield Check("controller lag", "skipped", detail)
+        elif plane["controller_pace"] == Pace.SLOW:
+            yield Check("controller lag", "warning", detail, _SLOW_FIX)
         else:
-            seconds = max(plane["controller_behind_seconds"], rule["age_seconds"] if rule else 0)
-            yield check("controller lag", detail * (seconds >= text.STUCK_SECONDS), detail, fix)
+            is_stuck = plane["controller_pace"] == Pace.STUCK
+            yield check("controller lag", detail * is_stuck, detail, _STUCK_FIX)
+
+
+def _withheld(status: Any) -> Iterator[Check]:
+    if problem := failing_withheld(status):
+        fix = "run `endpointsync explain` on such a backend; it gives the ways out"
+        yield Check("withheld pods", "failed", problem, fix)
 
 
 def _conflicts(status: Any) -> Iterator[Check]:
@@ -116,6 +135,7 @@ def _sidecar(status: Any) -> list[Check]:
         *_allow_list(status),
         *_rules_first(status),
         *_controller_lag(status),
+        *_withheld(status),
         check("sidecar", status["problem"], f"healthy in mode {status['mode']}", fix),
     ]
 

@@ -9,6 +9,8 @@ from endpointsync.commands.client import ask, show
 from endpointsync.commands.text import row
 from endpointsync.config.local import Local
 
+_MOST_GENERATIONS = 10
+
 
 def _peers(listed: list[str] | None, absent: str) -> str:
     return absent if listed is None else " ".join(listed) or "empty"
@@ -55,10 +57,11 @@ def _story_lines(story: Any) -> Iterator[str]:
     yield row("state", story["state"] + why + ", only for old workers" * story["departed"])
     if story["diagnosis"]:
         yield row("problem", story["diagnosis"])
+    yield from (row("advice", each) for each in story.get("advice", ()))
     if story["waiting_for"]:
         yield row("waiting for", story["waiting_for"])
     if withheld := story.get("withheld"):
-        yield from (row(title, detail) for title, detail in text.withheld(withheld))
+        yield from (row(*each) for each in text.withheld(withheld, story["state"] == "held"))
     yield row("service", story["service"] or "none confirmed")
     if story["canary"]:
         yield row("canary of", _canary(story["canary"]))
@@ -69,9 +72,11 @@ def _story_lines(story: Any) -> Iterator[str]:
         last = f"the last at {text.moment(each['last'])} ({text.ago(each['age_seconds'])})"
         yield row("failed tries", f"{each['peer']}  {each['tries']:,} {each['kind']}, {last}")
     yield from _slices(story)
-    for past in story["generations"][:10]:
+    for past in story["generations"][:_MOST_GENERATIONS]:
         size = f"{past['peers']} in the list, {text.ago(past['age_seconds'])}"
         yield row(f"generation {past['generation']}", size)
+    if story["generations"][_MOST_GENERATIONS:]:
+        yield row("", "and earlier generations; `history` has the changes")
 
 
 def explain_lines(document: Any) -> Iterator[str]:

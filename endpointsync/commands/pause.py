@@ -47,7 +47,7 @@ async def _consequences(settings: Local, verb: str) -> list[str]:
     if behind := max(each["behind_seconds"] or 0 for each in rows):
         lines.append(f"The controller is up to {text.duration(behind)} behind.")
     if dead := [each["backend"] for each in rows if each["no_pod_in_common"]]:
-        names = ", ".join(dead[:5]) + (f" and {len(dead) - 5} more" if dead[5:] else "")
+        names = text.some(dead, 5)
         lines.append(f"The controller lists no ready pod, so requests may all fail, for: {names}")
     return lines
 

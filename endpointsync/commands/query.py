@@ -5,6 +5,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+from endpointsync.api.pace import Pace
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.text import row
@@ -23,22 +24,59 @@ def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
         yield f"    and {len(reasons) - _MOST_LISTED} more; --json lists all"
 
 
-def comparison(plane: Any, unloaded_rule: Any) -> str:
-    """What we know of the controller's lists and rules."""
-    counts = plane["backends"]
+def comparison(plane: Any) -> str:
+    """What we know of the controller's lists. An older replica gives `fleet` no pace."""
+    counts, pace = plane["backends"], plane.get("controller_pace")
     if not plane["comparable"]:
         return "unknown: we cannot see both nginx and the cluster"
-    lags = [text.unloaded(unloaded_rule)] if unloaded_rule else []
+    ours = text.count(counts["held"] + counts["observed"], "backend")
     if behind := plane["controller_behind_on"]:
-        seconds = text.duration(plane["controller_behind_seconds"])
-        lags.insert(0, f"behind on {behind}, by up to {seconds}")
-    if lags:
-        return "; ".join(lags)
+        lag = f"behind on {behind} of {ours}, by up to"
+        lag += f" {text.duration(plane['controller_behind_seconds'])}"
+        if pace in (Pace.SLOW, Pace.STUCK):
+            return (
+                f"{pace}: {lag}; its last update of nginx was {text.ago(plane['post_age_seconds'])}"
+            )
+        return lag
+    idle = "idle: " * (pace == Pace.IDLE)
     if not counts["held"] + counts["observed"]:
-        return "no backend to compare"
+        return f"{idle}no backend to compare"
     if plane["differing"]:
-        return f"up to date; {text.count(plane['differing'], 'list')} of ours differ on purpose"
-    return "agrees with us"
+        return (
+            f"{idle}up to date; {text.count(plane['differing'], 'list')} of ours differ on purpose"
+        )
+    return f"{idle}agrees with us"
+
+
+def unloaded(status: Any) -> str:
+    """The edits that nginx may not have loaded, in one line. It is empty unless one of them has
+    come since the last reload, or the controller is late with pods."""
+    found = status.get("maybe_unloaded")
+    is_late = {Pace.SLOW, Pace.STUCK} & {
+        e.get("controller_pace") for e in status["planes"].values()
+    }
+    if not found:
+        rule = status["unloaded_rule"]  # an older replica knows only this one
+        return f"nginx may not have loaded {rule['object']} or later changes" if rule else ""
+    if not (status["unloaded_rule"] or is_late):
+        return ""
+    names = text.some([each["object"] for each in found["changes"]], 5, found["left_out"])
+    reloaded = text.ago(found["reload_age_seconds"])
+    return f"nginx last reloaded {reloaded}, and may not have loaded {names}"
+
+
+def failing_withheld(status: Any) -> str:
+    """Empty unless requests fail on some backend while we hold its ready pods back."""
+    names = [n for plane in status["planes"].values() for n in plane.get("failing_withheld", ())]
+    return f"requests fail while ready pods are held back: {text.some(names, 5)}" if names else ""
+
+
+def health(status: Any) -> str:
+    return "; ".join(filter(None, [status["problem"], failing_withheld(status)])) or "ok"
+
+
+def is_well(status: Any) -> bool:
+    return status["healthy"] and not failing_withheld(status)
 
 
 def setting(each: Any) -> str:
@@ -53,11 +91,16 @@ def idle_namespaces(status: Any) -> str:
     return f"no backend in {', '.join(idle)}" + f"; {ALL_IS_A_NAME}" * ("all" in idle)
 
 
-def only_theirs(difference: Any) -> Iterator[str]:
+def difference_lines(difference: Any) -> Iterator[str]:
+    withheld = difference.get("withheld")
+    for peer in difference["only_ours"]:
+        yield f"  + {peer}  missing from the controller's list"
     ejected = "ejected, but " if difference["in_effect"] else "would be ejected, but "
     for peer in difference["only_controller"]:
         why = ejected if peer in difference["ejected"] else ""
         yield f"  - {peer}  {why}still in the controller's list"
+    for title, detail in text.withheld(withheld, difference["in_effect"]) if withheld else ():
+        yield f"  {title}: {detail}"
 
 
 def _left_to_controller(left: dict[str, str]) -> Iterator[str]:
@@ -68,12 +111,22 @@ def _left_to_controller(left: dict[str, str]) -> Iterator[str]:
     yield from _named("  left to the controller", others)
 
 
-def _plane_lines(name: str, plane: Any, unloaded_rule: Any) -> Iterator[str]:
+def _unloaded_lines(found: Any) -> Iterator[str]:
+    yield row("last reload", text.ago(found["reload_age_seconds"]))
+    yield "may not be loaded, the oldest first"
+    for each in found["changes"]:
+        when = text.ago(each["age_seconds"]) + ", before that reload" * each["before_reload"]
+        yield f"    {each['object']}: changed {when}"
+    if found["left_out"]:
+        yield f"    and {found['left_out']:,} more"
+
+
+def _plane_lines(name: str, plane: Any) -> Iterator[str]:
     counts = plane["backends"]
     ours = f"{counts['held']} held" if plane["holding"] else f"{counts['observed']} observed"
     ours += f", {counts['observed']} observed" * bool(plane["holding"] and counts["observed"])
     yield row(f"{name} backends", f"{ours}, {counts['controller']} left to the controller")
-    yield row("  controller", comparison(plane, unloaded_rule if name == "http" else None))
+    yield row("  controller", comparison(plane))
     renewed = f"renewed {text.ago(plane['lease_age_seconds'])}"
     yield row("  lease", f"{renewed}, so nginx uses our lists" if plane["holding"] else _NO_LEASE)
     yield row("  pushes", f"{plane['pushes']}, with {plane['entries_pushed']} entries")
@@ -93,7 +146,7 @@ def _plane_lines(name: str, plane: Any, unloaded_rule: Any) -> Iterator[str]:
 
 def _status_lines(status: Any) -> Iterator[str]:
     yield row("endpointsync", f"{status['version']}, mode {status['mode']}")
-    yield row("health", status["problem"] or "ok")
+    yield row("health", health(status))
     for problem in status["setting_problems"] + status["ignored_variables"]:
         yield row("ignored setting", problem)
     for each in status["settings"]:
@@ -104,10 +157,12 @@ def _status_lines(status: Any) -> Iterator[str]:
         yield row(kind, f"{watch['objects']}, last known current {text.ago(watch['age_seconds'])}")
     if ingresses := status["ingresses"]:
         yield row("ingresses", ingresses["error"] or ingresses["objects"])
+    if status["maybe_unloaded"]:
+        yield from _unloaded_lines(status["maybe_unloaded"])
     yield from _named("bad objects", status["bad_objects"])
     for name, plane in status["planes"].items():
         yield ""
-        yield from _plane_lines(name, plane, status["unloaded_rule"])
+        yield from _plane_lines(name, plane)
 
 
 def _diff_lines(diff: Any) -> Iterator[str]:
@@ -116,10 +171,7 @@ def _diff_lines(diff: Any) -> Iterator[str]:
         behind = each["behind_seconds"]
         lag = f", the controller is {text.duration(behind)} behind" if behind else ""
         yield f"{each['backend']} ({each['service']}){lag}"
-        yield from (f"  + {peer}  missing from the controller's list" for peer in each["only_ours"])
-        yield from only_theirs(each)
-        if withheld := each.get("withheld"):
-            yield from (f"  {title}: {detail}" for title, detail in text.withheld(withheld))
+        yield from difference_lines(each)
     if diff["differences"]:
         return
     if not diff["complete"]:
@@ -133,7 +185,7 @@ def _diff_lines(diff: Any) -> Iterator[str]:
 def status(settings: Local, as_json: bool) -> int:
     document = asyncio.run(ask(settings, "status"))
     show(document, as_json, _status_lines)
-    return 0 if document["healthy"] else 1
+    return 0 if is_well(document) else 1
 
 
 def diff(settings: Local, as_json: bool) -> int:

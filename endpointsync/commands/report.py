@@ -1,9 +1,11 @@
 """`endpointsync report`: what the controller's lag has cost in a period, to paste into a ticket."""
 
 import asyncio
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from endpointsync.api.verdict import preventable
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
 from endpointsync.config.local import Local
@@ -20,8 +22,8 @@ def _row(label: str, value: str) -> str:
     return f"  {label:<33} {value}"
 
 
-def _named(count: int, names: list[str]) -> str:
-    return f"{count:,}" + f" ({', '.join(names)})" * bool(names)
+def _named(figure: str, names: list[str], is_cut: bool) -> str:
+    return figure + f" ({', '.join(names)}{', and others' * is_cut})" * bool(names)
 
 
 def _lag(document: Any) -> Iterator[str]:
@@ -38,23 +40,30 @@ def _lag(document: Any) -> Iterator[str]:
 def _requests(part: Any, mode: str, seconds: float) -> Iterator[str]:
     yield ""
     yield f"In {mode} mode, for {text.duration(seconds)}"
+    if part["deploys"] is not None:
+        were = "would have been" if mode == "shadow" else "were"
+        held_back = f"{part['deploys']:,}, of which {part['deploys_held_back']:,} {were} held back"
+        names = part.get("waiting_services", [])
+        yield _row("Deploys", _named(held_back, names, part.get("waiting_services_cut", False)))
     yield _row("HTTP requests to removed pods", f"{part['requests_to_removed_pods']:,}")
     yield _row("Of those, failed", f"{part['failed_on_removed_pods']:,}")
+    if part["failed_on_removed_pods"] and (others := preventable(part)) is not None:
+        yield _row("  while pods were held back", f"{part['failed_while_held_back']:,}")
+        yield _row("  while no pod was ready", f"{part['failed_while_empty']:,}")
+        yield _row("  enforcing would prevent" if mode == "shadow" else "  others", f"{others:,}")
+    if unlisted := part["failed_before_listed"]:
+        yield _row("503 before any pod was listed", f"{unlisted:,}; enforcing would prevent these")
     hint = "; `backends --failing` shows where" * bool(part["failed_on_other_pods"])
     yield _row("Failed on other pods", f"{part['failed_on_other_pods']:,}{hint}")
 
 
 def _risks(shadow: Any) -> Iterator[str]:
+    count, names = shadow["cold_pods"], shadow["cold_pod_names"]
     yield ""
     yield "What enforcing would risk"
-    yield _row(
-        "Pods failing in the first 10 s", _named(shadow["cold_pods"], shadow["cold_pod_names"])
-    )
-    yield _row(
-        "Deploys that would have waited", _named(shadow["waits"], shadow["waiting_services"])
-    )
-    yield "  Such a pod would fail about one request on each replica. One that was warm before the"
-    yield "  controller listed it does not show here. A deploy that waits moves as fast as today."
+    yield _row("Pods failing in the first 10 s", _named(f"{count:,}", names, len(names) < count))
+    yield "  Such a pod would cost a few requests for each replica. One that was warm before the"
+    yield "  controller listed it does not show here. A held-back deploy moves as fast as today."
 
 
 def _estimate(enforce: Any) -> Iterator[str]:
@@ -75,9 +84,11 @@ def _services(part: Any) -> Iterator[str]:
     if part["services"]:
         yield ""
         yield from text.table(rows)
+    if part["services_cut"]:
+        yield "and more Services that were less affected; the totals have them all"
 
 
-def report_lines(document: Any) -> Iterator[str]:
+def figure_lines(document: Any) -> Iterator[str]:
     period = f"{text.moment(document['since'])} to {text.moment(document['until'])} UTC"
     yield f"endpointsync {document['version']}, mode {document['mode']}"
     yield f"{period} ({text.duration(document['seconds'])})"
@@ -85,6 +96,8 @@ def report_lines(document: Any) -> Iterator[str]:
     yield from text.gaps(document)
     yield ""
     yield "Measured"
+    if document["requests"] is not None:
+        yield _row("HTTP requests in all", f"about {document['requests']:,}")
     yield _row("Changes of a backend's pods", f"{document['changes']:,}")
     yield from _lag(document)
     if document["requests_to_removed_pods"] is None:
@@ -95,10 +108,16 @@ def report_lines(document: Any) -> Iterator[str]:
             yield from _requests(part, mode, document[f"{mode}_seconds"])
             yield from more(part)
             yield from _services(part)
-    yield ""
-    yield f"Verdict: {document['verdict']}"
+
+
+def verdict_lines(document: Any) -> list[str]:
+    return ["", *textwrap.wrap(f"Verdict: {document['verdict']}", 100, break_on_hyphens=False)]
+
+
+def _lines(document: Any) -> list[str]:
+    return [*figure_lines(document), *verdict_lines(document)]
 
 
 def report(settings: Local, since: str, until: str, as_json: bool) -> int:
-    show(asyncio.run(ask(settings, "report", since=since, until=until)), as_json, report_lines)
+    show(asyncio.run(ask(settings, "report", since=since, until=until)), as_json, _lines)
     return 0

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-STUCK_SECONDS = 30  # a healthy controller takes 3 s, plus the time for a reload
-
 
 def row(label: str, value: object) -> str:
     return f"{label:<18} {value}"
@@ -50,21 +48,23 @@ def gaps(document: Any) -> Iterator[str]:
         yield f"Not covered: {count(document['shorter_gaps'], 'shorter time')}"
 
 
-def unloaded(rule: Any) -> str:
-    return f"nginx has not loaded {rule['object']}, changed {ago(rule['age_seconds'])}"
+def some(names: Sequence[str], most: int, left_out: int = 0) -> str:
+    """The first of the names, and how many more there are."""
+    more = len(names[most:]) + left_out
+    return ", ".join(names[:most]) + f" and {more:,} more" * bool(more)
 
 
 def ejection(in_effect: bool, since: str, meaning: str) -> str:
     return f"{'is out' if in_effect else 'would be out'} since {since}: {meaning}"
 
 
-def withheld(found: Any) -> list[tuple[str, str]]:
+def withheld(found: Any, in_effect: bool) -> list[tuple[str, str]]:
     """The titles and details of the lines that say what a pending change does to a backend."""
-    more = f" and {found['requests_left_out']} more" if found["requests_left_out"] else ""
+    requests = found["requests"]
     lines = [
-        ("withheld", " ".join(found["pods"])),
+        ("withheld" if in_effect else "would be withheld", " ".join(found["pods"])),
         ("still in use", " ".join(found["still_in_use"])),
-        ("for", ", ".join(found["requests"]) + more),
+        ("for", some(requests, len(requests), found["requests_left_out"])),
         ("until loaded", f"{found['change']}, seen {ago(found['age_seconds'])}"),
     ]
     return [(title, detail) for title, detail in lines if detail]

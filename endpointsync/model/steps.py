@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from endpointsync.model.objects import Slice
 from endpointsync.model.reasons import Reason
+from endpointsync.model.withheld import Hold
 
 
 class Summary(NamedTuple):
@@ -14,6 +15,7 @@ class Summary(NamedTuple):
     reason: Reason | None = None
     slices: tuple[Slice, ...] = ()
     is_kept: bool = False  # they give none, as in a deletion, so `listed` is what the wait keeps
+    hold: Hold | None = None  # set while the reason is WAITING
 
 
 class Step(NamedTuple):

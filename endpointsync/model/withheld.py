@@ -28,6 +28,12 @@ class Hold(NamedTuple):
     is_total: bool  # that change covers every request for the backend
     withheld: list[str]  # the ready peers that a covered request may not use
     in_use: list[str]  # the peers to which its first try may go
+    holding: Sequence[Change] = ()  # all the changes that may hold new pods back
+
+    @property
+    def is_for_service(self) -> bool:
+        """Whether the change is one of the backend's Service, and not of a rule."""
+        return self.label.startswith("service ")
 
 
 def _covered_list(entry: Entry, listed: str, born_before: float, left_from: float) -> list[str]:
@@ -156,7 +162,7 @@ class Holds:
             return Hold(f"service {entry.service}", cutoff_at, Cover(), True, withheld, in_use)
         edit = (holding if withheld else found)[0].edit
         is_total = bool(entry.cutoff) or self._is_total(edit.cover, definition)
-        return Hold(edit.label, edit.seen_at, edit.cover, is_total, withheld, in_use)
+        return Hold(edit.label, edit.seen_at, edit.cover, is_total, withheld, in_use, holding)
 
     def _is_total(self, cover: Cover, definition: Definition) -> bool:
         names = definition.name, *definition.canaries

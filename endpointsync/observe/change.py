@@ -94,13 +94,21 @@ def moved(before: str | None, after: str | None) -> tuple[list[str], list[str]]:
     return sorted(new - old), sorted(old - new)
 
 
-def _note(step: Step) -> str:
+def _reason_note(before: Summary, after: Summary, is_enforced: bool) -> str:
+    if after.hold:
+        are = "are" if is_enforced else "would be"
+        return f"{after.reason}: new pods {are} held back until nginx has loaded {after.hold.label}"
+    if after.reason:
+        return f"{after.reason}: {MEANING[after.reason]}"
+    return "no pod is held back any more" if before.hold else "we follow its pods again"
+
+
+def _note(step: Step, is_enforced: bool) -> str:
     if step.after is None:
         return "the controller has removed it"
     notes = [] if step.before else ["the controller has added it"]
-    if step.after.reason is not (step.before or _NOTHING).reason:
-        reason = step.after.reason
-        notes.append(f"{reason}: {MEANING[reason]}" if reason else "we follow its pods again")
+    if step.after.reason is not (before := step.before or _NOTHING).reason:
+        notes.append(_reason_note(before, step.after, is_enforced))
     return "; ".join(notes)
 
 
@@ -128,7 +136,7 @@ def describe(step: Step, is_enforced: bool) -> Change:
         step.at,
         step.backend,
         size=None if after.listed is None else peers.size(after.listed),
-        note=_note(step),
+        note=_note(step, is_enforced),
         came=_lines([pod(peer, came[peer], present) for peer in shown_came]),
         went=_lines([pod(peer, went[peer], past) for peer in shown_went]),
         unnamed=len(came) + len(went) - len(shown_came) - len(shown_went),

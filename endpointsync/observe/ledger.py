@@ -29,6 +29,11 @@ class Sums:
     changes: int = 0
     cold_pods: int = 0  # that failed a request in their first seconds
     waits: int = 0  # that have held pods back
+    deploys: int = 0
+    deploys_held_back: int = 0
+    failed_held_back: int = 0  # of `failed`, while a pending change held every ready pod back
+    failed_empty: int = 0  # and while the backend had no ready pod
+    failed_unlisted: int = 0  # 503s for an empty list of the controller's, where ours had a pod
 
     def add(self, other: "Sums") -> None:
         self.failed += other.failed
@@ -39,6 +44,11 @@ class Sums:
         self.errors += other.errors
         self.cold_pods += other.cold_pods
         self.waits += other.waits
+        self.deploys += other.deploys
+        self.deploys_held_back += other.deploys_held_back
+        self.failed_held_back += other.failed_held_back
+        self.failed_empty += other.failed_empty
+        self.failed_unlisted += other.failed_unlisted
 
 
 @dataclass(slots=True)
@@ -48,12 +58,15 @@ class Period:
     total: Sums = field(default_factory=Sums)
     services: dict[str, Sums] = field(default_factory=dict)
     lags: collections.Counter[int] = field(default_factory=collections.Counter)
+    requests: int | None = None  # all that nginx has taken, if it has told us
 
     def absorb(self, other: "Period") -> None:
         self.began = min(self.began, other.began)
         self.ended = max(self.ended, other.ended)
         self.total.add(other.total)
         self.lags.update(other.lags)
+        if other.requests is not None:
+            self.requests = (self.requests or 0) + other.requests
         for service, sums in other.services.items():
             self.services.setdefault(service, Sums()).add(sums)
 
@@ -84,6 +97,10 @@ class Ledger:
         self.add(service, Sums(worst_lag=max(lags)), now)
         steps = (round(math.log(max(lag / _SHORTEST, 1), _STEP)) for lag in lags)
         self._present(now).lags.update(steps)
+
+    def add_requests(self, count: int, now: float) -> None:
+        period = self._present(now)
+        period.requests = (period.requests or 0) + count
 
     def between(self, start: float, end: float) -> Period:
         """It is longer if one of those times lies inside a period."""

@@ -7,6 +7,7 @@ dict is full, nginx forgets the marks that it has needed least.
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from endpointsync.support.timing import Alarm, paced
 
 _RENEW_SECONDS = 4  # marks.lua stops looking for marks 10 s after our last word
 _RETRY_SECONDS = 1
+_TOTAL_SECONDS = 10  # between two looks at nginx's count of all requests
 _MOST_MARKS = 1000  # in one request
 
 
@@ -54,6 +56,8 @@ class RequestCounter:
         self._unsent: dict[str, float | None] = {}  # the time of each removal, or None to unmark
         self._catalog = ""  # the post whose outdated peers have been marked
         self._renewed_at = 0.0
+        self._total: int | None = None
+        self._total_read_at = -math.inf
         self._alarm = Alarm()
         self._turn = asyncio.Lock()
 
@@ -87,6 +91,9 @@ class RequestCounter:
             if self._is_due():
                 await self.exchange()
             self._on_change()
+            is_counting = self._marking or self._plane.holding
+            if is_counting and time.monotonic() - self._total_read_at >= _TOTAL_SECONDS:
+                await self.read_total()
             if not self._marking:
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -97,6 +104,16 @@ class RequestCounter:
                 await self._send_all()
             except NginxError:
                 self._marking = None  # the pusher reports what is wrong with nginx
+
+    async def read_total(self) -> None:
+        """nginx counts all requests anyway, so the total costs a request nothing."""
+        self._total_read_at = time.monotonic()
+        async with self._turn:
+            total = await self._plane.channel.requests_taken()
+        before, self._total = self._total, total
+        if before is not None and total is not None:  # a restart of nginx sets its count back
+            ledger = self._timeline.past.ledger(self._plane.holding)
+            ledger.add_requests(max(0, total - before), time.monotonic())
 
     def _wanted(self) -> _Marking | None:
         state, backends = self._plane.nginx_state, self._shadowed()

@@ -17,6 +17,7 @@ from endpointsync.nginx.channel import Tally
 from endpointsync.observe.allowance import Allowance
 from endpointsync.observe.change import Change, describe, pods
 from endpointsync.observe.failures import Failed, Failures
+from endpointsync.observe.forecast import Deploys, Forecast
 from endpointsync.observe.journal import Journal
 from endpointsync.observe.lag import Lag
 from endpointsync.observe.ledger import Ledger, Sums
@@ -63,6 +64,7 @@ class Timeline:
         self.past = past
         self.failures = Failures()
         self.unsaved = Alarm()
+        self._forecast, self._deploys = Forecast(), Deploys()
         self._resumed: set[str] = set()  # the planes whose lag is that of the present engine
         self._unwritten = collections.deque[_Unwritten]()
         self._unwritten_bytes = 0
@@ -120,6 +122,11 @@ class Timeline:
             for f in failures
         ]
         sums = Sums(tally.sent, tally.failed, tally.errors, tally.spared, cold_pods=sum(cold))
+        failed, untried = (
+            {location: (count, from_unix(at)) for location, (count, at) in each.items()}
+            for each in (tally.failed_at, tally.untried_at)
+        )
+        sums.add(self._forecast.classify(tally.backend, failed, untried))
         if sums != Sums():
             self.past.ledger(tally.is_held).add(service, sums, time.monotonic())
             self.unsaved.set()
@@ -163,6 +170,7 @@ class Timeline:
                 for each in lags:
                     metrics.LEAD.observe(each)
 
+        self._forecast.take(step)
         if step.is_post:
             settle(lag.posted(name, step.posted, step.at), step.at)
         if step.is_visible:
@@ -184,6 +192,9 @@ class Timeline:
         if step.is_change:
             self.past.ledger(is_enforced).add(service, Sums(changes=1), step.at)
             metrics.CHANGES.inc()
+        if step.is_change and change.came:
+            deploy = self._deploys.take(service, bool(step.after and step.after.hold), step.at)
+            self.past.ledger(is_enforced).add(service, deploy, step.at)
         if step.holds_pods_back:
             self.past.ledger(is_enforced).add(service, Sums(waits=1), step.at)
         if self._allowance.take(service, step.at):

@@ -63,7 +63,7 @@ def _write(path: Path, past: Past) -> None:
     path.parent.mkdir(exist_ok=True)
     with path.with_suffix(".new").open("wb") as draft:
         draft.write(_head())
-        draft.write(_FORMAT.dump_json((past,)))
+        draft.write(_FORMAT.dump_json((past,), exclude_defaults=True))
     path.with_suffix(".new").replace(path)
 
 

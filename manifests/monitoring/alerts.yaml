@@ -41,18 +41,30 @@ spec:
             summary: "No replica has a sidecar that Prometheus scrapes."
             runbook_url: https://example.com/docs/monitoring.md#endpointsyncabsent
         - alert: EndpointsyncControllerBehind
-          expr: endpointsync_controller_behind_seconds >= 30 or endpointsync_rule_unloaded_seconds >= 30
+          # The gauge falls whenever the controller catches up with the oldest change.
+          expr: |
+            endpointsync_controller_behind_seconds >= 360
+            or (endpointsync_controller_behind_seconds >= 180 and resets(endpointsync_controller_behind_seconds[3m]) == 0)
           for: 2m
           labels: {severity: warning}
           annotations:
-            summary: "The controller in {{ $labels.pod }} is {{ $value | humanizeDuration }} behind on {{ if $labels.object }}{{ $labels.object }}, which nginx has not loaded.{{ else }}its {{ $labels.plane }} backends. A pause would put nginx on its old lists.{{ end }}"
+            summary: "The controller in {{ $labels.pod }} is stuck, {{ $value | humanizeDuration }} behind on its {{ $labels.plane }} backends. A pause would put nginx on its old lists."
             runbook_url: https://example.com/docs/monitoring.md#endpointsynccontrollerbehind
+        - alert: EndpointsyncControllerSlow
+          expr: |
+            endpointsync_controller_behind_seconds >= 30 < 360
+            unless (endpointsync_controller_behind_seconds >= 180 and resets(endpointsync_controller_behind_seconds[3m]) == 0)
+          for: 5m
+          labels: {severity: info}
+          annotations:
+            summary: "The controller in {{ $labels.pod }} works, but is {{ $value | humanizeDuration }} behind on its {{ $labels.plane }} backends."
+            runbook_url: https://example.com/docs/monitoring.md#endpointsynccontrollerslow
         - alert: EndpointsyncBackendFailing
           expr: group by (namespace, plane, backend, cause) (endpointsync_backend_failing)
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: '{{ $labels.backend }} {{ if eq $labels.cause "empty" }}has no ready pod{{ else }}fails at every pod: {{ $labels.cause }}{{ end }}.'
+            summary: '{{ $labels.backend }} {{ if eq $labels.cause "empty" }}has no ready pod{{ else if eq $labels.cause "withheld" }}fails while endpointsync holds its ready pods back{{ else }}fails at every pod: {{ $labels.cause }}{{ end }}.'
             runbook_url: https://example.com/docs/monitoring.md#endpointsyncbackendfailing
         - alert: EndpointsyncRestarting
           expr: increase(endpointsync_restarts_total[30m]) > 2

@@ -44,30 +44,42 @@ EndpointsyncAbsent:
   quiet: {'up{job="endpointsync",pod="a"}': 0x90}
 
 EndpointsyncControllerBehind:
-  firing:
-    endpointsync_controller_behind_seconds{pod="a",plane="http"}: 90x90
-    endpointsync_rule_unloaded_seconds{pod="b",object="ingress shop/new"}: 42x90
-  minute: 2
+  firing: {'endpointsync_controller_behind_seconds{pod="a",plane="http"}': 0+60x90}
+  minute: 5
   alerts:
     - labels: {severity: warning, pod: a, plane: http}
-      summary: The controller in a is 1m 30s behind on its http backends. A pause would put nginx on its old lists.
-    - labels: {severity: warning, pod: b, object: ingress shop/new}
-      summary: The controller in b is 42s behind on ingress shop/new, which nginx has not loaded.
+      summary: The controller in a is stuck, 5m 0s behind on its http backends. A pause would put nginx on its old lists.
   quiet:
-    endpointsync_controller_behind_seconds{pod="a",plane="http"}: 29x90
-    endpointsync_rule_unloaded_seconds{pod="b",object="ingress shop/new"}: 29x90
+    endpointsync_controller_behind_seconds{pod="slow",plane="http"}: 190 250 190 250 190 250 190 250 190 250 0x80
+    endpointsync_controller_behind_seconds{pod="idle",plane="http"}: 0x90
+    endpointsync_rule_unloaded_seconds{pod="idle",object="ingress shop/web"}: 0+60x90
+
+EndpointsyncControllerSlow:
+  firing: {'endpointsync_controller_behind_seconds{pod="a",plane="http"}': 130 70 130 190 130 190 70}
+  minute: 5
+  alerts:
+    - labels: {severity: info, pod: a, plane: http}
+      summary: The controller in a works, but is 3m 10s behind on its http backends.
+  quiet:
+    endpointsync_controller_behind_seconds{pod="quick",plane="http"}: 29x90
+    endpointsync_controller_behind_seconds{pod="stuck",plane="http"}: 0+60x90
+    endpointsync_controller_behind_seconds{pod="idle",plane="http"}: 0x90
+    endpointsync_rule_unloaded_seconds{pod="idle",object="ingress shop/web"}: 0+60x90
 
 EndpointsyncBackendFailing:
   firing:
     endpointsync_backend_failing{pod="a",backend="web",cause="refused"}: 1x90
     endpointsync_backend_failing{pod="b",backend="web",cause="refused"}: 1x90
     endpointsync_backend_failing{pod="a",backend="cart",cause="empty"}: 1x90
+    endpointsync_backend_failing{pod="a",backend="api",cause="withheld"}: 1x90
   minute: 10
   alerts:
     - labels: {severity: warning, backend: web, cause: refused}
       summary: "web fails at every pod: refused."
     - labels: {severity: warning, backend: cart, cause: empty}
       summary: cart has no ready pod.
+    - labels: {severity: warning, backend: api, cause: withheld}
+      summary: api fails while endpointsync holds its ready pods back.
   quiet: {'endpointsync_backend_failing{pod="a",backend="web",cause="refused"}': 1x8 stale}
 
 EndpointsyncRestarting:

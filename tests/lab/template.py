@@ -48,6 +48,7 @@ http {
         keepalive_timeout 0;
         client_max_body_size 128m;
         client_body_buffer_size 128m;
+        location /nginx_status { stub_status on; }
         location /configuration { content_by_lua_block { require("configuration").call() } }
     }
 }

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.lab import TOOLS
+from tests.lab import ROOT, TOOLS
 from tests.lab.sidecar import NAMESPACE
 
 ALIASED = {"app.kubernetes.io/name": "edge", "app.kubernetes.io/component": "controller"}
@@ -66,7 +66,7 @@ class Workstation:
 
     def connect(self, name, sidecar):
         variables = [f"{key}={value}" for key, value in sidecar.env.items()]
-        command = shlex.join(["env", *variables, *sidecar.program])
+        command = shlex.join(["/usr/bin/env", *variables, *sidecar.program])
         self.answer_with(name, f'cd {sidecar.directory} && exec {command} "$@"')
 
     def run(self, *arguments):
@@ -74,6 +74,7 @@ class Workstation:
         environment = {
             "PATH": f"{self.directory}:{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOME": str(self.directory),
+            "PYTHONPATH": str(ROOT),
             "KUBECONFIG": str(self.cluster.kubeconfig),
         }
         return subprocess.run(
@@ -83,6 +84,17 @@ class Workstation:
             capture_output=True,
             text=True,
             timeout=120,
+        )
+
+    def shell(self, script):
+        """Runs it on a machine that has kubectl and no other program, not even the plugin."""
+        programs = self.directory / "only-kubectl"
+        programs.mkdir()
+        (programs / "kubectl").symlink_to(self.directory / "kubectl")
+        environment = {"PATH": str(programs), "HOME": str(self.directory)}
+        environment["KUBECONFIG"] = str(self.cluster.kubeconfig)
+        return subprocess.run(
+            ["/bin/sh", "-c", script], env=environment, capture_output=True, text=True, timeout=120
         )
 
     def text(self, *arguments, status=0):

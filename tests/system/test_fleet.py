@@ -6,6 +6,7 @@ import json
 import pytest
 
 from endpointsync.support.version import full
+from tests.lab import ROOT
 from tests.lab.apps import A, B
 from tests.lab.process import until
 from tests.lab.sidecar import NAMESPACE
@@ -19,7 +20,10 @@ def operator(lab, tmp_path):
 
 @pytest.fixture
 def app(lab):
-    return lab.app("web", [A])
+    """By the flags in the replicas' pods, an Ingress without a class is not theirs."""
+    app = lab.app("web", [A])
+    app.patch("Ingress", {"spec": {"ingressClassName": "nginx"}})
+    return app
 
 
 @pytest.fixture
@@ -72,6 +76,20 @@ def test_it_shows_and_pauses_every_replica(operator, app, replicas):
     until(lambda: served() == [{B}, {B}])
 
 
+def test_the_emergency_stop_in_the_install_guide_needs_only_kubectl(operator, app, replicas):
+    app.set([B])
+    for _, sidecar in replicas:
+        sidecar.acknowledged(app.backend, B)
+    operator.add_pod("broken")  # It is the first in the list, and must not end the loop.
+    operator.answer_with("broken", "exit 1")
+    section = (ROOT / "docs/install.md").read_text().partition("## Emergency stop")[2]
+    script = section.partition("```sh\n")[2].partition("```")[0]
+    done = operator.shell(script.replace("-n ingress-nginx", f"-n {NAMESPACE}"))
+    assert done.stdout.count("Paused.") == 2, done.stdout + done.stderr
+    assert "NOT PAUSED: broken" in done.stdout and done.stdout.count("NOT PAUSED") == 1
+    assert [ingress.served(app.host) for ingress, _ in replicas] == [{A}, {A}]
+
+
 def test_it_merges_the_past_of_replicas_whose_controllers_differ(operator, app, replicas):
     app.set([B])
     for _, sidecar in replicas:
@@ -102,7 +120,7 @@ def test_it_names_the_replica_that_lacks_a_host_and_finds_failing_backends(lab, 
     ingress.sync()
     until(lambda: ahead.explain(new.backend) and not ahead.status()["unloaded_rule"])
     one, two = operator.text("status").splitlines()[1:3]
-    assert "agrees with us" in one and "nginx has not loaded ingress shop/new" in two
+    assert "agrees with us" in one and "may not have loaded ingress shop/new" in two
     _, row = operator.text("backends", "--failing", "--of", "shop").splitlines()
     assert row.split()[:2] == [new.backend, "one"] and "has no selector" in row
 

@@ -99,6 +99,7 @@ def test_backends_finds_the_empty_ones(lab, sidecar, start):
 
 def test_a_stuck_controller_shows_before_a_pause_and_after(lab, ingress, sidecar, start):
     app, bystander = lab.app("web", [A]), lab.app("other", [C])
+    sidecar.prelude("from endpointsync.api import pace; pace.STUCK_SECONDS = 0.01")
     start()
     assert "0 backends would fall back" in sidecar.command("pause", "--dry-run").stdout
     with ingress.broken_config():
@@ -108,7 +109,6 @@ def test_a_stuck_controller_shows_before_a_pause_and_after(lab, ingress, sidecar
         warning = sidecar.command("pause", "--dry-run").stdout
         assert "1 backend would fall back" in warning and f"fail, for: {app.backend}" in warning
         assert bystander.backend not in warning and ingress.served(app.host) == {B}
-        sidecar.prelude("from endpointsync.commands import text; text.STUCK_SECONDS = 0.01")
         assert checks(sidecar)["controller lag"] == "failed"
         assert "1 backend fell back" in sidecar.command("pause").stdout
         assert ingress.served(app.host) == {A}

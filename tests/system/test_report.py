@@ -182,7 +182,7 @@ def test_shadow_and_enforce_mode_are_kept_apart(lab, ingress, sidecar, start, tm
     assert [document[mode]["failed_on_removed_pods"] for mode in ("shadow", "enforce")] == [12, 0]
     before, after = sidecar.command("report").stdout.split("In enforce mode, for ")
     assert re.search(r"Of those, failed +12\n", before) and re.search(r"failed +0\n", after)
-    assert after.endswith("Verdict: Enforce. In shadow mode, 12 requests failed on removed pods.\n")
+    assert "Verdict: Enforce." in after and "shadow mode, 12 requests failed" in document["verdict"]
 
 
 def test_shadow_mode_says_what_enforcing_would_risk(lab, ingress, sidecar, start):
@@ -202,7 +202,7 @@ def test_shadow_mode_says_what_enforcing_would_risk(lab, ingress, sidecar, start
     until(lambda: report(sidecar)["changes"] >= 3 and report(sidecar)["shadow"]["cold_pods"])
     shown = sidecar.command("report").stdout
     assert re.search(r"first 10 s +1 \(shop/cold-1\)\n", shown)
-    assert re.search(r"would have waited +1 \(shop/guarded\)\n", shown)
+    assert re.search(r"2, of which 1 would have been held back \(shop/guarded\)\n", shown)
     assert "Verdict: Not yet." in shown
     assert "failed a request in its first seconds" in sidecar.command("history").stdout
 

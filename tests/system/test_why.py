@@ -103,24 +103,42 @@ def test_an_empty_backend_says_why(lab, sidecar, start):
     assert failing(sidecar) == {app.backend: True for app in apps.values()}
 
 
-def test_a_rule_that_nginx_has_not_loaded_is_lag(lab, ingress, sidecar, start):
+def test_a_host_that_is_down_because_its_pods_are_held_back_says_so(lab, ingress, sidecar, begin):
+    app = lab.app("web", [A])
+    begin()
+    app.annotate({"whitelist-source-range": "127.0.0.0/8"})
+    sidecar.knows_of("ingress shop/web")
+    app.set([B])
+    sidecar.reason(app.backend, "waiting-for-rules")
+    sidecar.caught_up()
+    lab.pods.crash(A)
+    assert ingress.served(app.host) == {502}
+    until(lambda: sidecar.metric("backend_failing", backend=app.backend, cause="withheld"))
+    shown = sidecar.command("explain", f"{app.host}/api").stdout
+    assert "until nginx has loaded ingress shop/web" in shown and "RULES_FIRST=false" in shown
+    status = sidecar.command("status")
+    assert status.returncode == 1 and f"held back: {app.backend}" in status.stdout
+
+
+def test_the_rules_that_nginx_may_not_have_loaded_are_listed(lab, ingress, sidecar, start):
     lab.app("web", [A])
+    sidecar.prelude("from endpointsync.api import pace; pace.SLOW_SECONDS = 0.01")
     start()
     new = lab.app("new", [B])
     lab.app("newer", [C])
-    until(lambda: sidecar.status()["ingresses"]["objects"] >= 3)
-    assert "nginx has not loaded ingress shop/new," in sidecar.command("status").stdout
-    assert "has yet to load ingress shop/new" in sidecar.command("explain", new.host).stderr
     sidecar.knows_of("ingress shop/newer")
+    shown = sidecar.command("status").stdout
+    assert shown.index("ingress shop/new: changed") < shown.index("ingress shop/newer: changed")
+    assert (
+        "it is in ingress shop/new (no class), but" in sidecar.command("explain", new.host).stderr
+    )
     age = sidecar.metric("rule_unloaded_seconds", object="ingress shop/new")
     sidecar.stop()
     sidecar.start()
     assert sidecar.metric("rule_unloaded_seconds", object="ingress shop/new") > age > 0
-    sidecar.prelude("from endpointsync.commands import text; text.STUCK_SECONDS = 0.01")
-    doctor = sidecar.command("doctor")
-    assert (
-        "failed   controller lag      http: nginx has not loaded ingress shop/new," in doctor.stdout
-    )
+    doctor = sidecar.command("doctor").stdout
+    assert "ok       controller lag      http: idle: " in doctor
+    assert "ingress shop/new, ingress shop/newer" in doctor
     ingress.sync()
     until(lambda: sidecar.status()["unloaded_rule"] is None)
 

@@ -5,6 +5,12 @@ import inspect
 import pytest
 
 from tests.unit import clock
+from tests.unit.console import Console
+
+
+@pytest.fixture
+def console(monkeypatch, tmp_path):
+    return Console(monkeypatch, tmp_path)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -24,6 +24,7 @@ class Nginx:
         self.on_news, self._answered = lambda: None, 0
         self.keeps_entries = False  # the last claim came within a lease
         self.posted_at, self.loaded_at, self.left = 0, 1, Handover("", "", 0, 0)
+        self.tallies, self.requests = [], 0
 
     def post(self, backends):
         self.posts.append(json.dumps(backends))
@@ -49,6 +50,7 @@ class Nginx:
         posts = len(self.posts)
         reply = Reply(True, "0", self.writer, 1, 0, left, str(posts), *[0] * 5, [])
         reply.errors, reply.posts, reply.posted_at = self.errors, posts, self.posted_at
+        reply.tallies, reply.dict_bytes = len(self.tallies), 1
         reply.loaded_at, reply.current_at = self.loaded_at, time.monotonic()
         return reply
 
@@ -60,6 +62,14 @@ class Nginx:
 
     async def last_post(self, _):
         return bytearray(self.posts[-1].encode())
+
+    async def tally(self, _):
+        """Returns what a test has put in `tallies`, as if the workers had counted it."""
+        taken, self.tallies = self.tallies, []
+        return taken
+
+    async def requests_taken(self):
+        return self.requests
 
     async def handover(self):
         return self.left

@@ -1,5 +1,6 @@
 """How `fleet` merges answers, and what it refuses."""
 
+import asyncio
 from datetime import UTC, datetime
 
 import pytest
@@ -11,6 +12,9 @@ from endpointsync.tools import fleet
 from endpointsync.tools.fleet.asking import Reply
 from endpointsync.tools.fleet.replicas import Replica
 from endpointsync.tools.fleet.summary import summarise, understands
+from tests.lab.apps import B
+from tests.unit.console import ALLOW
+from tests.unit.rig import WEB
 
 COMMANDS = [
     "status",
@@ -23,6 +27,7 @@ COMMANDS = [
     "pause",
     "resume",
 ]
+RULES_FIRST_OFF = {"name": "ENDPOINTSYNC_RULES_FIRST", "value": "false", "source": "pod spec"}
 
 
 def merged(command, **answers):
@@ -45,10 +50,11 @@ def history(*times, lag=3, peer="10.0.0.1:80"):
     return rest | {"changes": changes, "until": None, "gaps": [], "shorter_gaps": 0}
 
 
-def report(changes=30, lag=5, sent=100, failed=10, mode="shadow"):
+def report(changes=30, lag=5, sent=100, failed=10, mode="shadow", cold=0):
+    """As release 0.3.0 gives it."""
     requests = {"requests_to_removed_pods": sent, "failed_on_removed_pods": failed}
     requests |= {"estimated_requests_spared": None, "failed_on_other_pods": failed and 0}
-    requests |= {"changes": changes, "cold_pods": 0, "waits": 0}
+    requests |= {"changes": changes, "cold_pods": cold, "waits": 0}
     figures = {f"{name}_seconds": lag for name in ("median", "p99", "worst")}
     service = {"service": "shop/web", "changes": changes, "worst_lag_seconds": lag}
     part = requests | {"services": [service | requests]}
@@ -119,6 +125,52 @@ def test_requests_add_up_and_changes_and_lags_are_the_worst_replicas():
     assert document["ok"]
 
 
+def test_the_verdict_is_the_one_that_each_replica_would_reach():
+    each = report(failed=2, cold=5)
+    assert merged("report", a=each)[0]["verdict"].startswith("Not yet.")
+    assert merged("report", **dict.fromkeys("abcdefghij", each))[0]["verdict"].startswith("Not yet")
+
+
+def test_the_forecast_is_summed_and_is_unknown_while_an_older_replica_gives_none():
+    new = report()
+    new["shadow"] |= {"failed_while_held_back": 3, "failed_while_empty": 1}
+    new["shadow"] |= {"deploys": 4, "deploys_held_back": 1}
+    verdict = merged("report", a=new, b=new)[0]["verdict"]
+    assert "prevented about 12 of them. About 8 would remain: 6 while" in verdict
+    assert "(1 of 4 deploys)" in verdict
+    verdict = merged("report", a=new, b=report())[0]["verdict"]
+    assert "20 requests failed" in verdict and "older version cannot say" in verdict
+
+
+async def test_any_fact_in_explain_is_compared_and_times_are_not(console):
+    async with console.running():
+        await console.after(console.annotate, ALLOW)
+        await console.after(console.move, B)
+        one = await console.get("explain", what=WEB)
+        await asyncio.sleep(5)
+        two = await console.get("explain", what=WEB)
+    document, text = merged("explain", a=one, b=two)
+    assert one != two and document["ok"] and "On all 2 that answered" in text
+    other_change = {"withheld": one["withheld"] | {"change": "ingress a/other"}}
+    for fields in ({"a_new_fact": 2}, {"diagnosis": "it fails"}, other_change):
+        document, text = merged("explain", a=one | {"a_new_fact": 1}, b=two | fields, c=two)
+        assert list(document["disagreements"]) == [
+            f"{WEB}: {name.replace('_', ' ')}" for name in fields
+        ]
+        assert "On all" not in text
+
+
+async def test_diff_shows_on_which_replicas_pods_are_withheld(console):
+    async with console.running():
+        await console.after(console.annotate, ALLOW)
+        await console.after(console.move, B)
+        held = await console.get("diff")
+    free = held | {"differences": [held["differences"][0] | {"withheld": None}]}
+    document, text = merged("diff", a=held, b=free)
+    assert list(document["disagreements"]) == [f"withheld in {WEB}"]
+    assert text.count(f"  withheld: {B}:1053") == 1 and "on all" not in text
+
+
 def test_what_no_replica_has_counted_is_not_zero():
     idle = report(sent=None, failed=None, mode="off")
     assert merged("report", a=idle, b=idle)[0]["requests_to_removed_pods"] is None
@@ -134,8 +186,9 @@ def test_what_no_replica_has_counted_is_not_zero():
         (status(eject=True), "ejection"),
         (
             status(unloaded_rule={"object": "ingress shop/new", "age_seconds": 42}),
-            "oldest rule that nginx has not loaded",
+            "oldest edit since the last reload",
         ),
+        (status(settings=[RULES_FIRST_OFF]), "ENDPOINTSYNC_RULES_FIRST"),
         (status(ejected=["10.0.0.1:80"]), "ejection of 10.0.0.1:80"),
     ],
 )

@@ -162,7 +162,7 @@ async def test_the_fullest_past_fits_in_the_file(tmp_path, caplog):
     async def fill(timeline):
         for number in range(lag.MOST_IN_ALL + 2000):
             move(timeline, f"{'n' * 30}/{number % 1000:030}", number)
-        sums = Sums(10**6, 10**6, 10**6, math.pi, math.pi, 10**4, 100, 100)
+        sums = Sums(10**6, 10**6, 10**6, math.pi, math.pi, 10**4, *[100] * 4, *[10**6] * 3)
         times = [*range(-168 * 3600, -7200, 3600), *range(-7200, -120, 60), *range(-120, 0)]
         for each in (timeline.past.shadow, timeline.past.enforce):
             for at in times:

@@ -13,7 +13,6 @@ import subprocess
 import time
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -35,7 +34,10 @@ from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs, loopback, metrics
 from endpointsync.tools import fleet
+from endpointsync.tools.fleet import summary
+from endpointsync.tools.fleet.asking import Reply
 from endpointsync.tools.fleet.kubectl import Kubectl
+from endpointsync.tools.fleet.replicas import Replica
 from tests.lab.apps import (
     DRAINING,
     UNREADY,
@@ -53,6 +55,7 @@ from tests.unit.rig import WEB, Rig
 from tests.unit.world import SLICE_PORTS, SPEC
 
 FIELDS = Path(__file__).with_name("public_fields.txt")
+OLDEST_FIELDS = set(FIELDS.with_name("fields_of_0.3.0.txt").read_text().split())
 CANARY, OUR_ADDRESS, OTHER_REPLICA = "a-next-53", "198.18.9.1", "198.18.9.2"
 WAIT = f"/wait?backend={WEB}&address=198.18.0.99&timeout=1&replicas=all"
 REQUESTS = {
@@ -95,6 +98,18 @@ def fields(value, path):
         children = []
     own = set() if path.endswith(("[]", "*")) or "." not in path else {path}
     return own.union(*(fields(*child) for child in children))
+
+
+def as_oldest_release(value, path):
+    """The document without the fields that have been added since."""
+    if isinstance(value, list):
+        return [as_oldest_release(item, f"{path}[]") for item in value]
+    if not isinstance(value, dict):
+        return value
+    if path.endswith(KEYED_BY_NAME):
+        return {key: as_oldest_release(item, f"{path}.*") for key, item in value.items()}
+    kept = (key for key in value if f"{path}.{key}" in OLDEST_FIELDS)
+    return {key: as_oldest_release(value[key], f"{path}.{key}") for key in kept}
 
 
 def write_service(rig, namespace, name, pods, ports=SLICE_PORTS):
@@ -147,7 +162,6 @@ class Recording:
     def __init__(self, monkeypatch, directory):
         self.rig, self.answers = Rig(monkeypatch, directory), {}
         self._other_replica_status = 200
-        self.rig.nginx.tally = AsyncMock(return_value=[])  # nginx has counted no request.
         monkeypatch.setattr(metrics, "REGISTRY", CollectorRegistry())
         monkeypatch.setattr(others, "_get", self._ask_other_replica)
         monkeypatch.setattr(own_pod, "discover", self._refuse)
@@ -238,6 +252,17 @@ def commands_with_json():
 def test_every_route_that_answers_with_json_is_recorded(recording):
     asked = {urlsplit(url).path for url in REQUESTS.values()}
     assert recording.handlers.keys() == asked | ROUTES_WITHOUT_JSON
+
+
+def test_fleet_reads_a_replica_that_lacks_the_newer_fields(run_in_pod):
+    for name, *words in commands_with_json():
+        new = json.loads(run_in_pod(name, *words, "--json"))
+        old = as_oldest_release(new, name)
+        assert old != new or name not in ("status", "diff", "explain", "report")
+        assert summary.understands(name, old), name
+        for answers in ((old, new), (new, old)):
+            replies = [Reply(Replica("ns", f"pod{n}", "", ""), e) for n, e in enumerate(answers)]
+            assert not summary.summarise(name, replies)[0]["disagreements"], name
 
 
 def test_the_public_fields_are_those_in_the_list(recording, run_in_pod, monkeypatch):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.commands import text
-from endpointsync.commands.query import only_theirs
-from endpointsync.tools.fleet.merging import Answers, Merged, group, who
+from endpointsync.commands.query import difference_lines
+from endpointsync.tools.fleet.merging import Answers, Facts, Merged, group, who
 
 
 def _difference(row: Any) -> str:
@@ -14,16 +14,35 @@ def _difference(row: Any) -> str:
     )
 
 
+def _withheld(row: Any) -> str | None:
+    """None for a replica that is too old to say."""
+    if "withheld" not in row:
+        return None
+    found = row["withheld"]
+    return f"{' '.join(found['pods']) or 'no pod'} for {found['change']}" if found else "none"
+
+
+def _facts(answer: Any) -> Facts:
+    facts: dict[str, str | None] = {}
+    for row in answer["differences"]:
+        facts[f"difference in {row['backend']}"] = _difference(row)
+        facts[f"withheld in {row['backend']}"] = _withheld(row)
+    return facts
+
+
+def _likeness(row: Any) -> tuple[object, ...]:
+    is_acted_on = row["in_effect"] and bool(row["ejected"] or row.get("withheld"))
+    return _difference(row), _withheld(row), frozenset(row["ejected"]), is_acted_on
+
+
 def _backend_lines(rows: dict[str, Any], answers: Answers) -> Iterator[str]:
     """`rows` has one backend's difference on each replica that has one."""
-    for replicas in group({name: _difference(row) for name, row in rows.items()}).values():
+    for replicas in group({name: _likeness(row) for name, row in rows.items()}).values():
         row = rows[replicas[0]]
         seconds = max(rows[name]["behind_seconds"] or 0 for name in replicas)
         behind = f", up to {text.duration(seconds)} behind" if seconds else ""
         yield f"{row['backend']} ({row['service']}) on {who(replicas, answers)}{behind}"
-        for peer in row["only_ours"]:
-            yield f"  + {peer}  missing from the controller's list"
-        yield from only_theirs(row)
+        yield from difference_lines(row)
 
 
 def _verdict(answer: Any) -> str:
@@ -47,11 +66,5 @@ def merge(answers: Answers) -> Merged:
     verdicts = {name: _verdict(each) for name, each in answers.items() if not each["differences"]}
     for verdict, replicas in group(verdicts).items():
         lines.append(f"{verdict} on {who(replicas, answers)}.")
-    facts = {
-        replica: {
-            f"difference in {row['backend']}": _difference(row) for row in answer["differences"]
-        }
-        for replica, answer in answers.items()
-        if answer["complete"]
-    }
+    facts = {replica: _facts(answer) for replica, answer in answers.items() if answer["complete"]}
     return Merged(lines, facts=facts)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 Answers = dict[str, Any]  # by the replica's name; never empty
-Facts = dict[str, str]  # what all replicas should say alike, by topic
+# What all replicas should say alike, by topic. None is for a replica that is too old to know.
+Facts = Mapping[str, str | None]
 _Value = TypeVar("_Value", bound=Hashable)
 
 
@@ -15,7 +16,7 @@ class Merged:
 
     lines: list[str]
     well: bool = True  # false if an answer is itself bad news
-    facts: dict[str, Facts] = field(default_factory=dict)  # by replica
+    facts: Mapping[str, Facts] = field(default_factory=dict)  # by replica
     fields: dict[str, Any] = field(default_factory=dict)  # for the top level of the JSON
 
 
@@ -39,11 +40,12 @@ def who(replicas: list[str], answers: Answers) -> str:
     return ", ".join(replicas)
 
 
-def disagreements(facts: dict[str, Facts]) -> dict[str, dict[str, list[str]]]:
+def disagreements(facts: Mapping[str, Facts]) -> dict[str, dict[str, list[str]]]:
     """For each topic that has several values, the replicas with each value."""
     found = {}
     for topic in dict.fromkeys(topic for each in facts.values() for topic in each):
-        groups = group({replica: each.get(topic, "none") for replica, each in facts.items()})
+        said = {replica: each.get(topic, "none") for replica, each in facts.items()}
+        groups = group({replica: value for replica, value in said.items() if value is not None})
         if len(groups) > 1:
             found[topic] = groups
     return found

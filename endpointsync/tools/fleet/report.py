@@ -1,12 +1,12 @@
 """`fleet report`. Requests add up. Changes and their lags never do: every replica sees the same
 ones, so the worst replica's stand for all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from endpointsync.api.verdict import verdict
 from endpointsync.commands import text
-from endpointsync.commands.report import report_lines
+from endpointsync.commands.report import figure_lines, verdict_lines
 from endpointsync.tools.fleet.merging import Answers, Merged
 
 _MOST_AFFECTED = 10
@@ -16,7 +16,8 @@ _REQUESTS = (
     "requests_to_removed_pods",
     "estimated_requests_spared",
 )
-_SEEN_BY_ALL = ("changes", "cold_pods", "waits")
+_KINDS_OF_FAILURE = ("failed_while_held_back", "failed_while_empty", "failed_before_listed")
+_SEEN_BY_ALL = ("changes", "deploys", "deploys_held_back", "cold_pods", "waits")
 _HIGHEST = (
     "seconds",
     "shadow_seconds",
@@ -33,7 +34,22 @@ def _requests(parts: list[Any]) -> dict[str, int | None]:
     for name in _REQUESTS:
         counted = [each[name] for each in parts if each[name] is not None]
         sums[name] = sum(counted) if counted else None
-    return sums
+    counting = [each for each in parts if each["failed_on_removed_pods"] is not None]
+    return sums | {name: _sum_of_all(counting, name) for name in _KINDS_OF_FAILURE}
+
+
+def _sum_of_all(parts: list[Any], name: str) -> int | None:
+    """None if a replica does not give the figure, because the others' sum would be too low."""
+    figures = [each.get(name) for each in parts]
+    return sum(figures) if figures and None not in figures else None
+
+
+def _highest(parts: list[Any]) -> dict[str, int | None]:
+    """A replica of an older version may lack one of these, and then the others' stands for it."""
+    return {
+        name: max((each[name] for each in parts if name in each), default=None)
+        for name in _SEEN_BY_ALL
+    }
 
 
 def _services(reports: list[Any]) -> list[dict[str, Any]]:
@@ -44,7 +60,7 @@ def _services(reports: list[Any]) -> list[dict[str, Any]]:
     services: list[dict[str, Any]] = [
         {
             "service": service,
-            **{name: max(each[name] for each in parts) for name in _SEEN_BY_ALL},
+            **_highest(parts),
             "worst_lag_seconds": max(each["worst_lag_seconds"] for each in parts),
             **_requests(parts),
         }
@@ -52,12 +68,35 @@ def _services(reports: list[Any]) -> list[dict[str, Any]]:
     ]
     ranking = (*_REQUESTS, "worst_lag_seconds", "changes")  # as on one replica
     services.sort(key=lambda each: [each[name] or 0 for name in ranking], reverse=True)
-    return services[:_MOST_AFFECTED]
+    return services
+
+
+def _is_cut(parts: list[Any], name: str, merged: Sized) -> bool:
+    """An older replica does not say whether it has cut a list, so a full one counts as cut."""
+    own = (each.get(f"{name}_cut", len(each[name]) >= _MOST_AFFECTED) for each in parts)
+    return len(merged) > _MOST_AFFECTED or any(own)
 
 
 def _part(parts: list[Any]) -> dict[str, Any]:
-    highest = {name: max(each[name] for each in parts) for name in _SEEN_BY_ALL}
-    return {**highest, **_requests(parts), "services": _services(parts)}
+    services = _services(parts)
+    return {
+        **_highest(parts),
+        **_requests(parts),
+        "services": services[:_MOST_AFFECTED],
+        "services_cut": _is_cut(parts, "services", services),
+    }
+
+
+def _risks(shadows: list[Any]) -> dict[str, Any]:
+    cold, waiting = (
+        sorted({item for each in shadows for item in each[name]})
+        for name in ("cold_pod_names", "waiting_services")
+    )
+    return {
+        "cold_pod_names": cold[:_MOST_AFFECTED],
+        "waiting_services": waiting[:_MOST_AFFECTED],
+        "waiting_services_cut": _is_cut(shadows, "waiting_services", waiting),
+    }
 
 
 def _total(answers: Answers) -> dict[str, Any]:
@@ -65,10 +104,6 @@ def _total(answers: Answers) -> dict[str, Any]:
     slowest = max(answers, key=lambda replica: answers[replica]["lag"]["worst_seconds"] or -1)
     problems = [f"{name}: {each['problem']}" for name, each in answers.items() if each["problem"]]
     shadows = [each["shadow"] for each in reports]
-    risks = {
-        name: sorted({item for each in shadows for item in each[name]})[:_MOST_AFFECTED]
-        for name in ("cold_pod_names", "waiting_services")
-    }
     gaps = [
         gap | {"replica": name, "meaning": f"on {name}, {gap['meaning']}"}
         for name, each in answers.items()
@@ -84,11 +119,12 @@ def _total(answers: Answers) -> dict[str, Any]:
         "lag": answers[slowest]["lag"] | {"replica": slowest},
         "gaps": gaps,
         "shorter_gaps": sum(each["shorter_gaps"] for each in reports),
+        "requests": _sum_of_all(reports, "requests"),
         **_part(reports),
-        "shadow": _part(shadows) | risks,
+        "shadow": _part(shadows) | _risks(shadows),
         "enforce": _part([each["enforce"] for each in reports]),
     }
-    return total | {"verdict": verdict(total)}
+    return total | {"verdict": verdict(total, sum(each["cold_pods"] for each in shadows))}
 
 
 def _replica_lines(answers: Answers) -> Iterator[str]:
@@ -113,13 +149,12 @@ def _replica_lines(answers: Answers) -> Iterator[str]:
 
 def merge(answers: Answers) -> Merged:
     total = _total(answers)
-    *body, conclusion = report_lines(total)
     lines = [
-        *body,
-        *_replica_lines(answers),
-        "Requests are summed over these replicas. Changes and lags are the worst replica's.",
+        *figure_lines(total),
         "",
-        conclusion,
+        *_replica_lines(answers),
+        "Requests are summed over these replicas. Deploys, changes and lags are the worst one's.",
+        *verdict_lines(total),
     ]
     facts = {
         replica: {"version": each["version"], "mode": each["mode"]}

@@ -3,16 +3,28 @@
 from collections.abc import Iterator
 from typing import Any
 
+from endpointsync.api.pace import SLOW_SECONDS, Pace
 from endpointsync.commands import text
-from endpointsync.commands.query import comparison, idle_namespaces, setting
+from endpointsync.commands.query import (
+    comparison,
+    health,
+    idle_namespaces,
+    is_well,
+    setting,
+    unloaded,
+)
 from endpointsync.tools.fleet.merging import Answers, Facts, Merged, gather, who
 
 _HEADINGS = ("REPLICA", "VERSION", "MODE", "HELD", "OBSERVED", "LEFT", "HEALTH", "CONTROLLER")
+# The first two are compared as they take effect. The others only say where something is.
+_NOT_COMPARED = {
+    f"ENDPOINTSYNC_{name}"
+    for name in ("MODE", "EJECT", "ZONE", "HEALTH_ADDR", "NGINX_URL", "LUA_DIR", "CONFIG_DIR")
+}
 
 
 def _controller(status: Any) -> str:
-    rules = {"http": status["unloaded_rule"]}
-    compared = {name: comparison(each, rules.get(name)) for name, each in status["planes"].items()}
+    compared = {name: comparison(each) for name, each in status["planes"].items()}
     if len(set(compared.values())) > 1:
         return "; ".join(f"{name}: {said}" for name, said in compared.items())
     return next(iter(compared.values()), "-")
@@ -24,9 +36,8 @@ def _row(replica: str, status: Any) -> list[str]:
         str(sum(plane["backends"][state] for plane in planes)) if planes else "-"
         for state in ("held", "observed", "controller")
     ]
-    health = status["problem"] or "ok"
-    controller = _controller(status)
-    return [replica, status["version"], status["mode"], *counts, health, controller]
+    controller = "; ".join(filter(None, [_controller(status), unloaded(status)]))
+    return [replica, status["version"], status["mode"], *counts, health(status), controller]
 
 
 def _ejections(status: Any) -> list[Any]:
@@ -51,14 +62,18 @@ def _notes(status: Any) -> Iterator[str]:
 
 
 def _facts(status: Any) -> Facts:
-    facts = {
+    facts: dict[str, str | None] = {
         "version": status["version"],
         "mode": status["mode"],
         "paused": "yes" if status["paused"] else "no",
         "ejection": "on" if status["eject"] else "off",
     }
-    if (rule := status["unloaded_rule"]) and rule["age_seconds"] >= text.STUCK_SECONDS:
-        facts["oldest rule that nginx has not loaded"] = rule["object"]
+    settings = (each for each in status["settings"] if each["name"] not in _NOT_COMPARED)
+    facts |= {each["name"]: str(each["value"]) for each in settings}
+    paces = [plane.get("controller_pace") for plane in status["planes"].values()]
+    facts["controller is stuck"] = "yes" if Pace.STUCK in paces else "no" if any(paces) else None
+    if (rule := status["unloaded_rule"]) and rule["age_seconds"] >= SLOW_SECONDS:
+        facts["oldest edit since the last reload"] = rule["object"]
     for each in _ejections(status):
         facts[f"ejection of {each['peer']}"] = _ejection_state(each)
     return facts
@@ -70,6 +85,6 @@ def merge(answers: Answers) -> Merged:
     lines += [f"{note} ({who(replicas, answers)})" for note, replicas in noted.items()]
     return Merged(
         lines,
-        well=all(status["healthy"] for status in answers.values()),
+        well=all(map(is_well, answers.values())),
         facts={replica: _facts(status) for replica, status in answers.items()},
     )

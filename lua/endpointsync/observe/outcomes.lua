@@ -7,7 +7,7 @@ local marks = require("cjson.endpointsync.observe.marks")
 local page = require("cjson.endpointsync.shared.page")
 local tally = require("cjson.endpointsync.observe.tally")
 
-local CLIENT_LEFT, SERVER_ERROR, GATEWAY_TIMEOUT = 499, 500, 504
+local CLIENT_LEFT, SERVER_ERROR, UNAVAILABLE, GATEWAY_TIMEOUT = 499, 500, 503, 504
 local LAST_GROUP, GROUP_BEFORE = 0, 1
 
 local _M = {}
@@ -59,7 +59,10 @@ local function count(backend, is_held, to_removed, back)
   end
   if to_removed then
     tally.add(backend, is_held, "sent", 1)
-    tally.add(backend, is_held, "failed", status >= CLIENT_LEFT and 1 or 0)
+    if status >= CLIENT_LEFT then
+      tally.add(backend, is_held, "failed", 1)
+      tally.add_by_location(backend, is_held, "failed_at")
+    end
   elseif status >= SERVER_ERROR then
     tally.add(backend, is_held, "errors", 1)
   end
@@ -107,7 +110,11 @@ function _M.log(ctx)
     return request.tries > 0 and log_held(request)
   end
   local tried = marks.in_shadow and ngx.var.upstream_addr
-  return tried and log_in_shadow(_M.backend_name(), tried)
+  if tried then
+    log_in_shadow(_M.backend_name(), tried)
+  elseif marks.in_shadow and ngx.status == UNAVAILABLE and _M.backend_name() then
+    tally.add_by_location(_M.backend_name(), false, "untried_at")
+  end
 end
 
 return _M

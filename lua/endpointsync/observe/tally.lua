@@ -40,6 +40,18 @@ function _M.add(backend, is_held, field, amount)
   flush_soon()
 end
 
+-- Counts this request under the location that has served it, with the time at which it began. Only
+-- nginx.conf decides the key, so no client can make the row grow.
+function _M.add_by_location(backend, is_held, field)
+  local row, var = row_of(backend, is_held), ngx.var
+  local location = ("%s/%s %s %s"):format(var.namespace or "", var.ingress_name or "",
+    var.server_name or "", var.location_path or "")
+  row[field] = row[field] or {}
+  local known = row[field][location]
+  row[field][location] = { (known and known[1] or 0) + 1, ngx.req.start_time() }
+  flush_soon()
+end
+
 function _M.answered(backend, is_held)
   row_of(backend, is_held).answered_at = ngx.now()
   flush_soon()

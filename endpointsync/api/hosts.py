@@ -1,0 +1,111 @@
+"""From a host, or a host and a path, to the backends that the Ingresses name for it."""
+
+import difflib
+import time
+from urllib.parse import unquote
+
+from endpointsync.model import covers
+from endpointsync.model.objects import Kind
+from endpointsync.model.rules import Ingress, Route
+from endpointsync.runtime.engine import Engine
+
+_MOST_NAMED = 5
+_MOST_COMPARED = 2000  # hosts, in the search for a misspelt one
+
+
+def _ingresses(engine: Engine) -> list[Ingress]:
+    objects = engine.cache.objects[Kind.INGRESS].values()
+    return [each for each in objects if isinstance(each, Ingress)]
+
+
+def _server(ingresses: list[Ingress], host: str) -> str | None:
+    """The host in the Ingresses whose rules nginx uses for this one."""
+    for wanted in (host, "*." + host.partition(".")[2]):
+        if any(wanted in each.hosts for each in ingresses):
+            return wanted
+        for each in ingresses:
+            if each.routes and wanted in each.aliases:
+                return each.routes[0].host
+    return None
+
+
+def _matches(route: Route, path: str) -> bool:
+    own = route.path.lower()
+    if route.path_type == "Exact":
+        return path == own
+    if route.path_type == "Prefix":
+        return f"{path}/".startswith(own.rstrip("/") + "/")
+    return path.startswith(own)
+
+
+def _for_path(routes: list[Route], path: str, is_regex: bool) -> list[Route]:
+    """The longest path wins. A tenant's regular expression is never run here, so each whose
+    literal start fits is a candidate, down to the first path that is literal as a whole."""
+
+    def may_match(route: Route) -> bool:
+        if is_regex:
+            return path.startswith(covers.start_of(route.path).partition(".")[0])
+        return _matches(route, path)
+
+    def rank(route: Route) -> tuple[bool, int]:
+        return route.path_type == "Exact" and not is_regex, len(route.path)
+
+    def is_sure(route: Route) -> bool:
+        return not is_regex or covers.start_of(route.path) == route.path.lower().rstrip("/")
+
+    candidates = list(filter(may_match, routes))
+    best = max(map(rank, filter(is_sure, candidates)), default=(False, 0))
+    return [each for each in candidates if rank(each) >= best]
+
+
+def _routes(ingresses: list[Ingress], what: str) -> list[tuple[Ingress, Route]]:
+    host, slash, path = what.partition("/")
+    server = _server(ingresses, host)
+    found = [(e, r) for e in ingresses for r in e.routes if r.host == server and r.backend]
+    if not path:
+        return found
+    is_regex = any(server in each.regex_hosts for each in ingresses)
+    chosen = set(_for_path([route for _, route in found], unquote(slash + path).lower(), is_regex))
+    return [(each, route) for each, route in found if route in chosen]
+
+
+def _served(engine: Engine) -> list[Ingress]:
+    return [each for each in _ingresses(engine) if not engine.rules.is_for_another_controller(each)]
+
+
+def backends(engine: Engine, what: str) -> list[str]:
+    return list(dict.fromkeys(route.backend for _, route in _routes(_served(engine), what)))
+
+
+def _with_classes(found: list[tuple[Ingress, Route]]) -> str:
+    classes = {each.key: each.class_name or each.class_annotation for each, _ in found}
+    named = [
+        f"ingress {key} ({f'class {name}' if name else 'no class'})"
+        for key, name in sorted(classes.items())
+    ]
+    more = f" and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else ""
+    return ", ".join(named[:_MOST_NAMED]) + more
+
+
+def why_unknown(engine: Engine, what: str) -> str:
+    """For a host that leads to no backend in nginx."""
+    if error := engine.rules.watchers[Kind.INGRESS].error:
+        return error
+    host, everyones, served = what.partition("/")[0], _ingresses(engine), _served(engine)
+    if found := _routes(served, what):
+        loaded_at, _ = engine.changes.progress
+        return (
+            f"it is in {_with_classes(found)}, but nginx has no backend for it; the controller"
+            " has yet to load that, has rejected it, or does not serve that class"
+            + f" (nginx last reloaded {time.monotonic() - loaded_at:.0f} s ago)"
+            * bool(loaded_at)
+        )
+    if found := _routes(everyones, what):
+        return f"it is only in {_with_classes(found)}, which this controller does not serve"
+    if _server(everyones, host) is not None:
+        return f"no Ingress for {host} leads to a Service" + " on this path" * (host != what)
+    scope = engine.controller.namespace
+    why = f"no Ingress {f'in the watched namespace {scope} ' if scope else ''}has this host"
+    hosts = [name for each in everyones for name in each.hosts if name[:1] == host[:1]]
+    nearest = difflib.get_close_matches(host, set(hosts[:_MOST_COMPARED]), 1, 0.85)
+    return why + f"; did you mean {nearest[0]}?" if nearest else why
