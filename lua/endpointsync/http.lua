@@ -6,6 +6,7 @@ local outcomes = require("cjson.endpointsync.observe.outcomes")
 local request = require("cjson.endpointsync.pick.request")
 local routes = require("cjson.endpointsync.control.routes")
 local suspects = require("cjson.endpointsync.observe.suspects")
+local tries = require("cjson.endpointsync.pick.tries")
 
 local EXPORTS = { "init_worker", "rewrite", "balance", "log", "route_to_alternative_balancer" }
 -- A sync posts its backends if they differ, and then its servers if those do.
@@ -53,7 +54,7 @@ local function try(ctx)
 end
 
 local function answered(ctx)
-  request.answered(ctx)
+  tries.answered(ctx)
   suspects.answered(ctx)
 end
 

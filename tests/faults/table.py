@@ -77,7 +77,7 @@ FAULTS = {
     ),
     "no-trial": Fault(
         _CHOOSE,
-        "not backend.unproven[peer] or request.ask.admit(request, backend, peer, key)",
+        "request.ask.admit(request, backend, peer, key)",
         "true",
         "tests/system/test_trial.py::test_a_cold_pod_costs_one_request_and_then_gets_its_share",
     ),

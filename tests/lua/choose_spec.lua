@@ -22,7 +22,15 @@ function ASK.has_passed(backend, peer)
 end
 
 function ASK.admit(_, backend)
-  return not backend.is_busy
+  return not backend.is_busy, backend.is_busy == "paused"
+end
+
+function ASK.stand_in(backend)
+  return backend.stand_in
+end
+
+function ASK.is_closing(backend, peer)
+  return peer == backend.closing
 end
 
 function ASK.failed_lately(backend, peer)
@@ -35,6 +43,8 @@ local function backend(given)
   return {
     view = view, unproven = given.passed and {} or view.early, is_busy = given.busy,
     failed = given.failed and given.failed .. ":80",
+    stand_in = given.stand_in and given.stand_in .. ":80",
+    closing = given.closing and given.closing .. ":80",
   }
 end
 
@@ -114,6 +124,22 @@ describe("an early pod", function()
     assert.equal("m a t n", tries(given, "----"))
     given.passed = true
     assert.equal("m n a t", tries(given, "----"))
+  end)
+
+  it("leaves what it turns away to a terminating pod, before the last old one", function()
+    local given = { peers = "n a", listed = "a t", last_resort = "t", stand_in = "t", busy = true }
+    assert.equal("t a", tries(given, "--"))
+    given.closing = "t"
+    assert.equal("a", tries(given, "-"))
+    given.busy = "paused"
+    assert.equal("a", tries(given, "-"))
+  end)
+
+  it("takes more than its allowance, rather than a pod that is shutting down", function()
+    local given = { peers = "n", listed = "t", last_resort = "t", closing = "t", busy = true }
+    assert.equal("n", tries(given, "-"))
+    given.busy = "paused"
+    assert.equal("t", tries(given, "-"))
   end)
 
   it("is passed over while it is busy or paused, unless nothing else answers", function()

@@ -15,7 +15,10 @@ local function new_dict()
     values[key], ends[key] = value, seconds and now + seconds
     return true
   end
-  dict.safe_add = dict.set
+  function dict.add(_, key, ...)
+    return not dict:get(key) and dict:set(key, ...)
+  end
+  dict.safe_add = dict.add
   function dict.incr(_, key, amount, first, seconds)
     dict:set(key, (dict:get(key) or first) + amount, seconds)
     return dict:get(key)

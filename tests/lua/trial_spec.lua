@@ -43,6 +43,44 @@ describe("a pod on trial", function()
     assert.same({ true, true, true }, { one.admits(), other.admits(), other.admits() })
   end)
 
+  it("has twice as many each second, and one again after a failure", function()
+    local function admitted()
+      local count = 0
+      for _ = 1, 20 do
+        count = count + (one.admits() and 1 or 0)
+      end
+      return count
+    end
+    local counts = {}
+    for second = 0, 3 do
+      nginx.set_time(1000 + second)
+      counts[#counts + 1] = admitted()
+    end
+    assert.same({ 1, 1, 2, 4 }, counts) -- none of them has ended, so 1, 2, 4 and 8 at a time
+    one.hears(false)
+    assert.equal(0, admitted())
+  end)
+
+  it("keeps each key that it has had, when its allowance is used up", function()
+    one.admits("j")
+    nginx.set_time(1001)
+    one.admits("k")
+    assert.same({ true, true, false }, { other.admits("j"), other.admits("k"), other.admits("l") })
+  end)
+
+  it("stays on trial while another pod answers anybody in any worker", function()
+    one.admits()
+    one.hears(false)
+    other.hears_of_another(true)
+    for _ = 1, 10 do
+      one.hears_of_another(false)
+    end
+    assert.is_false(one.admits())
+    nginx.set_time(1001)
+    one.hears_of_another(false)
+    assert.is_true(one.admits())
+  end)
+
   it("takes all requests with the key of that one, but not after a failure", function()
     assert.same({ true, true, false }, { one.admits("k"), other.admits("k"), other.admits("j") })
     one.hears(false)
@@ -84,6 +122,16 @@ describe("a pod on trial", function()
     assert.is_true(one.admits())
     one.hears_of_another(true)
     assert.is_false(one.admits())
+  end)
+
+  it("pauses only once for requests that fail together", function()
+    one.admits()
+    nginx.set_time(1001)
+    other.admits()
+    one.hears(false)
+    other.hears(false)
+    nginx.set_time(1003)
+    assert.is_true(one.admits())
   end)
 
   it("is done once it is listed, even if a later post lacks it", function()

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.lab import web
-from tests.lab.apps import DRAINING, A, B, C, address, endpoint
+from tests.lab.apps import DRAINING, UNREADY, A, B, C, D, address, endpoint
 from tests.lab.process import until
+from tests.lab.waiting import Waiting
 
 HASH = {"upstream-hash-by": "$http_key"}
 BALANCERS = {
@@ -20,11 +21,32 @@ BALANCERS = {
     "persistent": {"affinity": "cookie", "affinity-mode": "persistent"},
 }
 
+IS_IDLE = 'return require("cjson.endpointsync.pick.flight").is_idle'
+# Counts the uses of the trials' dict in a request's own phases, since the last call.
+SPY = """
+local methods, uses = getmetatable(ngx.shared.endpointsync_trials).__index, package.loaded.uses
+for name, method in pairs(uses and {} or methods) do
+  methods[name] = type(method) ~= "function" and method or function(dict, ...)
+    if dict == ngx.shared.endpointsync_trials and ngx.get_phase() ~= "timer" then
+      package.loaded.uses = package.loaded.uses + 1
+    end
+    return method(dict, ...)
+  end
+end
+package.loaded.uses = 0
+return uses or 0
+"""
+
 
 def trials_since(began):
     """The most that a failing pod can have had: at 0, 2, 6, 14 and 30 s, and each 30 s after."""
     seconds = time.monotonic() - began
     return sum(seconds >= at for at in (0, 2, 6, 14, *range(30, 200, 30)))
+
+
+def allowance_since(began):
+    """The most requests at a time that a pod on trial can have by now."""
+    return 2 ** int(time.monotonic() - began + 0.01)  # nginx's clock is coarse
 
 
 def outcomes(ingress, app, count=200):
@@ -50,18 +72,16 @@ def test_a_cold_pod_costs_one_request_and_then_gets_its_share(lab, ingress, side
     until(lambda: (seen := set(outcomes(ingress, app))) <= set(new) and len(seen) >= shares)
 
 
-def test_a_healthy_pod_has_one_request_at_a_time_until_it_answers(lab, ingress, sidecar, start):
+def test_a_healthy_pod_has_only_its_allowance_until_it_answers(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
     start()
     app.set([endpoint(A, DRAINING), B])
     sidecar.acknowledged(app.backend, B)
-    reached = lab.pods.count(B)
-    with contextlib.closing(web.connect(ingress.port)) as connection:
-        connection.request("GET", "/?late=first", headers={"Host": app.host})
-        until(lambda: reached() == [1])
-        assert ingress.served(app.host) == {A}
-        lab.pods.release("first")
-        assert connection.getresponse().headers["X-Pod"] == B
+    with Waiting(lab, ingress, app, [A], slow=[B]) as requests:
+        began = time.monotonic()
+        assert 0 < requests.send(16)[B] <= allowance_since(began)
+        assert set(requests.outcomes()) <= {A, B}
+    until(lambda: all(ingress.lua(IS_IDLE)))
     assert ingress.served(app.host) == {B}
 
 
@@ -90,17 +110,104 @@ def test_an_answer_behind_a_custom_error_page_counts(lab, ingress, sidecar, star
     assert ingress.served(app.host) == {B}
 
 
-def test_a_pod_that_drops_connects_holds_up_one_request(lab, ingress, sidecar, start):
+def test_a_pod_that_drops_connects_holds_up_only_its_allowance(lab, ingress, sidecar, start):
+    def get(_):
+        return allowance_since(began), ingress.get(app.host)
+
     app = lab.app("web", [A])
     start()
     lab.pods.silence(B)
     app.set([A, B])
     sidecar.acknowledged(app.backend, A, B)
     began = time.monotonic()
-    with ThreadPoolExecutor(8) as pool:
-        responses = list(pool.map(lambda _: ingress.get(app.host), range(200)))
+    with ThreadPoolExecutor(40) as pool:
+        allowances, responses = zip(*pool.map(get, range(200)), strict=True)
     assert {each.outcome for each in responses} == {A}
-    assert 0 < sum(B in each.tried for each in responses) <= trials_since(began)
+    # The allowance can double once more while the last request is on its way.
+    assert 0 < sum(B in each.tried for each in responses) <= 2 * max(allowances)
+
+
+def test_a_pod_that_refuses_costs_one_try_and_no_request(lab, ingress, sidecar, start):
+    app = lab.app("web", [A])
+    start()
+    lab.pods.crash(B)
+    app.set([A, B])
+    sidecar.acknowledged(app.backend, A, B)
+    began = time.monotonic()
+    responses = ingress.responses(app.host, 50)
+    assert {each.outcome for each in responses} == {A}
+    assert sum(B in each.tried for each in responses) <= trials_since(began)
+    lab.pods.recover(B)
+    until(lambda: ingress.served(app.host) == {A, B})
+
+
+@pytest.mark.parametrize(
+    ("old", "status"),
+    [(A, 500), (A, None), (endpoint(A, DRAINING), 503)],
+    ids=["gets 500", "hangs up", "gets 503 from a terminating pod"],
+)
+def test_another_client_cannot_switch_the_trial_off(lab, ingress, sidecar, start, old, status):
+    app = lab.app("web", [A])
+    start()
+    lab.pods.fail(B)
+    app.set([old, B])
+    sidecar.acknowledged(app.backend, B, *[A] * (old == A))
+    began, answered, failed = time.monotonic(), -1, 0
+    for _ in range(15):
+        if status:
+            ingress.responses(app.host, 4, f"/?status={status}")
+        else:
+            with Waiting(lab, ingress, app, [A, B]) as polls:
+                polls.send(10, "/?late=never")
+            ingress.lua("return 1")  # each worker has then seen the clients leave
+        sent, seen = time.monotonic(), [each.outcome for each in ingress.responses(app.host, 3)]
+        # After a second without a good answer, as on a busy machine, the trial is rightly off.
+        failed += seen.count(503) * (time.monotonic() - answered < 0.95)
+        answered = sent if A in seen else answered
+    assert failed <= trials_since(began)
+
+
+def test_a_client_that_leaves_fails_no_trial(lab, ingress, sidecar, start):
+    app = lab.app("web", [A])
+    start()
+    app.set([endpoint(A, DRAINING), B])
+    sidecar.acknowledged(app.backend, B)
+    for _ in range(3):
+        with Waiting(lab, ingress, app, [A, B]) as polls:
+            assert polls.send(1, "/?late=never") == {B: 1}
+        until(lambda: all(ingress.lua(IS_IDLE)))
+
+
+def test_a_client_that_gives_up_on_a_connect_fails_the_trial(lab, ingress, sidecar, start):
+    def has_failed():
+        with contextlib.suppress(ConnectionError):
+            web.request(ingress.port, "/", headers={"Host": app.host}, seconds=1.2)
+        key = f"failures {app.backend} {B}:8080"
+        return any(ingress.lua(f'return ngx.shared.endpointsync_trials:get("{key}")'))
+
+    app = lab.app("web", [A], {"proxy-connect-timeout": 60})
+    start()
+    lab.pods.silence(B)
+    app.set([endpoint(A, DRAINING), B])
+    sidecar.acknowledged(app.backend, B)
+    until(has_failed)
+    assert ingress.get(app.host).outcome == A
+
+
+def test_a_backend_without_an_early_pod_takes_no_lock_for_trials(lab, ingress, sidecar, start):
+    shrinking, growing = lab.app("shrinking", [A, B]), lab.app("growing", [C])
+    start()
+    lab.pods.fail(D)
+    shrinking.set([endpoint(A, DRAINING), endpoint(B, UNREADY)])
+    growing.set([C, D])
+    sidecar.acknowledged(growing.backend, C, D)
+    lab.pods.stop(B)
+    ingress.lua(SPY)
+    ingress.served(growing.host)
+    assert all(ingress.lua(SPY))
+    for target in ("/", "/?status=503"):
+        assert ingress.served(shrinking.host, target=target) <= {A, 503}
+    assert ingress.lua(SPY) == [0, 0]
 
 
 def test_a_listed_pod_is_on_trial_no_more(lab, ingress, sidecar, start):

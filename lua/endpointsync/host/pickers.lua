@@ -146,6 +146,12 @@ function _M.has_key(balancer, kind)
   return kind == "hash" or kind == "subsets" or kind == "sticky" and balancer:get_cookie() ~= nil
 end
 
+-- The pod to which the host's own balancer leads this request's hash key or cookie.
+function _M.home(balancer, kind)
+  local key = kind == "sticky" and balancer:get_cookie() or kind == "hash" and hash_key(balancer)
+  return key and (balancer.instance:find(key))
+end
+
 function _M.in_own_subset(balancer, accepts, request, backend)
   return at_node(balancer, (balancer.instance:find(hash_key(balancer))), accepts, request, backend)
 end

@@ -109,4 +109,16 @@ function _M.pods(entry, history, listed, born_before, left_from)
   return full, {}
 end
 
+-- Of the pods that a covered request would use, those that the controller lists and that still
+-- serve although they are terminating. They stand in for early pods on trial.
+function _M.stand_ins(entry, history, listed, left_from)
+  local found, is_listed = {}, peers.set(listed)
+  for _, peer in ipairs((_M.pods(entry, history, listed, 0, left_from))) do
+    if is_listed[peer] and (history.removed[peer] or NO_RECORD).standing == "serving" then
+      found[#found + 1] = peer
+    end
+  end
+  return found
+end
+
 return _M

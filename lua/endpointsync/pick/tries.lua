@@ -1,0 +1,91 @@
+-- Reads from nginx how a try has ended, and tells the trials and the counts of tries in flight.
+local clock = require("cjson.endpointsync.shared.clock")
+local flight = require("cjson.endpointsync.pick.flight")
+local trial = require("cjson.endpointsync.pick.trial")
+
+local IS_STREAM = ngx.config.subsystem == "stream"
+-- How long a failed try still counts as in flight. Under least-busy it is 4 s, so that a pod which
+-- fails fast does not look idle. In a trial it is 1 s, so that no other worker starts a second
+-- trial before the pause is recorded.
+local ERROR_SECONDS, TRIAL_ERROR_SECONDS = 4, 1
+local CLIENT_LEFT, BAD_GATEWAY, UNAVAILABLE = 499, 502, 503
+local SILENT_SECONDS = 1 -- after which a pod that has not accepted a connection has failed
+-- nginx's variables grow with each try, and gRPC has no limit on tries.
+local MOST_TRIES_READ = 8
+
+local _M = {}
+
+-- `has_answered` is nil if the client has left first, which says nothing about a pod on trial.
+local function finish(try, has_answered)
+  if has_answered ~= nil then
+    trial.conclude(try, has_answered)
+  end
+  local is_load = try.backend.view and try.backend.view.kind == "least_busy"
+  local seconds = is_load and ERROR_SECONDS or has_answered == false and TRIAL_ERROR_SECONDS
+  flight.finish(try, not has_answered and seconds)
+end
+
+local function finish_own(request, has_answered)
+  local try = request.flight
+  if try then
+    request.flight, try.backend = false, request.last.backend
+    finish(try, has_answered)
+  end
+end
+
+local function may_have_reached(request)
+  return request.tries > MOST_TRIES_READ
+    or not (ngx.var.upstream_connect_time or ""):find("%-[ ,:]*$")
+end
+
+-- Whether the pod has let this try wait for a connection, as one does that drops SYNs. Clients that
+-- give up before nginx's own time-out would otherwise never end such a pod's trial.
+local function was_ignored(request)
+  return request.flight and not may_have_reached(request)
+    and ngx.now() - ngx.req.start_time() >= SILENT_SECONDS
+end
+
+-- A custom error page takes a request over with nothing but nginx's variables to tell of its tries.
+function _M.redirected()
+  local try = flight.present()
+  if try and try.peer == (ngx.var.upstream_addr or ""):match("([^ ]+) : $") then
+    local status = tonumber(ngx.var.upstream_status:match("(%d+) : [^:]*$")) or BAD_GATEWAY
+    finish(try, status < CLIENT_LEFT)
+  end
+end
+
+-- Call it when nginx asks for another try, which means that the last one has failed.
+function _M.failed(request)
+  local failure = request.last
+  failure.reached = failure.keyed and not IS_STREAM and may_have_reached(request)
+  failure.backend.failed_at[failure.peer] = clock.ms()
+  trial.note_refusal(failure.backend, failure.peer)
+  finish_own(request, false)
+  request.tried = request.tried or {}
+  request.tried[failure.peer] = true
+  request.failure, request.last = failure, false
+end
+
+-- Call it at the response's header, and at the end of the request.
+function _M.answered(ctx)
+  local request = ctx.endpointsync
+  local last = request and request.last
+  if not last then
+    return
+  end
+  local status = ngx.status
+  local has_answered = status < CLIENT_LEFT
+  if status == BAD_GATEWAY or status == UNAVAILABLE then
+    trial.note_refusal(last.backend, last.peer)
+  elseif status == CLIENT_LEFT and not was_ignored(request) then
+    has_answered = nil
+  end
+  if has_answered ~= nil and next(request.backend.unproven)
+    and not last.backend.unproven[last.peer] then
+    trial.compare(request.backend, has_answered)
+  end
+  finish_own(request, has_answered)
+  request.last = false
+end
+
+return _M
