@@ -71,6 +71,14 @@ http {
             end
             if ngx.var.arg_late then await(ngx.var.arg_late) end
             if ngx.var.arg_sleep then ngx.sleep(tonumber(ngx.var.arg_sleep)) end
+            if ngx.var.arg_takes then -- seconds, and so many requests at a time for each Side
+                local at_a_time = tonumber(ngx.var.arg_at_a_time) or math.huge
+                local is_shed = pods:incr("busy " .. twin, 1, 0) > at_a_time
+                if not is_shed then ngx.sleep(tonumber(ngx.var.arg_takes)) end
+                pods:incr("busy " .. twin, -1)
+                if is_shed then return ngx.exit(503) end
+                if pods:get("dead " .. pod) then return ngx.exit(444) end -- it has exited meanwhile
+            end
             ngx.header["X-Accel-Redirect"] = ngx.var.arg_redirect
             ngx.status = pods:get("failing " .. pod) and 503 or tonumber(ngx.var.arg_status) or 200
             ngx.header.content_length = 2

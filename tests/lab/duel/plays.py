@@ -3,12 +3,14 @@
 Where people and tools take the steps of a play in different orders, the order is drawn too.
 """
 
+import math
 import random
 import time
 from functools import partial
 
 from tests.lab.duel.schedule import SIDE_BY_SIDE
 from tests.lab.duel.stage import Stage
+from tests.lab.duel.traffic import PAUSE_SECONDS
 from tests.lab.pods import TLS_PORT
 
 _HASHED = {"upstream-hash-by": "$http_key"}
@@ -139,6 +141,41 @@ def rollout(app, stage):
 def cold_rollout(app, stage):
     app.roll(partial(stage.start, app.label, "cold"))
     stage.pause(2, 2)
+
+
+def _surge(app, stage, lasts):
+    """A plain rolling update: each old pod terminates when its successor is ready."""
+    pause = app.random.choice((0, 0.5))
+    for pod in app.pods():
+        stage.start(app.label)
+        stage.terminate(pod, seconds=lasts)
+        stage.pause(0, pause)
+
+
+def slow_answers(app, stage):
+    """The pods are at half their capacity, and have a long preStop hook."""
+    seconds = app.random.choice((0.5, 2, 3))
+    at_a_time = 2 * math.ceil(seconds / PAUSE_SECONDS / len(app.pods()))
+    with stage.slow_answers(seconds, at_a_time):
+        _surge(app, stage, lasts=7)
+        stage.pause(3, 3)
+
+
+def long_polls(app, stage):
+    """The old pods exit before they have answered the polls that came after they terminated."""
+    with stage.slow_answers(3):
+        _surge(app, stage, lasts=2)
+        stage.pause(2, 2)
+
+
+def failing_client(app, stage):
+    """A second client asks for a URL that gives 500, or hangs up, while a cold pod comes."""
+    target = app.random.choice(("/?status=500", "/?sleep=1"))
+    stage.tell(f"another client asks for {target}")
+    stage.tell_client(other=target)
+    stage.start(app.label, "cold")
+    stage.pause(3, 3)
+    stage.tell_client(other=None)
 
 
 def scale_to_zero_and_back(app, stage):
@@ -407,6 +444,7 @@ PLAYS = [
     *(rollout, rollout, cold_rollout, scale_to_zero_and_back, readiness_blip, database_down),
     *(crash, poison_request, lost_node, switch_ingress, shared_node_address, switch_selector),
     *(rename_port, add_port, rename_service, delete_and_reuse_address, argo_canary, flagger_canary),
+    *(slow_answers, long_polls, failing_client),
 ]
 LAST_PLAYS = 2 * [
     *(shift_and_shrink, allow_list_then_pods, no_ingress_then_pods, move_port, change_protocol)
@@ -416,4 +454,5 @@ _BEST_WITH = {
     readiness_blip: _PERSISTENT,
     add_port: _PERSISTENT,
     shift_and_shrink: {},
+    slow_answers: {},
 }

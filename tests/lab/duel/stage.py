@@ -1,5 +1,6 @@
 """One application as its operator changes it, with real Pods for the EndpointSlice controller."""
 
+import contextlib
 import math
 import sched
 import time
@@ -25,13 +26,20 @@ def clear(cluster, stages):
         until(lambda target=target: cluster.send(target, method="DELETE").status == 200)
 
 
+def _without(times, start, end):
+    before = [(first, min(last, start)) for first, last in times.spans if first < start]
+    after = [(max(first, end), last) for first, last in times.spans if last > end]
+    return Spans(*before, *after)
+
+
 class Stage:
     def __init__(self, lab, name, addresses, random):
         self.cluster, self.server = lab.cluster, lab.pods
         self.slow_syncs = 0  # how many have begun in this round
         self.name, self.host, self.random = name, f"{name}.test", random
         self.truth, self.story = Truth(), []
-        self.request_next = None  # it has the client ask for another target than "/", once
+        # Takes a target to ask for in place of "/", `once` or `always`, or for an `other` client.
+        self.tell_client = None
         self._selectors, self._routed = {}, None  # by Service, and the one in the Ingress
         self._addresses, self._names = addresses, 0
         self._timers = sched.scheduler()
@@ -147,10 +155,27 @@ class Stage:
         self.tell("a request crashes its pod")
         for pod in pods:
             pod.working.set(False)
-        self.request_next(f"/?down_for={_DOWN_SECONDS}")
+        self.tell_client(once=f"/?down_for={_DOWN_SECONDS}")
         self.pause(_DOWN_SECONDS + 1, _DOWN_SECONDS + 1)
         for pod in pods:
             self.repair(pod)
+
+    @contextlib.contextmanager
+    def slow_answers(self, seconds, at_a_time=""):
+        """Meanwhile a pod answers 503 past its limit, and cuts off what it holds when it exits.
+
+        That can happen behind any ingress, so no single answer is owed and only the sums judge.
+        """
+        self.tell(f"answers take {seconds} s, with {at_a_time or 'any number'} at a time in a pod")
+        began = time.monotonic()
+        self.tell_client(always=f"/?takes={seconds}&at_a_time={at_a_time}")
+        self.pause(seconds, seconds)
+        yield
+        self.tell_client(always=None)
+        self.pause(seconds, seconds)
+        self.tell("answers are quick again")
+        for pod in self.truth.pods:
+            pod.working = _without(pod.working, began, time.monotonic())
 
     def _begin_to_delete(self, pod):
         pod.terminating_at = time.monotonic()

@@ -20,11 +20,13 @@ LONG_PAUSE_SECONDS = (
 _MOST_SECONDS = 400
 _PATIENCE_SECONDS = 4.5  # less than nginx's connect time-out, so a try at a silent pod is a failure
 _SESSIONS = 3  # on a sticky host, they send every other request
+_OTHER_REQUESTS = 4  # that a second client sends for each of the first one's
+_OTHER_PATIENCE_SECONDS = 0.3
 
 
 class Answer(NamedTuple):
     status: int  # 0 if none came
-    seconds: float = 0
+    seconds: float = 0  # beyond those that the pod was asked to take
     pod: tuple | None = None  # the address and port, if it has served the request
     backend: str = ""  # the one that nginx.conf names for the host
     tried: str = ""
@@ -38,7 +40,7 @@ class Request(NamedTuple):
     answers: dict  # by side
 
 
-async def _fetch_head(port, request):
+async def _fetch_head(port, request, patience):
     """The response up to the end of its headers, or "" if none came in time.
 
     A reload closes connections that have not sent a request yet, so it tries twice. It uses bare
@@ -46,7 +48,7 @@ async def _fetch_head(port, request):
     """
     loop = asyncio.get_running_loop()
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(patience):
             for _ in range(2):
                 with contextlib.suppress(ConnectionError), socket.socket() as client:
                     client.setblocking(False)
@@ -74,11 +76,11 @@ class Traffic:
         self._sending = threading.Lock()
         self.requests = None  # by host, once the traffic has ended
         for each in scenarios:
-            each.stage.request_next = functools.partial(self._request_next, each.stage.host)
+            each.stage.tell_client = functools.partial(self._tell_client, each.stage.host)
 
-    def _request_next(self, host, target):
+    def _tell_client(self, host, **targets):
         with self._sending:
-            self._pipe.send((host, target))
+            self._pipe.send((host, targets))
 
     def __enter__(self):
         self._process.start()
@@ -96,7 +98,7 @@ class Traffic:
 class _Client:
     def __init__(self, pipe, ports, is_sticky, pause):
         self._pipe, self._ports, self._is_sticky, self._pause = pipe, ports, is_sticky, pause
-        self._requests, self._targets, self._cookies = defaultdict(list), {}, {}
+        self._requests, self._targets, self._cookies = defaultdict(list), defaultdict(dict), {}
         self._is_stopped = False
 
     def run(self):
@@ -113,7 +115,7 @@ class _Client:
 
     def _receive(self):
         if message := self._pipe.recv():
-            self._targets.update([message])
+            self._targets[message[0]] |= message[1]
         else:
             self._is_stopped = True
 
@@ -122,9 +124,18 @@ class _Client:
         async with asyncio.TaskGroup() as requests:
             for key in itertools.takewhile(lambda _: not self._is_stopped, itertools.count()):
                 session = key % _SESSIONS if self._is_sticky[host] and key % 2 else None
-                target = self._targets.pop(host, "/")
+                targets = self._targets[host]
+                target = targets.pop("once", None) or targets.get("always") or "/"
                 requests.create_task(self._ask_all(host, target, key, session))
+                if other := targets.get("other"):
+                    requests.create_task(self._disturb(host, other))
                 await asyncio.sleep(self._pause)
+
+    async def _disturb(self, host, target):
+        """The requests of a second client, which soon gives up. Nobody judges what it gets."""
+        request = f"GET {target} HTTP/1.0\r\nHost: {host}\r\n\r\n".encode()
+        ports = _OTHER_REQUESTS * list(self._ports.values())
+        await asyncio.gather(*(_fetch_head(p, request, _OTHER_PATIENCE_SECONDS) for p in ports))
 
     async def _ask_all(self, host, target, key, session):
         began, sides = time.monotonic(), random.sample(list(self._ports), len(self._ports))
@@ -136,11 +147,12 @@ class _Client:
         began, client = time.monotonic(), (side, host, session)
         sent = f"Host: {host}\r\nKey: {key}\r\nSide: {side}\r\n{self._cookies.get(client, '')}"
         request = f"GET {target} HTTP/1.0\r\n{sent}\r\n".encode()
-        text = await _fetch_head(self._ports[side], request)
+        takes = sum(map(float, re.findall(r"takes=([\d.]+)", target)))
+        text = await _fetch_head(self._ports[side], request, _PATIENCE_SECONDS + takes)
         if session is not None and (cookies := re.findall(r"\nSet-Cookie: ([^;]+)", text)):
             self._cookies[client] = f"Cookie: {cookies[-1]}\r\n"  # each try may set one
         headers = dict(re.findall(r"\nX-(\w+): (.+)\r", text))
         pod = (headers["Pod"], int(headers["Port"])) if "Pod" in headers else None
-        status, seconds = int(text[9:12] or 0), time.monotonic() - began
+        status, seconds = int(text[9:12] or 0), max(time.monotonic() - began - takes, 0)
         route = (headers.get(name, "") for name in ("Backend", "Tried", "Canary"))
         return Answer(status, seconds, pod, *route)
