@@ -15,6 +15,7 @@ NAMESPACE = "shop"
 DEAF_SECONDS = 0.5  # by which a pod without a readiness probe is ready before it listens
 COLD_SECONDS = 2  # in which a cold one answers 503
 _DOWN_SECONDS = 3  # after a request that crashes it
+_SESSION_SECONDS = 2  # in which each session sends a request
 _MOST_WAIT_SECONDS = 200
 
 
@@ -172,7 +173,8 @@ class Stage:
         self.pause(seconds, seconds)
         yield
         self.tell_client(always=None)
-        self.pause(seconds, seconds)
+        # The last slow answers can still replace a session's cookie, which is no move of ours.
+        self.pause(seconds + _SESSION_SECONDS, seconds + _SESSION_SECONDS)
         self.tell("answers are quick again")
         for pod in self.truth.pods:
             pod.working = _without(pod.working, began, time.monotonic())
