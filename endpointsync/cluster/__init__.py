@@ -1,1 +1,1 @@
-"""From the API server to objects in the cache."""
+"""Lists and watches Kubernetes objects, and keeps the sidecar's cache of them current."""

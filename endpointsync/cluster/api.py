@@ -1,4 +1,9 @@
-"""Requests to the API server. Every failure leaves as an ApiError that names its cause."""
+"""Makes GET requests to the Kubernetes API server: for one object, or for a list in pages.
+
+Every failure is raised as an ApiError whose message names the action and the cause. A *lane* is a
+named HTTP session. Each job, such as listing Services, has its own, so that one job can drop its
+connections without disturbing the others. A *position* is a resourceVersion.
+"""
 
 import asyncio
 import time
@@ -18,17 +23,23 @@ from endpointsync.support.timing import Alarm
 _REQUEST_SECONDS = 30
 _CONNECT_SECONDS = 5
 _LONGEST_RETRY_AFTER = 60
-# Decoding a page blocks the live path and takes several times the page's size in memory. A limit
-# counts objects, so a page that turns out too large is dropped unread and asked for in parts.
+# While a page of a list is decoded, no watch event is handled, and the decoding takes several times
+# the page's size in memory. So a page should have about _PAGE_BYTES. But the API's `limit` counts
+# objects, not bytes. A page over _MOST_PAGE_BYTES is therefore dropped without being decoded, and
+# asked for again with a lower limit.
 _PAGE_BYTES = 256 * 1024
 _MOST_PAGE_BYTES = 6 * _PAGE_BYTES
 _FIRST_PAGE, _LARGEST_PAGE = 50, 500
 _METADATA = "application/json;as=PartialObjectMetadata%s;g=meta.k8s.io;v=v1"
-_METADATA_LANES = ("news", "audit")  # they compare resource versions, and need no more
+# These lanes only compare resourceVersions with the cache, so they ask for metadata alone.
+_METADATA_LANES = ("news", "audit")
 _PAGE_FACTOR = 8  # the most by which one page's limit differs from the last
 
 
 class ApiError(Exception):
+    """A request has failed. `status` is the HTTP status, or 0 if there is none to go by.
+    `retry_after` is how many seconds the server has asked us to wait."""
+
     def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status, self.retry_after = status, retry_after
@@ -38,12 +49,13 @@ class Scope(NamedTuple):
     """The objects that one watch is about."""
 
     kind: Kind
-    namespace: str | None  # or all
-    name: str = ""  # or all
+    namespace: str | None  # None means all namespaces.
+    name: str = ""  # An empty name means all objects.
 
     @property
     def selectors(self) -> dict[str, str]:
-        if self.kind is Kind.SECRET:  # Helm keeps one for each revision of each release
+        # Helm keeps a Secret for each revision of each release, and we need none of those.
+        if self.kind is Kind.SECRET:
             return {"fieldSelector": "type!=helm.sh/release.v1"}
         return {"fieldSelector": f"metadata.name={self.name}"} if self.name else {}
 
@@ -54,7 +66,8 @@ def collection(kind: Kind, namespace: str | None) -> str:
 
 
 def accept_header(path: str, query: Mapping[str, str]) -> dict[str, str]:
-    """No request for Secrets accepts more than their metadata."""
+    """Returns the header that asks for only the metadata of Secrets, so that the sidecar never
+    receives their data. Other kinds need no header."""
     if not path.endswith(f"/{Kind.SECRET.plural}"):
         return {}
     return {"Accept": _METADATA % ("" if "watch" in query else "List")}
@@ -74,6 +87,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 async def refusal(response: aiohttp.ClientResponse, action: str) -> ApiError:
+    """Builds the error for a response other than 200, with the server's own message."""
     body = await response.content.read(4096)
     try:
         detail = str(orjson.loads(body)["message"])
@@ -85,7 +99,7 @@ async def refusal(response: aiohttp.ClientResponse, action: str) -> ApiError:
 
 
 async def _read_just_past(most: int, response: aiohttp.ClientResponse) -> bytearray:
-    """The whole body, or a little more than `most` bytes of it."""
+    """Returns the whole body, or stops reading as soon as it has more than `most` bytes."""
     body = bytearray()
     async for chunk in response.content.iter_any():
         body += chunk
@@ -105,17 +119,20 @@ def _document(action: str, body: bytearray) -> dict[str, Any]:
 
 
 class Api:
-    """The connections to the API server, and the credentials for them.
+    """Holds the connections to the API server, and the credentials for them.
 
-    Each job has a lane: a connection that is kept alive until a request on it fails. Behind a load
-    balancer, it would otherwise stay on a broken server for good.
+    A lane's connections are kept alive until a request on that lane fails, and are then closed.
+    Behind a load balancer, the lane would otherwise stay on a broken API server for good.
     """
 
     def __init__(self) -> None:
+        # The directories with the credentials' files. The caller watches them, and calls
+        # `forget_credentials` when a file changes.
         self.directories: frozenset[Path] = frozenset()
         self.directories_changed = Alarm()
         self._credentials: credentials.Credentials | None = None
-        self._forgotten = False  # since the last load began
+        # Whether `forget_credentials` was called since the last load began.
+        self._forgotten = False
         self._loading = asyncio.Lock()
         self._lanes: dict[str, aiohttp.ClientSession] = {}
 
@@ -128,6 +145,7 @@ class Api:
             await session.close()
 
     def forget_credentials(self) -> None:
+        """Makes the next request load the credentials again."""
         self._forgotten = True
 
     async def _access(self) -> credentials.Credentials:
@@ -145,7 +163,7 @@ class Api:
             return known
 
     async def addressing(self) -> tuple[str, dict[str, Any]]:
-        """The server's URL, and the options that every request to it needs."""
+        """Returns the server's URL, and the aiohttp options that every request to it needs."""
         access = await self._access()
         return access.server, {
             "headers": {"Authorization": access.authorization} if access.authorization else {},
@@ -156,7 +174,11 @@ class Api:
 
     @contextmanager
     def failures(self, action: str) -> Iterator[None]:
-        """Turns each into an ApiError. `action` is the verb and resource, as RBAC names them."""
+        """Turns each time-out or network error in the block into an ApiError.
+
+        `action` is the verb and resource as RBAC names them, such as "list services". After a 401
+        or a TLS error the credentials are loaded again, because they may have been rotated.
+        """
         try:
             yield
         except ApiError as error:
@@ -176,7 +198,8 @@ class Api:
     async def open(
         self, action: str, path: str, query: Mapping[str, str], seconds: float, lane: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """`seconds` bounds the body too."""
+        """Sends a GET and yields the response if it is a 200. The time limit, `seconds`, includes
+        the caller's reading of the body."""
         server, options = await self.addressing()
         options["headers"] |= accept_header(path, query)
         if lane not in self._lanes:
@@ -212,7 +235,8 @@ class Api:
     async def pages(
         self, kind: Kind, namespace: str | None, *, lane: str, **selectors: str
     ) -> AsyncIterator[tuple[list[Any], str]]:
-        """A consistent listing: the objects of each page, with the listing's resource version."""
+        """Makes a consistent list. Yields the objects of each page, with the list's
+        resourceVersion. Each page's `limit` is adapted to the size of the objects in the last."""
         action, path = f"list {kind.plural}", collection(kind, namespace)
         limit, token = _FIRST_PAGE, ""
         while True:

@@ -1,4 +1,10 @@
-"""Reads the controller's flags from its container, also where a shell starts it."""
+"""Reads the ingress-nginx controller's flags from the spec of its container.
+
+The flags tell which namespace, Ingress class and ConfigMaps the controller uses. They usually stand
+in `args`, but some installs start the controller through `sh -c`, or put variables in the flags.
+Nothing is executed here. A variable whose value the pod's spec does not show stays as it is
+written, so the caller can tell an unknown value by its `$`.
+"""
 
 import itertools
 import re
@@ -14,7 +20,9 @@ _OPERATORS = ";&|<>\n"
 
 class CommandLine(NamedTuple):
     flags: dict[str, str]
-    is_complete: bool  # or else a script or a variable that we cannot see may add more
+    # False if a script or a variable that we cannot see may add more flags. A flag that is absent
+    # then need not have its default.
+    is_complete: bool
 
 
 def _words(container: Any) -> list[str]:
@@ -22,6 +30,7 @@ def _words(container: Any) -> list[str]:
 
 
 def names_the_program(container: Any) -> bool:
+    """Whether the container's command or arguments mention the controller's binary."""
     return any(re.search(rf"{_PROGRAM}([\s\"']|$)", word) for word in _words(container))
 
 
@@ -30,6 +39,8 @@ def _expand(pattern: str, text: str, values: dict[str, str]) -> str:
 
 
 def _variables(pod: Any, container: Any) -> dict[str, str]:
+    """Returns the environment variables whose values the pod's spec shows: literal ones, and the
+    pod's name and namespace."""
     values: dict[str, str] = {}
     for variable in container.get("env") or ():
         path = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
@@ -42,7 +53,8 @@ def _variables(pod: Any, container: Any) -> dict[str, str]:
 
 
 def _in_script(script: str, arguments: list[str], values: dict[str, str]) -> list[str]:
-    """The command of a script that runs the controller. Nothing, unless there is exactly one."""
+    """Returns the words of the command in a shell script that starts the controller. Returns no
+    words unless there is exactly one such command. `arguments` is what "$@" stands for."""
     script = re.sub(r"(^|\s)#.*", r"\1", script).replace("\\\n", "")
     assigned = re.findall(r"(?:^|[\s;])(\w+)=", script)
     script = _expand(
@@ -52,10 +64,10 @@ def _in_script(script: str, arguments: list[str], values: dict[str, str]) -> lis
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
     try:
         tokens = list(lexer)
-    except ValueError:  # a quote that only the shell understands
+    except ValueError:  # The script has quoting that shlex cannot follow.
         return []
     if any(token.endswith(_PROGRAM) for token in arguments) and "$@" in tokens:
-        return arguments  # as in: setup && exec "$@"
+        return arguments  # The script is like: setup && exec "$@"
     starts = [index for index, token in enumerate(tokens) if token.endswith(_PROGRAM)]
     if len(starts) != 1:
         return []
@@ -68,6 +80,7 @@ def _in_script(script: str, arguments: list[str], values: dict[str, str]) -> lis
 def read(pod: Any, container: Any) -> CommandLine:
     values = _variables(pod, container)
     words = [_expand(_KUBERNETES_VARIABLE, word, values) for word in _words(container)]
+    # Without a `command`, the image's entry point is taken to pass the flags to the controller.
     is_direct = not container.get("command") and (not words or words[0].startswith("--"))
     for index, word in enumerate(words[:-1]):
         if word.endswith(_PROGRAM):

@@ -1,4 +1,12 @@
-"""Checks a few objects of the cache against a consistent read. A failure counts against us."""
+"""Checks that a watch has missed nothing, by comparing a few cached objects with the API server.
+
+A watch that has stopped delivering looks like a quiet cluster. So this file reads some objects with
+a consistent list, gives the watch time to catch up with that read, and compares the
+resourceVersions. A *position* is the resourceVersion that a read or a watch has reached.
+
+If the watch has missed a change, all objects of that kind are listed again. After a missed change
+or a failed read, the cache counts as stale, and every watch moves to a new connection.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -12,14 +20,15 @@ from endpointsync.model.objects import SERVICE_LABEL, Kind, order
 from endpointsync.support import logs, metrics
 
 _STEP_SECONDS = 0.05
-_IDLE_SECONDS = 0.25  # without an event, after which a watch has no backlog
+_IDLE_SECONDS = 0.25  # A watch that delivers nothing for this long is taken to have no backlog.
 
 
 class Confirmer:
-    """Each method says whether the cache is right, or raises ApiError if no answer came in time.
+    """Each public method returns whether the cache is right about the objects that it was asked to
+    check. It raises ApiError if the read fails or takes longer than `seconds`.
 
-    It is right if the watch has delivered all up to the read, and has given what the read has.
-    Otherwise a listing starts. That, or a failure, also moves every watch to a new connection.
+    The cache is right if the watch is open, has delivered every event up to the read or has gone
+    idle, and has left each object as the read shows it, or newer.
     """
 
     def __init__(
@@ -32,6 +41,7 @@ class Confirmer:
         self._seconds = seconds
 
     async def services(self, keys: Sequence[str]) -> bool:
+        """Checks these Services, each given as namespace/name, and their EndpointSlices."""
         checks = [
             check for key in keys for check in (self._slices(key), self.one(Kind.SERVICE, key))
         ]
@@ -56,6 +66,8 @@ class Confirmer:
     async def _confirm(
         self, kind: Kind, namespace: str, known: list[str], selector: dict[str, str]
     ) -> bool:
+        """Checks the objects that match `selector`. `known` has the keys that the cache expects to
+        match, so that an object whose deletion the watch has missed is found too."""
         watcher = self._watchers[kind]
         with watcher.mirror.recording() as events:
             try:
@@ -70,7 +82,8 @@ class Confirmer:
                 if idle >= (QUIET_SECONDS if is_wrong else _IDLE_SECONDS):
                     break
                 await asyncio.sleep(_STEP_SECONDS)
-                # Not by the clock, which runs on while we are starved.
+                # Idle time is counted in steps of this loop. The clock also runs while the process
+                # is starved of CPU, when events may be waiting unread.
                 idle = idle + _STEP_SECONDS if order(watcher.position) == before else 0
             wrong = self._wrong(kind, true, position, events)
         if wrong and not watcher.freshness.needs_listing:
@@ -83,7 +96,7 @@ class Confirmer:
     async def _read(
         self, kind: Kind, namespace: str, selector: dict[str, str]
     ) -> tuple[dict[str, int], int]:
-        """The resource version of each object, and of the cluster."""
+        """Returns the resourceVersion of each matching object, and that of the list itself."""
         found: dict[str, int] = {}
         position = ""
         with self._api.failures(f"list {kind.plural}"):
@@ -98,7 +111,12 @@ class Confirmer:
     def _wrong(
         self, kind: Kind, true: Mapping[str, int], position: int, events: Mapping[str, int]
     ) -> list[str]:
-        """The objects that are neither as the read has them, 0 being absent, nor newer."""
+        """Returns the keys of the objects that the cache has wrong.
+
+        `true` has each object's resourceVersion in the read, or 0 if it was absent. An object that
+        has changed since the read may differ. `events` has the version of each object's last event,
+        which is the only trace of a deletion since the read.
+        """
         cached = self._cache.objects[kind]
         ours = {key: order(cached[key].resource_version) if key in cached else 0 for key in true}
         return [
@@ -110,4 +128,4 @@ class Confirmer:
     def _distrust(self, kind: Kind, reason: str) -> None:
         self._watchers[kind].distrust(reason)
         for watcher in self._watchers.values():
-            watcher.replace()  # they are likely to be on the same server
+            watcher.replace()  # The other watches are likely to be on the same API server.

@@ -1,7 +1,9 @@
-"""One watch request, on a connection of its own.
+"""Opens one Kubernetes watch on a TCP connection of its own, and reads its events.
 
-Over WebSocket it is pinged, so a silent path shows within seconds and without a request. Where a
-proxy refuses that, a plain watch does the same job, and TCP keep-alive finds a dead path.
+A watch runs over WebSocket if it can, because pings then show a dead network path within seconds,
+and without another API request. Where a proxy refuses WebSocket, a *plain* watch (a streaming HTTP
+GET) does the same job, and TCP keep-alive finds a dead path. A *position* is the resourceVersion
+from which a watch starts.
 """
 
 import asyncio
@@ -31,20 +33,27 @@ from endpointsync.cluster.events import MAX_EVENT_BYTES, BrokenStream, Event, Ev
 from endpointsync.support import logs
 from endpointsync.support.timing import give_way
 
-# Each new watch queues for a seat and is audited, and an established one is neither.
+# Watches are long, because each new one queues in API Priority and Fairness and is written to the
+# audit log. An established watch does neither.
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 900, 1800
-_SLICE_SECONDS = 0.01  # of a backlog, after which its changes are pushed together
+# In a backlog, events are applied for this long. Then other tasks get a turn, so that the changes
+# so far go to nginx together.
+_SLICE_SECONDS = 0.01
 _OPENING_SECONDS = 10
+# We give a watch up if the server has not ended it this long after its `timeoutSeconds`.
 _OVERTIME_SECONDS = 10
-_SERVERS_OWN_REFUSALS = (401, 429)  # a plain watch would fare no better
-POSITION_REFUSED = (400, 410, 422, 504)  # unreadable, too old, or from the future
-_PLAIN_SECONDS = 600  # before WebSocket gets another try
-_BRIEF_SECONDS, _BRIEF_WEBSOCKETS = 10, 3  # so many in a row, and a proxy is cutting them
+# These statuses come from the API server, not from a proxy, so a plain watch would get them too.
+_SERVERS_OWN_REFUSALS = (401, 429)
+# With these, the server says that the resourceVersion is unreadable, too old, or in the future.
+POSITION_REFUSED = (400, 410, 422, 504)
+_PLAIN_SECONDS = 600  # How long plain watches are used before WebSocket is tried again.
+# If 3 WebSockets in a row each break within 10 s, a proxy is taken to be cutting them.
+_BRIEF_SECONDS, _BRIEF_WEBSOCKETS = 10, 3
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 3, socket.TCP_KEEPINTVL: 1, socket.TCP_KEEPCNT: 3}
 
 
 class NoWebSocket(ApiError):
-    """A plain watch may work where this one has not."""
+    """A watch over WebSocket has failed in a way in which a plain watch may not."""
 
 
 def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -56,7 +65,8 @@ def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 class Connection:
-    """Open it, read its events, and close it. Every failure leaves as an ApiError."""
+    """One watch request. The caller opens it, reads its events, and closes it. Every failure is
+    raised as an ApiError."""
 
     def __init__(self, api: Api, scope: Scope, websocket: bool) -> None:
         self._api = api
@@ -93,10 +103,16 @@ class Connection:
         await self._resources.aclose()
 
     async def read(self, apply: Callable[[Event], None], ping_seconds: Callable[[], float]) -> None:
-        """Returns when the server ends the watch."""
+        """Calls `apply` with each event, and returns when the server ends the watch.
+
+        A WebSocket that is silent for `ping_seconds()` is pinged, and fails if it stays silent for
+        as long again.
+        """
         try:
             await self._read(apply, ping_seconds)
-        except BrokenStream as error:  # an event is lost, as if our position had expired
+        # An event is lost. Status 410 (Gone) makes the caller list again, as it does when its
+        # resourceVersion has expired.
+        except BrokenStream as error:
             raise ApiError(f"cannot {self.action}: {error}", 410) from error
 
     async def _read(
@@ -109,7 +125,9 @@ class Connection:
                     found = self._lines(self._source)
                 else:
                     found = self._messages(self._source, ping_seconds)
-                busy = 0.0  # since we last gave way; a read that finds data does not
+                # The time spent on events since other tasks last had a turn. While data is waiting,
+                # a read returns at once and gives them none.
+                busy = 0.0
                 async for event in found:
                     began = time.monotonic()
                     apply(event)
@@ -123,7 +141,7 @@ class Connection:
     ) -> None:
         connecting = session.ws_connect(
             server + self._path,
-            origin=server,  # the API server wants one
+            origin=server,  # The API server refuses a WebSocket without an Origin header.
             autoping=False,
             max_msg_size=MAX_EVENT_BYTES,
             timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
@@ -136,7 +154,7 @@ class Connection:
             message = f"cannot {self.action}: HTTP {error.status}"
             raise failure(message, error.status, retry_after(error.headers or {})) from error
         except aiohttp.ClientConnectorError:
-            raise  # it came before the upgrade
+            raise  # The connect itself has failed, so WebSocket is not the cause.
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
             raise NoWebSocket(f"cannot {self.action}: the upgrade was cut off") from error
 
@@ -179,7 +197,7 @@ class Connection:
 
 
 class Connector:
-    """Opens the watches of one kind: over WebSocket, unless that has lately not worked."""
+    """Opens the watches of one kind of object. It uses WebSocket unless that has lately failed."""
 
     def __init__(self, api: Api, scope: Scope) -> None:
         self._api = api
@@ -198,7 +216,8 @@ class Connector:
             return connection
 
     def ended(self, connection: Connection, failure: ApiError | None, seconds: float) -> None:
-        """A proxy may accept the upgrade, and then cut the connection or swallow the pings."""
+        """Notes how a watch has ended, and falls back to plain watches if WebSocket seems to be the
+        cause. A proxy may accept the upgrade, and then cut the connection or swallow the pings."""
         if not connection.websocket:
             return
         cut_short = failure is not None and not failure.status and seconds < _BRIEF_SECONDS

@@ -1,4 +1,8 @@
-"""How to reach the API server: in-cluster, else through the kubeconfig."""
+"""Loads the API server's address and the credentials for it.
+
+In a pod they come from the service account, and elsewhere from the kubeconfig. The official
+Kubernetes client only parses them: the sidecar makes its requests with aiohttp.
+"""
 
 import os
 import ssl
@@ -10,7 +14,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-# Files are watched; this is for when that fails, and for tokens from exec plugins.
+# The sidecar watches the credentials' files and loads them when they change. It also loads them
+# once they are this old, in case that watch fails, and to renew tokens from exec plugins.
 _REREAD_SECONDS = 60
 
 
@@ -21,12 +26,14 @@ class Credentials:
     tls: ssl.SSLContext
     server_name: str | None
     proxy: str | None
-    directories: frozenset[Path]  # where the files that these came from lie
+    directories: frozenset[Path]  # The directories to watch for a rotated token or certificate.
+    # When to load the credentials again, on the monotonic clock.
     good_until: float
 
 
 def proxy_for(server: str, environ: Mapping[str, str]) -> str | None:
-    """The proxy that these variables name for a server, unless NO_PROXY exempts it."""
+    """Returns the proxy that HTTPS_PROXY or HTTP_PROXY names for this server, unless NO_PROXY
+    exempts the server."""
     from kubernetes.client.rest import should_bypass_proxies
 
     scheme = urlsplit(server).scheme
@@ -49,8 +56,9 @@ def _tls(client: Any) -> ssl.SSLContext:
 
 
 def load() -> Credentials:
-    """Blocks: it reads files and may run an exec plugin."""
-    from kubernetes.client import Configuration  # slow, and most commands have no use for it
+    """Loads the credentials. It blocks, because it reads files and may run an exec plugin."""
+    # The client is imported here because that is slow, and most commands have no use for it.
+    from kubernetes.client import Configuration
     from kubernetes.config import kube_config, load_incluster_config
 
     client = Configuration(proxy="")

@@ -1,4 +1,9 @@
-"""Turns the bytes of a watch into events, however the network has cut them."""
+"""Turns the bytes of a Kubernetes watch into events, however the network has split them.
+
+A watch sends one JSON event on each line. To bound memory, an object over MAX_EVENT_BYTES is not
+decoded. Its metadata is *salvaged* from the first bytes instead, so that the caller can mark that
+one object as unusable and carry on with the rest.
+"""
 
 import json
 import re
@@ -9,7 +14,8 @@ import orjson
 
 # etcd takes objects of up to 1.5 MB, which come to a few MB as JSON.
 MAX_EVENT_BYTES = 8 * 1024 * 1024
-OVERSIZED = "endpointsync/oversized"  # marks a listed object that has only its metadata
+# This key is added to an oversized object in a list, of which only the metadata is kept.
+OVERSIZED = "endpointsync/oversized"
 _METADATA = re.compile(r'.{0,200}?"metadata":\s*', re.DOTALL)
 
 
@@ -20,7 +26,7 @@ class BrokenStream(Exception):
 class Event(NamedTuple):
     type: str
     object: Any
-    oversized: bool = False  # if so, the object has only its metadata
+    oversized: bool = False  # If true, `object` has only its metadata.
 
 
 def decode(line: bytes | bytearray | str) -> Event:
@@ -32,6 +38,7 @@ def decode(line: bytes | bytearray | str) -> Event:
 
 
 def _salvage(head: bytearray) -> Event:
+    """Returns the type and metadata of an oversized event, read from its first bytes."""
     text = head.decode(errors="replace")
     if found := re.match(r'\s*\{\s*"type":\s*"(\w+)".{0,200}?"metadata":\s*', text):
         try:
@@ -43,7 +50,8 @@ def _salvage(head: bytearray) -> Event:
 
 
 def salvage_page(head: bytearray) -> dict[str, Any] | None:
-    """From the start of a page whose one object is over the limit, a page that names it."""
+    """Takes the first bytes of a list's page whose only object is oversized. Returns a page with
+    just that object's metadata, or None if the bytes are not such a page."""
     text, decoder = head.decode(errors="replace"), json.JSONDecoder()
     found, at = [], 0
     try:
@@ -54,13 +62,16 @@ def salvage_page(head: bytearray) -> dict[str, Any] | None:
             found.append(metadata)
     except (ValueError, RecursionError):
         return None
-    if text.find('"metadata":', at) >= 0:  # a second object: the server ignores our limit
+    # The page has a second object, so the server has ignored `limit=1`. To skip the rest of the
+    # page would lose objects.
+    if text.find('"metadata":', at) >= 0:
         return None
     return {"metadata": found[0], "items": [{"metadata": found[1], OVERSIZED: True}]}
 
 
 class EventReader:
-    """One for each connection. An event that the connection's end cuts short is never yielded."""
+    """Splits the stream of one connection into events. An event that the end of the connection cuts
+    short is never yielded, unless it was oversized and has already been salvaged."""
 
     def __init__(self) -> None:
         self._line = bytearray()

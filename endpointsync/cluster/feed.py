@@ -1,4 +1,15 @@
-"""Keeps one long watch open. It is in one of four states, and each has what belongs to it."""
+"""Keeps one Kubernetes watch open, and opens another whenever it ends or its consumer asks.
+
+The *feed* is that loop. It passes each event to its consumer, which keeps the *position*: the
+resourceVersion from which the next watch starts. The feed is always in one of four states:
+
+ * Lost, until the consumer starts a list and so has a position;
+ * Connecting, until a watch is open;
+ * Watching, until the watch ends or the consumer suspects it;
+ * Replacing, until a new watch is open in place of the suspect one.
+
+A state's `not_before` is the earliest time for the next request, on the monotonic clock.
+"""
 
 import asyncio
 import math
@@ -12,32 +23,35 @@ from endpointsync.cluster.events import Event
 from endpointsync.model.objects import order
 from endpointsync.support.timing import Alarm, Backoff
 
-_LASTING_SECONDS = 5  # a watch that ends sooner counts as a failure
-_CALM_SECONDS = 30  # without a doubt, after which replacing a watch is no longer put off
+_LASTING_SECONDS = 5  # A watch that ends sooner than this counts as a failure.
+_CALM_SECONDS = 30  # Replacements back off. After this long without one, the back-off starts over.
 
 
 @dataclass(frozen=True)
 class Lost:
-    """There is no position to watch from. A listing's first page gives one."""
+    """There is no resourceVersion to watch from. The first page of a list will give one."""
 
     not_before: float
 
 
 @dataclass(frozen=True)
 class Connecting:
-    """There is one, but no watch is open."""
+    """There is a resourceVersion to watch from, but no watch is open."""
 
     not_before: float
 
 
 @dataclass(frozen=True)
 class Watching:
+    """A watch is open, and the task `reader` passes its events to the consumer."""
+
     reader: asyncio.Task[None]
 
 
 @dataclass(frozen=True)
 class Replacing:
-    """The watch is in doubt, and carries on until a new one is open."""
+    """The open watch may be broken or behind. It is still read until a new one is open, because the
+    API server may refuse new watches while the old one works."""
 
     reader: asyncio.Task[None]
     not_before: float
@@ -47,7 +61,7 @@ State = Lost | Connecting | Watching | Replacing
 
 
 class Consumer(Protocol):
-    """Whom a feed works for."""
+    """Receives a feed's events, states and failures, and tells it where to resume."""
 
     @property
     def position(self) -> str: ...
@@ -92,6 +106,7 @@ class Feed:
                     self._enter(Watching(tasks.create_task(self._read(connection))))
 
     def _enter(self, new: State) -> None:
+        """Changes the state, and stops reading the old watch unless the new state is Replacing."""
         old, self.state = self.state, new
         reader = old.reader if isinstance(old, Watching | Replacing) else None
         if reader and not isinstance(new, Replacing) and reader is not asyncio.current_task():
@@ -111,12 +126,16 @@ class Feed:
         except ApiError as error:
             if isinstance(self.state, Replacing) and error.status not in POSITION_REFUSED:
                 not_before = max(self._replace_at, time.monotonic() + error.retry_after)
-                self._enter(Replacing(self.state.reader, not_before))  # the doubt is known
+                # The old watch is still open, and the consumer suspects it already. So this failure
+                # is not reported, and only delays the next try.
+                self._enter(Replacing(self.state.reader, not_before))
             else:
                 self._failed(error)
             return None
         if isinstance(self.state, Lost) or order(self._consumer.position) < order(position):
-            await connection.close()  # the position was lost meanwhile
+            # The position was lost while this watch opened, so it starts at the wrong
+            # resourceVersion.
+            await connection.close()
             return None
         return connection
 
@@ -140,6 +159,7 @@ class Feed:
             await connection.close()
 
     def _failed(self, error: ApiError) -> None:
-        """No watch is open by now, and the consumer may give the position up."""
+        """Reports a failure to the consumer, and schedules the next try. The consumer may call
+        `lose_position` in response, so the state is read only afterwards."""
         not_before = time.monotonic() + self._consumer.on_failure(error) + self._reconnect.delay()
         self._enter(Lost(not_before) if isinstance(self.state, Lost) else Connecting(not_before))
