@@ -1,1 +1,4 @@
-"""Pods that die before Kubernetes knows: from the workers' suspects to a changed entry."""
+"""Takes pods that accept no connection out of nginx's backends, before Kubernetes notices them.
+
+This is called ejection, and is off unless ENDPOINTSYNC_EJECT is true.
+"""

@@ -1,4 +1,9 @@
-"""TCP connects to pods, and the evidence that it takes to call one dead."""
+"""Makes the TCP connects that show whether a pod is alive.
+
+A *peer* is a pod's address and port. When a peer that nginx has reported (the *suspect*) looks
+dead, the sidecar also connects to other pods as a control, called *witnesses*. Those are *siblings*
+if they belong to the suspect's backend, and *strangers* if they belong to another.
+"""
 
 import asyncio
 import errno
@@ -21,7 +26,7 @@ _ERRORS = {
 
 
 async def connect(peer: str) -> ConnectResult:
-    """Sends no data, and has no time limit of its own."""
+    """Connects to a peer and closes again. It sends no data, and has no time limit of its own."""
     metrics.POD_PROBES.inc()
     address, port = peers.parse(peer)
     family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
@@ -34,7 +39,8 @@ async def connect(peer: str) -> ConnectResult:
 
 
 class Connects:
-    """Connects to one peer. Each stays open, so that a late acceptance still counts."""
+    """A series of connects to one peer. A connect that is slow keeps running until `close`, so that
+    a late acceptance still shows the pod to be alive."""
 
     def __init__(self, peer: str) -> None:
         self._peer = peer
@@ -45,6 +51,9 @@ class Connects:
         return self._connects[-1]
 
     async def once(self, seconds: float) -> ConnectResult:
+        """Starts a connect and waits up to `seconds` for it. Returns ACCEPTED if any connect of the
+        series has been accepted, else the result of this one, which is SILENT if it has none
+        yet."""
         newest = self.start()
         await asyncio.wait([newest], timeout=seconds)
         if any(each.done() and each.result() is ConnectResult.ACCEPTED for each in self._connects):
@@ -52,6 +61,7 @@ class Connects:
         return newest.result() if newest.done() else ConnectResult.SILENT
 
     async def insist(self) -> ConnectResult:
+        """Connects, and does so once more if there is no answer, because one SYN may be lost."""
         answer = await self.once(_REPEAT_SECONDS)
         return await self.once(_REPEAT_SECONDS) if answer is ConnectResult.SILENT else answer
 
@@ -70,10 +80,10 @@ def connecting_to(peer: str) -> Iterator[Connects]:
 
 
 async def others_are_alive(siblings: Sequence[str], strangers: Sequence[str]) -> bool:
-    """Whether a sibling accepts, and at least half of all these answer, if only to refuse.
+    """Whether a sibling accepts a connection, and at least half of all witnesses accept or refuse.
 
-    Without the first, the suspect's requests have nowhere better to go. Without the second, it is
-    more likely our own network that has failed.
+    If no sibling accepts, the suspect's requests have nowhere better to go. If most witnesses do
+    not answer, it is more likely our own network that has failed.
     """
     with ExitStack() as stack:
         connects = [

@@ -1,6 +1,8 @@
-"""The TCP connects in this pod that have had no answer yet, from the kernel's sock_diag.
+"""Lists the TCP connects in this pod that have had no answer yet (state SYN_SENT).
 
-/proc/net/tcp has the same, but spells out every established connection too.
+The sidecar shares nginx's network namespace, so this shows which pods nginx is waiting to connect
+to. It asks the kernel through netlink's sock_diag, which can filter by state. /proc/net/tcp has the
+same facts, but also prints every established connection.
 """
 
 import asyncio
@@ -18,6 +20,7 @@ _STATUS = struct.Struct("=i")
 
 
 class Connect(NamedTuple):
+    # The other end's packed IP address, and its port.
     peer: tuple[bytes, int]
     own_port: int
 
@@ -39,5 +42,6 @@ def _dump(family: int) -> Iterator[Connect]:
 
 
 async def sockets() -> set[Connect]:
-    """Raises OSError. The kernel walks all sockets for this, so it runs in a thread."""
+    """Returns the unanswered connects, or raises OSError. The kernel walks all sockets to find
+    them, so the query runs in a thread."""
     return await asyncio.to_thread(lambda: {*_dump(socket.AF_INET), *_dump(socket.AF_INET6)})

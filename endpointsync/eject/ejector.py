@@ -1,9 +1,15 @@
-"""Runs the ejection of one plane for as long as it is wanted.
+"""Starts and stops ejection for one *plane*: nginx's HTTP subsystem, or its stream subsystem.
+
+To eject a pod is to take it out of nginx's backends because it accepts no TCP connection, although
+Kubernetes still calls it ready. nginx's workers report suspect pods to a Unix socket, the
+*mailbox*. The Examiner connects to each and ejects the dead ones, and Recovery brings them back.
 
 Invariants:
- * We connect only to peers in a list of ours, and only after a report or while a pod is out.
- * A pod is ejected only if it has failed both before and after others were seen alive.
- * `snapshot.ejected` is the one record of who is out. Any change of role empties it.
+ * The sidecar connects only to pods in its own address lists, and only after a report or while a
+   pod is ejected.
+ * A pod is ejected only if it has failed both before and after other pods were seen alive.
+ * `snapshot.ejected` is the only record of which pods are ejected. Any change of role empties it,
+   so that a decision from shadow mode, for example, never reaches nginx.
 """
 
 import asyncio
@@ -22,6 +28,8 @@ _RETRY_SECONDS = 10
 
 
 class Role(enum.Enum):
+    """What the ejector should be doing. An *entry* is the sidecar's pod list for one backend."""
+
     OFF = "nothing is watched"
     SHADOW = "all is done as usual, but nginx does not use our entries"
     ENFORCE = "ejections reach nginx"
@@ -37,7 +45,7 @@ class Ejector:
         self._role_changed = Alarm()
 
     def review(self) -> None:
-        """Call it whenever the role may have changed."""
+        """Asks which role is wanted, and switches to it. Call it whenever that may have changed."""
         role = self._wanted_role()
         if role is not self._role:
             self._role = role
@@ -58,7 +66,8 @@ class Ejector:
                 logs.warning("nothing is ejected", plane=self._plane.name, error=self.error)
             finally:
                 if not self._role_changed.is_set():
-                    self._end_ejections()  # nothing would bring them back
+                    # Recovery has stopped too, so nothing would bring the ejected pods back.
+                    self._end_ejections()
             if self.error:
                 await self._role_changed.sleep(_RETRY_SECONDS)
 
@@ -75,6 +84,8 @@ class Ejector:
         def take(report: suspects.Suspect) -> None:
             if not examiner.concerns_us(report):
                 return
+            # For TCP, workers report every pod that they try. The filter passes on only those to
+            # which a connect hangs.
             if self._plane.snapshot.stream and not report.failed:
                 stream_filter.take(report)
             else:

@@ -1,4 +1,16 @@
-"""Finds out whether a suspect is dead, and ejects it if so."""
+"""Finds out whether a pod that nginx has reported is dead, and if so ejects it from its backends.
+
+A *peer* is a pod's address and port. A worker reports one as a *suspect* when a request to it has
+failed or is still waiting. The work on one suspect is a *case*, and has these steps:
+
+ * The sidecar connects to the suspect. If it accepts, it is alive.
+ * The sidecar connects to *witnesses*: other pods of the same backend (siblings) and of other
+   backends (strangers). If too few answer, the fault may be ours, and nothing is ejected.
+ * The sidecar connects to the suspect again, and ejects it if that fails too.
+
+A pod that neither accepts nor refuses is *mute*. It may only be overloaded, so it is not ejected if
+workers report that it still answers requests.
+"""
 
 import asyncio
 import contextlib
@@ -17,27 +29,34 @@ from endpointsync.nginx.plane import Plane
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import Alarm
 
+# The most suspects that are examined at a time.
 MOST_CASES = 64
-MOST_OUT = 128  # more than the 110 pods of a full node
-_WITNESSES = 4  # from the suspect's backend, and as many from others
-# A case keeps its place while it rests, and that bounds the rate of connects.
+MOST_OUT = 128  # The most pods that are ejected at a time. A full node has 110.
+_WITNESSES = 4  # How many siblings are asked at most, and how many strangers.
+# A case rests this long after its pod was found alive. It counts towards MOST_CASES meanwhile, and
+# that bounds the rate of connects.
 _REST_SECONDS = 0.5
+# A case rests this long if its pod looked dead at first, but that was not confirmed.
 _DOUBT_SECONDS = 2
-_QUIET_SECONDS = 1.5  # since its last answer, for a pod to count as silent
-# A pod that answers while it drops connects has a full listen queue. It can then stall for many
-# seconds, on connections whose requests TCP has yet to send again.
+_QUIET_SECONDS = 1.5  # A mute pod is not ejected until this long after it last answered a request.
+# A pod that answers requests while it drops connects has a full listen queue. It may then answer
+# nothing for many seconds, while TCP waits to send the requests again. So for this long after such
+# an answer, it is not ejected for being mute.
 _OVERLOAD_SECONDS = 60
+# How often, and how many times, to check whether an ejection has reached nginx.
 _PUSH_SECONDS, _PUSH_LOOKS = 0.01, 50
+# The most peers that are remembered as having been found alive.
 _REMEMBERED = 4096
 _MUTE = DEAD - {ConnectResult.REFUSED}
 
 
 @dataclass
 class _Case:
-    report: Suspect | None  # the newest that has not been looked into
+    report: Suspect | None  # The newest report that has not been examined yet.
+    # A report of a failed request sets this, which can cut the case's rest short.
     failure: Alarm = field(default_factory=Alarm)
     heard_at: float = -math.inf  # when its pod last answered a request
-    drops_connects: bool = False  # in the last examination
+    drops_connects: bool = False  # Whether the pod was mute in the last examination.
 
 
 class Examiner:
@@ -52,11 +71,14 @@ class Examiner:
         self._overloaded_at: dict[str, float] = {}
 
     def concerns_us(self, report: Suspect) -> bool:
+        """Whether the suspect could be ejected: it is in the sidecar's list for that backend, is
+        not the only peer there, and is not ejected already. A list has spaces between its peers."""
         listed = self._list_of(report.backend)
         is_out = report.peer in self._snapshot.ejected
         return " " in listed and peers.has(listed, report.peer) and not is_out
 
     def take(self, report: Suspect) -> None:
+        """Adds a report to its peer's case, or opens a case if there is room for one."""
         if case := self._cases.get(report.peer):
             case.report = report
             if report.failed:
@@ -66,6 +88,8 @@ class Examiner:
             self._opened.put_nowait(report.peer)
 
     def hear(self, peer: str, is_back: bool) -> None:
+        """Notes that a peer has answered a request. `is_back` means that nginx sent that request
+        although the peer was ejected, because no other pod was left."""
         if is_back:
             self._recovery.bring_back(peer, "it has answered a request")
         elif case := self._cases.get(peer):
@@ -79,17 +103,22 @@ class Examiner:
                 group.create_task(self._follow(await self._opened.get()))
 
     def _has_room(self, report: Suspect) -> bool:
-        """Pods that have only been slow so far must leave room for the others."""
+        """Whether a case may be opened. A pod that was found alive before, and is again only slow,
+        gets one only while half the places are free. Otherwise slow pods could crowd out dead
+        ones."""
         known_slow = not report.failed and report.peer in self._found_alive
         return len(self._cases) < (MOST_CASES // 2 if known_slow else MOST_CASES)
 
     def _list_of(self, name: str) -> str:
+        """Returns the sidecar's peers for a backend. Returns "" if it has none, if the backend is
+        not TCP, or if nginx has refused the list."""
         backend = self._snapshot.backends.get(name)
         if backend and backend.entry and backend.takes_tcp and name not in self._plane.refused:
             return backend.entry.peers
         return ""
 
     async def _follow(self, peer: str) -> None:
+        """Examines a peer for as long as new reports about it come, and then closes its case."""
         case = self._cases[peer]
         while report := case.report:
             case.report = None
@@ -98,7 +127,7 @@ class Examiner:
                 break
             await self._examine(report, case)
             if case.report and len(self._cases) > MOST_CASES // 2:
-                break  # it must win its place again, with its next report
+                break  # Places are scarce, so the peer must compete for one with its next report.
         del self._cases[peer]
 
     async def _examine(self, report: Suspect, case: _Case) -> None:
@@ -111,6 +140,7 @@ class Examiner:
                 witnessed = await self._has_witnesses(report, first)
                 answer = await connects.insist() if witnessed else ConnectResult.UNKNOWN
         if answer in _MUTE:
+            # If the pod answers a request during this wait, `hear` marks it as overloaded.
             await asyncio.sleep(case.heard_at + _QUIET_SECONDS - time.monotonic())
             if case.drops_connects and report.peer in self._overloaded_at:
                 first = answer = ConnectResult.ACCEPTED
@@ -124,7 +154,8 @@ class Examiner:
             if len(self._found_alive) >= _REMEMBERED:
                 self._found_alive.clear()
             self._found_alive.add(report.peer)
-            # A failure is news about a pod that was only slow, and does not wait.
+            # If the pod was reported only as slow, a failed request is a new fact, and ends the
+            # rest at once.
             await (asyncio.sleep if report.failed else case.failure.sleep)(_REST_SECONDS)
 
     def _forget_old_overloads(self) -> None:
@@ -134,7 +165,8 @@ class Examiner:
     async def _has_witnesses(self, report: Suspect, answer: ConnectResult) -> bool:
         siblings = self._draw(report.backend, _WITNESSES, report.peer)
         strangers: list[str] = []
-        if answer is not ConnectResult.REFUSED:  # a refusal has come through the network
+        # A refusal shows that our network works, so it needs no strangers.
+        if answer is not ConnectResult.REFUSED:
             names = self._snapshot.names
             for name in set(random.sample(names, min(len(names), 4 * _WITNESSES))) - {
                 report.backend
@@ -147,21 +179,27 @@ class Examiner:
         return False
 
     def _draw(self, name: str, count: int, *but: str) -> list[str]:
+        """Picks up to `count` random peers of a backend, leaving out `but` and the ejected ones."""
         usable = list(set(self._list_of(name).split()) - {*but, *self._snapshot.ejected})
         return random.sample(usable, min(count, len(usable)))
 
     async def _release_tries(self, peer: str, names: list[str]) -> None:
-        """After the push, or new tries would take their place."""
+        """Has nginx give up the requests that still wait on a mute pod, so that it can retry them.
+
+        It first waits for the ejection to reach nginx. Otherwise new requests could go to the pod
+        just after the old ones were released.
+        """
         for _ in range(_PUSH_LOOKS):
             if self._snapshot.pending.keys().isdisjoint(names):
                 break
             await asyncio.sleep(_PUSH_SECONDS)
         async with self._announcing:
-            with contextlib.suppress(NginxError):  # they then sit out nginx's time-outs
+            # If this fails, the requests wait for nginx's own time-outs.
+            with contextlib.suppress(NginxError):
                 await self._plane.channel.announce_lost(peer)
 
     def _eject(self, report: Suspect, cause: ConnectResult) -> list[str]:
-        """Returns the backends that it has left."""
+        """Ejects the suspect. Returns the backends that it was taken out of, which may be none."""
         if not self.concerns_us(report) or len(self._snapshot.ejected) >= MOST_OUT:
             return []
         if names := self._plane.eject(report.peer, cause):

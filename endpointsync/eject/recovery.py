@@ -1,4 +1,10 @@
-"""Brings ejected pods back: as soon as they accept a connection, or later if they flap."""
+"""Brings ejected pods back into nginx's backends.
+
+A pod is ejected when it accepts no TCP connection. This file connects to each such *peer* (a pod's
+address and port) once a second, and brings it back as soon as it accepts. A pod that keeps failing
+soon after its return stays out for longer. `snapshot.thinned` has the address lists (*entries*)
+from which a peer is ejected, by backend.
+"""
 
 import asyncio
 import time
@@ -17,11 +23,15 @@ _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 2, 60
 
 
 class _Return(NamedTuple):
+    """When a pod came back, and the least time for which it had been kept out."""
+
     at: float
     out_for: float
 
 
 class _Delay(NamedTuple):
+    """Until when a flapping pod is not checked, and how long that delay is in all."""
+
     until: float
     seconds: float
 
@@ -46,7 +56,8 @@ class Recovery:
         return seconds
 
     def hurry(self, backend: str) -> None:
-        """This backend's other pods are failing too, and one that flaps is better than none."""
+        """Ends the delays of a backend's flapping pods. It is called when the backend's other pods
+        seem to fail too, because a pod that flaps is better than none."""
         entry = self._snapshot.thinned.get(backend)
         for peer in self._delays.keys() & set(entry.ejected.split() if entry else ()):
             self._delays[peer] = self._delays[peer]._replace(until=0)
@@ -66,6 +77,8 @@ class Recovery:
             await asyncio.gather(asyncio.sleep(_ROUND_SECONDS), *map(self._check, due))
 
     def _end_those_without_effect(self) -> None:
+        """Forgets each ejection that keeps its pod out of no list: the pod is gone, its backends
+        cannot spare it, or nginx has refused their entries."""
         entries = [e for n, e in self._snapshot.thinned.items() if n not in self._plane.refused]
         in_effect = {peer for entry in entries for peer in entry.ejected.split()}
         for peer in self._snapshot.ejected.keys() - in_effect:

@@ -1,4 +1,13 @@
-"""The suspects that nginx's workers report. suspects.lua writes them."""
+"""Receives the reports in which nginx's workers name pods that may be dead, called *suspects*.
+
+Workers send datagrams to a Unix socket on the shared volume. Each line is "KIND BACKEND PEER",
+where a peer is a pod's address and port. suspects.lua writes these kinds:
+
+ * failed: a request to the peer got no answer.
+ * waiting: a request is waiting for the peer or, for TCP, has just been sent to it.
+ * answered: a suspect has answered a request.
+ * back: an ejected peer, which nginx tried because no other was left, has answered.
+"""
 
 import asyncio
 import contextlib
@@ -17,16 +26,17 @@ _STUCK_SECONDS = 0.2
 class Suspect(NamedTuple):
     backend: str
     peer: str
-    failed: bool  # or else a request is still waiting for it
+    failed: bool  # False means that a request is still waiting for the peer.
 
 
 @contextlib.contextmanager
 def listen(
     path: Path, take: Callable[[Suspect], None], hear: Callable[[str, bool], None]
 ) -> Iterator[None]:
-    """Workers watch their requests only while this socket is open. Raises OSError.
+    """Receives reports at `path` while the block runs. Raises OSError if it cannot listen there.
 
-    `hear` is given a peer that has answered, and whether that was to a try since its ejection.
+    Workers watch their requests only while this socket is open. `take` is given each suspect.
+    `hear` is given each peer that has answered, and whether the kind was "back".
     """
 
     def read() -> None:
@@ -51,8 +61,12 @@ def listen(
 
 
 class StreamFilter:
-    """The stream host cannot tell a connect that hangs from a session that lasts. The kernel can,
-    and we share nginx's network."""
+    """Passes on only those TCP suspects to which a connect has hung for _STUCK_SECONDS.
+
+    Lua in nginx's stream subsystem cannot tell a connect that hangs from a session that lasts, so
+    it reports every peer that it tries. The kernel can tell, and the sidecar can ask it because it
+    shares nginx's network namespace.
+    """
 
     def __init__(self, take: Callable[[Suspect], None]) -> None:
         self._take = take
