@@ -1,4 +1,7 @@
-"""One JSON object a line, on standard error. Fields come from `extra={"fields": {...}}`."""
+"""Writes the log to standard error, as one JSON object on each line.
+
+The keyword arguments of `debug`, `info`, `warning` and `exception` become fields of that object.
+"""
 
 import contextlib
 import json
@@ -24,7 +27,7 @@ class _Formatter(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return _encode(line)  # escapes all that is not printable ASCII
+        return _encode(line)  # The encoder escapes everything that is not printable ASCII.
 
 
 class _DroppingHandler(logging.Handler):
@@ -37,23 +40,27 @@ def _write_lines() -> None:
     while True:
         line = _unwritten.get()
         with contextlib.suppress(OSError):
-            sys.stderr.write(line)  # it is line-buffered
+            sys.stderr.write(line)  # Standard error is line-buffered, so this needs no flush.
         _unwritten.task_done()
 
 
 def configure() -> None:
-    """Libraries stay at the warning level: below it, some of them log credentials."""
+    """Sets up the JSON log. Libraries stay at the warning level, because below it some of them log
+    credentials."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None  # as the logging HOWTO has it: no line needs its caller
+    # This saves the search for each line's caller, which we never print. The logging HOWTO
+    # recommends it.
+    logging._srcfile = None
     set_level("info")
 
 
 def never_block() -> None:
-    """Has a thread do the writing. While nobody reads standard error, lines are lost."""
+    """Moves the writing to a thread, so that a full pipe on standard error cannot stop the sidecar.
+    While nobody reads that pipe, lines are queued, and those that do not fit are dropped."""
     handler = _DroppingHandler()
     handler.setFormatter(_Formatter())
     threading.Thread(target=_write_lines, daemon=True).start()
@@ -61,6 +68,7 @@ def never_block() -> None:
 
 
 def flush(seconds: float) -> None:
+    """Waits up to `seconds` for the thread of `never_block` to write the queued lines."""
     deadline = time.monotonic() + seconds
     while _unwritten.unfinished_tasks and time.monotonic() < deadline:
         time.sleep(0.005)

@@ -1,7 +1,7 @@
-"""One HTTP/1.0 exchange on loopback, with our Lua module or with the running sidecar.
+"""A minimal HTTP/1.0 client, for requests to our Lua module in nginx or to the running sidecar.
 
-nginx's status port keeps no connection alive, and with a new one each time this takes a third of
-what aiohttp's client does. It also knows no proxy.
+nginx's status port keeps no connection alive, so each request needs a new one. Used that way, this
+client takes a third of the time that aiohttp's does. It also never goes through a proxy.
 """
 
 import asyncio
@@ -21,10 +21,11 @@ Consumer = Callable[[bytearray], Awaitable[None]]
 async def exchange(
     host: str, port: int, request: bytes, seconds: float, consume: Consumer | None = None
 ) -> tuple[int, bytearray]:
-    """Returns the status and the whole body, or raises OSError. `host` is an IP address.
+    """Sends a request, and returns the status and body, or raises OSError. `host` is an IP address.
 
-    `consume` is given the body of a 200 each time that it has grown, and may delete from it. The
-    time limit is then for each piece.
+    `consume` lets the caller process a large body in pieces. If the status is 200, it is called
+    with the buffer each time that more has arrived, and may delete what it has processed. The time
+    limit then applies to each piece, and the returned body is what `consume` has left.
     """
     loop = asyncio.get_running_loop()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -43,7 +44,8 @@ async def exchange(
                     limit.reschedule(loop.time() + seconds)
                     await consume(body)
                 if len(chunk) == _CHUNK_BYTES:
-                    await asyncio.sleep(0)  # a read that finds data does not give way by itself
+                    # While data is waiting, a read returns at once and lets no other task run.
+                    await asyncio.sleep(0)
     length = head and _LENGTH.search(head[0])
     if not head or (length and int(length[1]) != size - head.end()):
         raise ConnectionError("the answer was cut short")

@@ -1,4 +1,9 @@
-"""Counters and histograms; api/gauges.py has the rest. None has a label for a backend."""
+"""Defines the sidecar's Prometheus counters and histograms. The gauges are in api/gauges.py.
+
+No metric here has a label for a backend, so the number of series does not grow with the cluster. In
+the help texts, a *push* is a request that sends pod addresses to nginx, and *stock* is
+ingress-nginx without endpointsync. The label `plane` is nginx's subsystem: http or stream.
+"""
 
 import contextlib
 import time
@@ -75,6 +80,11 @@ class _Change(Protocol):
 
 
 def observe_change(change: _Change, acknowledged_at: float) -> None:
+    """Records how long a change of pods took until nginx acknowledged it.
+
+    One histogram counts from the watch event (`seen_at`, on the monotonic clock). The other counts
+    from the EndpointSlice's last-change-trigger-time, which another machine's clock has set.
+    """
     if change.seen_at is not None:
         EVENT_TO_ACK.observe(acknowledged_at - change.seen_at)
     if change.trigger_time:

@@ -1,4 +1,8 @@
-"""Small helpers for time: back-off, an alarm, and giving way in long loops."""
+"""Helpers for time: back-off, a sleep that can be cut short, and sharing the CPU.
+
+The sidecar has one event loop. Long jobs must therefore *give way* now and then, or they would
+delay the watch events on their way to nginx.
+"""
 
 import asyncio
 import contextlib
@@ -11,22 +15,24 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.002
+# The most idle time that a Ration credits against the next rest.
 _SAVED_REST_SECONDS = 2.5
-_TURNS = 4  # of the event loop, for an event to get from its socket to nginx
+_TURNS = 4  # How many turns of the event loop a watch event needs to get from its socket to nginx.
 
 
 def jitter(seconds: float) -> float:
-    """All replicas see the same events, and must not all act on them at the same moment."""
+    """Varies a delay by up to 25%. All replicas see the same events, and must not all act on them
+    at the same moment."""
     return seconds * random.uniform(0.75, 1.25)
 
 
 def from_unix(at: float) -> float:
-    """A Unix time on the monotonic clock."""
+    """Converts a Unix time to the monotonic clock."""
     return time.monotonic() - (time.time() - at)
 
 
 def clock_time(at: float, timespec: str = "milliseconds") -> str:
-    """A time of the monotonic clock, in UTC."""
+    """Formats a time of the monotonic clock as an ISO 8601 time in UTC."""
     moment = datetime.fromtimestamp(time.time() - (time.monotonic() - at), UTC)
     return moment.isoformat(timespec=timespec)
 
@@ -65,7 +71,8 @@ class Alarm(asyncio.Event):
 
 
 class Ration:
-    """Holds a repeated job to a share of a core. After a calm time, a small one needs no rest."""
+    """Limits a repeated job to a share of one core, by sleeping after each run in proportion to the
+    CPU time that it took. Earlier idle time is credited, so a rare short run needs no sleep."""
 
     def __init__(self, share: float, longest_rest: float) -> None:
         self._share = share
@@ -82,12 +89,13 @@ class Ration:
 
 
 async def give_way() -> None:
+    """Lets other tasks run for long enough that a waiting watch event can be sent to nginx."""
     for _ in range(_TURNS):
         await asyncio.sleep(0)
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
-    """Iterates, letting the live path run every two milliseconds."""
+    """Yields the items, and gives way to other tasks after every two milliseconds of work."""
     resumed = time.monotonic()
     for item in items:
         yield item
