@@ -1,1 +1,1 @@
-"""The process: what runs, and what restarts it."""
+"""Runs the sidecar: connects its parts, and restarts those that fail."""

@@ -1,7 +1,11 @@
-"""Checks the cache against the API server, and nginx against the snapshot, beside the live path.
+"""Checks now and then that no watch event and no update to nginx has been lost.
 
-It writes nothing itself: a difference starts a listing or a resynchronisation. Objects change while
-it looks, so a difference counts only if a second read confirms it.
+It compares the cache with a full list from the API server, and each pod list in nginx (an *entry*)
+with what nginx has acknowledged. A *plane* is nginx's HTTP or stream subsystem.
+
+The audit repairs nothing itself. A difference makes the watcher list again, or has nginx's entries
+read and corrected. Objects change while the audit reads them, so a difference from the API server
+counts only if a second read confirms it.
 """
 
 import asyncio
@@ -20,14 +24,16 @@ from endpointsync.nginx.plane import Plane
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import jitter
 
+# The most differing objects of one kind that are read again. One confirmed difference is enough,
+# because it has the whole kind listed again.
 _SECOND_READS = 5
 _SECOND_READ_SECONDS = 30
-_LISTING_SECONDS = 120  # the pages must all be read before the continue token expires
+# The longest time over which the pages of a list are spread. They must all be read before the
+# continue token expires.
+_LISTING_SECONDS = 120
 
 
 class Audit:
-    """The safety net under the watches and the pushes."""
-
     def __init__(
         self, api: Api, cache: Cache, watchers: Mapping[Kind, Watcher], planes: list[Plane]
     ) -> None:
@@ -51,6 +57,7 @@ class Audit:
                 logs.warning("the audit has stopped short", error=str(error))
 
     async def _check_kind(self, watcher: Watcher, seconds: float) -> None:
+        """Lists one kind of object slowly, over about `seconds`, and compares resourceVersions."""
         cached = self._cache.objects[watcher.kind]
         unlisted, differing = dict(cached), []
         kind, namespace, _ = watcher.scope
@@ -63,6 +70,7 @@ class Audit:
                     differing.append((key, old))
             await asyncio.sleep(jitter(seconds * len(items) / max(len(cached), len(items), 500)))
         await asyncio.sleep(QUIET_SECONDS)
+        # An object that the watch has changed since was only in flight, and is no difference.
         unchanged = [key for key, old in (*differing, *unlisted.items()) if cached.get(key) is old]
         for key in random.sample(unchanged, min(len(unchanged), _SECOND_READS)):
             if not await self._confirmer.one(watcher.kind, key):

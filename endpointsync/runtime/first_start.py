@@ -1,7 +1,8 @@
-"""Tells the first sidecar of a pod from the later ones, by an empty file on the shared volume.
+"""Tells the first sidecar of a pod from later ones, by an empty file on the shared volume.
 
-The first starts beside a controller that is starting too, so it takes the rules that it finds as
-loaded. A later one may find a controller that is minutes behind.
+The first starts beside a controller that is starting too. So it can assume that nginx will load the
+Ingresses and ConfigMaps as it finds them. A later sidecar cannot, because the controller may be
+minutes behind by then.
 """
 
 import contextlib
@@ -10,20 +11,25 @@ from pathlib import Path
 
 from endpointsync.config.local import Local
 
-SECONDS = 60  # if the rules are not listed by then, the controller may have fallen behind
+# The first start ends after this long even if the Ingresses and ConfigMaps have not been listed,
+# because the controller may have fallen behind by then.
+SECONDS = 60
 
 
 def _path(settings: Local) -> Path:
-    """In a folder of its own, because each change in the volume's top has the settings read."""
+    """The file is in a subdirectory, because each change at the top of the volume makes the sidecar
+    read its settings again."""
     return settings.lua_dir / "state" / "started"
 
 
 def is_now(settings: Local) -> bool:
-    """On a read-only volume, no start could leave the file, so none counts as the first."""
+    """Whether this is the pod's first start. On a read-only volume no start could leave the file,
+    so none counts as the first."""
     return os.access(settings.lua_dir, os.W_OK) and not _path(settings).exists()
 
 
 def end(settings: Local) -> None:
+    """Records that the first start is over."""
     with contextlib.suppress(OSError):
         _path(settings).parent.mkdir(exist_ok=True)
         _path(settings).touch()

@@ -1,5 +1,8 @@
-"""How much memory we use and may use. The kernel would kill the whole container, exec'd commands
-included, and that makes the ingress pod unready."""
+"""Measures the container's memory against its limit, and keeps Python's use of it low.
+
+The sidecar must stay under the limit by itself. Otherwise the kernel would kill the whole
+container, exec'd commands included, and that makes the ingress pod unready.
+"""
 
 import contextlib
 import gc
@@ -8,7 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-FASTEST_GROWTH = 100 << 20  # bytes a second; we look again before this could reach the limit
+# The fastest growth that we expect, in bytes a second. Callers measure again before growth at this
+# rate could reach the limit.
+FASTEST_GROWTH = 100 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 _NO_LIMIT = 1 << 50
 _SAFE_SHARE = 0.95
@@ -18,11 +23,11 @@ class Container(NamedTuple):
     """Our own cgroup at one moment. Its limit can change while we run."""
 
     limit: int
-    used: int  # less the cached files, which the kernel drops before it kills
+    used: int  # The usage without the page cache, which the kernel drops before it kills a process.
 
     @classmethod
     def read(cls) -> "Container | None":
-        """None without a limit."""
+        """Reads the cgroup. Returns None if it has no memory limit, or cannot be read."""
         for limit_file, usage_file in (
             ("memory.max", "memory.current"),
             ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),  # cgroup v1
@@ -33,6 +38,7 @@ class Container(NamedTuple):
         return None
 
     def room(self) -> int:
+        """How many more bytes can safely be used. It is negative beyond 95% of the limit."""
         return int(self.limit * _SAFE_SHARE) - self.used
 
 
@@ -41,7 +47,9 @@ def _used(usage_file: Path) -> int:
         words = usage_file.with_name("memory.stat").read_bytes().split()
         cached = sum(int(words[words.index(key) + 1]) for key in (b"active_file", b"inactive_file"))
         return int(usage_file.read_bytes()) - cached
-    except (OSError, ValueError):  # gVisor has no such file, and a sum with the cache is too high
+    # gVisor has no memory.stat, and the usage with the page cache would be too high. So only this
+    # process's own memory counts.
+    except (OSError, ValueError):
         return resident()
 
 
@@ -55,18 +63,20 @@ def resident() -> int:
 
 
 def data_size(pid: int) -> int:
-    """What RLIMIT_DATA limits, give or take the main stack."""
+    """Returns the bytes of a process that count towards RLIMIT_DATA, plus its main stack."""
     return _statm(pid, 5)
 
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Keeps what the block loads from the garbage collector, until `give_back`.
+    """Turns the garbage collector off for the block, and then exempts all existing objects from
+    collection until `give_back` is called.
 
-    The cache holds no cycles. Searching it for some takes a third of a start, and later stops the
-    live path for as long as a second.
+    The cache holds no reference cycles. Searching it for some would take a third of the time of a
+    start, and would later stop the handling of events for as long as a second.
     """
-    if gc.get_freeze_count():  # the last engine has failed, and left its own
+    # An earlier run has failed before it could call `give_back`, so its objects are still exempt.
+    if gc.get_freeze_count():
         give_back()
     gc.disable()
     try:
@@ -77,14 +87,15 @@ def loading() -> Iterator[None]:
 
 
 def give_back() -> None:
+    """Collects all garbage, including what `loading` has exempted, and returns the memory."""
     gc.unfreeze()
     gc.collect()
     trim()
 
 
 def trim() -> None:
-    """Returns what is free to the kernel. The decoding of a listing leaves some MiB."""
-    import ctypes  # the supervisor has no use for it
+    """Returns freed memory to the kernel. Decoding a large list leaves some MiB of it."""
+    import ctypes  # The import is here to keep the supervisor process small.
 
     with contextlib.suppress(AttributeError):  # only glibc has it, and only glibc needs it
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,6 +1,13 @@
-"""Refutes the controller's news, with one proof that our watches are current for all backends.
+"""Finds out who is behind when the controller and the sidecar disagree about a backend's pods.
 
-Until then its post stays unanswered, and nginx ends the lease by itself if that lasts 2 s.
+A *post* is the controller sending its backends to nginx. Usually a difference only means that the
+controller is late. A difference that cannot be explained that way is *news*, and its backend is
+*doubted*: our own watches may have missed a change.
+
+This file then reads a few of those Services and their EndpointSlices from the API server. If the
+cache agrees, the watches are current, and that *refutes* the news for all backends. The sidecar
+then acknowledges the post to nginx. If that does not happen within 2 s of the post, nginx goes back
+to the controller's addresses by itself.
 """
 
 import asyncio
@@ -14,8 +21,11 @@ from endpointsync.model.backend import Backend
 from endpointsync.nginx.plane import Plane
 from endpointsync.support.timing import Alarm, Backoff
 
-_SAMPLE = 4  # Services that are read, since a watch that has gone mute looks current
-_RECENT_SECONDS = 300  # an older difference is one of those that the options make on purpose
+# The most Services that one check reads. It must read real objects, because a watch that has
+# stopped delivering looks the same as one that has nothing to deliver.
+_SAMPLE = 4
+# A difference that is older than this is taken to be one that the settings make on purpose.
+_RECENT_SECONDS = 300
 
 
 class Prover:
@@ -25,10 +35,11 @@ class Prover:
         self._posted = Alarm()
 
     def wake(self) -> None:
-        """Call it after each post."""
+        """Starts a check if any backend is doubted. Call it after each post."""
         self._posted.set()
 
     async def run(self, patrol_seconds: Callable[[], float]) -> None:
+        """Checks after each post that has news, and every `patrol_seconds()` without one."""
         backoff = Backoff(0.25, 5)
         patrol_at = time.monotonic() + patrol_seconds()
         while True:
@@ -43,19 +54,28 @@ class Prover:
                 backoff.reset()
 
     def _doubted(self) -> list[Backend]:
-        """A list that we have never had is the likeliest sign of a missed change."""
+        """Picks some doubted backends. It prefers those for which the controller has a pod list
+        that we have never had, as that is the likeliest sign of a missed change."""
         found = [p.snapshot.backends[name] for p in self._planes for name in p.snapshot.doubted]
         found = [each for each in found if not each.history.has_had_theirs] or found
         return random.sample(found, min(len(found), _SAMPLE))
 
     def _recently_changed(self) -> list[Backend]:
-        """A change that was undone brings no post, so now and then we ask without one."""
+        """Picks one backend that differs from the controller's, and whose list has lately changed.
+
+        Suppose that a pod turns unready and then ready again, and our watch misses the second
+        event. The controller may see no difference and post nothing, so only this check finds the
+        mistake.
+        """
         since = time.monotonic() - _RECENT_SECONDS
         differing = (each for p in self._planes for each in p.snapshot.contested.values())
         found = [each for each in differing if each.history.steps[-1].at > since]
         return random.sample(found, min(len(found), 1))
 
     async def _prove(self, sample: list[Backend]) -> bool:
+        """Checks these backends' Services, and returns whether the cache was right."""
+        # The check says nothing about a post that comes after it began, so the posts are noted
+        # first.
         posts = [plane.last_post for plane in self._planes]
         try:
             services = sorted({each.service for each in sample})

@@ -1,4 +1,8 @@
-"""Watches the names and versions of Secrets, but only while some Ingress names one."""
+"""Watches the names and resourceVersions of Secrets, but only while some Ingress names one.
+
+A Secret in an `auth-secret` or `auth-tls-secret` annotation decides who may reach a pod, so a
+change of it counts as a change of that Ingress. The Secrets' data is never requested.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -13,8 +17,10 @@ from endpointsync.support.timing import Alarm
 class SecretWatch:
     def __init__(self, cache: Cache, new_watcher: Callable[[], Watcher]) -> None:
         self.watcher: Watcher | None = None
-        self.ingresses: dict[str, Ingress] = {}  # those that name a Secret, by key
-        self._named_by: dict[str, set[str]] = {}  # their keys, by the Secret's
+        # The Ingresses that name a Secret, by namespace/name.
+        self.ingresses: dict[str, Ingress] = {}
+        # For each Secret, the keys of the Ingresses that name it.
+        self._named_by: dict[str, set[str]] = {}
         self._cache = cache
         self._new_watcher = new_watcher
         self._changed = Alarm()
@@ -27,7 +33,12 @@ class SecretWatch:
         return sorted(self._named_by.get(secret, ()))
 
     def put(self, key: str, new: Ingress | None, since: int) -> None:
-        """Takes each change of an Ingress, and the resource version from which it counts."""
+        """Notes that an Ingress has changed, or is deleted if `new` is None. Starts the watch with
+        the first Ingress that names a Secret, and stops it with the last.
+
+        `since` is the resourceVersion of the Ingress's change. The Secrets that a new watch lists
+        count as having changed at that version.
+        """
         old = self.ingresses.pop(key, None)
         for secret in old.secrets if old else ():
             self._named_by[secret].remove(key)

@@ -1,4 +1,4 @@
-"""Restarts a task that has failed, and nothing around it."""
+"""Keeps one asyncio job running, so that a bug in it does not stop the rest of the sidecar."""
 
 import asyncio
 import time
@@ -9,6 +9,7 @@ from endpointsync.support.timing import Backoff
 
 
 async def supervise(name: str, job: Callable[[], Awaitable[None]]) -> None:
+    """Runs the job again and again: at once if it returns, and after a back-off if it raises."""
     backoff = Backoff(0.5, 30)
     while True:
         started = time.monotonic()

@@ -1,11 +1,15 @@
-"""The container's first process. It does nothing but keep one worker process alive.
+"""The container's first process. It does nothing but keep one *worker* alive: the child process
+that runs the sidecar, and has nothing to do with nginx's workers.
 
 A container that is not running makes the whole ingress pod unready, and the kubelet waits longer
 before each restart. So a crash, a hang or a memory spike must end the worker and not the container.
+The worker shows that it is alive by a *beat*: a byte that it writes to a pipe every second.
 
-The supervisor exits only after a signal, or if the first worker gives up before its first beat.
-That means an invalid variable or a broken image, and has to halt a rollout.
-It writes nothing, so a blocked log cannot stop it: each worker reports why the last one ended.
+The supervisor exits only after a signal, or if the first worker exits before its first beat. That
+means an invalid variable or a broken image, and has to halt a rollout.
+
+The supervisor logs nothing, so a blocked log cannot stop it. Each worker reports why the last one
+ended.
 """
 
 import collections
@@ -23,9 +27,11 @@ from endpointsync.runtime import memory
 CAUSES = ("crash", "hang", "memory")
 BEAT_SECONDS = 1
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# That leaves the next worker over half of the default lease. It doubles while workers keep hanging,
-# in case they are only starved of CPU.
+# A worker without a beat for this long is killed. nginx keeps the sidecar's addresses for 10 s by
+# default, so the next worker has over half of that time to take over. The limit doubles while
+# workers keep hanging, in case they are only starved of CPU.
 _HANG_SECONDS = 4
+# How long a new worker has for its first beat.
 _LOADING_SECONDS = 120
 _FIRST_DELAY, _LONGEST_DELAY, _SETTLED_SECONDS = 0.05, 30, 60
 _LAST_WORDS_SECONDS = 2
@@ -34,9 +40,9 @@ _LAST_WORDS_SECONDS = 2
 class Link(NamedTuple):
     """What a worker gets from the supervisor."""
 
-    pipe: int  # for its beats
+    pipe: int  # The file descriptor to which the worker writes its beats.
     restarts: collections.Counter[str]
-    last_end: str  # of the worker before it
+    last_end: str  # How the previous worker ended, or "" for the first.
 
 
 class _End(NamedTuple):
@@ -45,10 +51,11 @@ class _End(NamedTuple):
 
 
 def _log_failure() -> None:
-    """In a worker that is about to exit. The alarm ends it if standard error is blocked."""
+    """Logs the exception of a worker that is about to exit. If standard error is blocked, SIGALRM
+    ends the worker instead."""
     signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
     signal.alarm(_LAST_WORDS_SECONDS)
-    from endpointsync.support import logs  # the supervisor has no use for it
+    from endpointsync.support import logs  # The import is here to keep the supervisor small.
 
     logs.exception("the worker has failed")
     logs.flush(_LAST_WORDS_SECONDS)
@@ -57,7 +64,7 @@ def _log_failure() -> None:
 class Supervisor:
     def __init__(self, work: Callable[[Link], int]) -> None:
         self._work = work
-        self._worker = 0  # its process id, while it has one
+        self._worker = 0  # The worker's process id, or 0 while there is no worker.
         self._stopping = False
         self._ever_beat = False
 
@@ -89,9 +96,11 @@ class Supervisor:
         os.kill(self._worker, number)
 
     def _start(self, restarts: collections.Counter[str], last_end: str) -> int:
-        """Returns the pipe that the worker's beats come from."""
+        """Forks a worker, and returns the pipe from which its beats are read."""
         beats, pipe = os.pipe()
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until both sides know who they are
+        # Signals wait until the parent knows the worker's id, and the child has dropped the
+        # parent's handler. Otherwise `_pass_on` would find no worker, and exit at once.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         self._worker = os.fork()
         if not self._worker:
             os.close(beats)
@@ -113,14 +122,17 @@ class Supervisor:
             os._exit(status)
 
     def _watch(self, beats: int, patience: float) -> _End:
-        """Returns when the worker has ended."""
+        """Waits until the worker exits, has no beat for `patience` seconds, or takes too much
+        memory. Then kills it if need be, and returns how it ended."""
         cause, left = "", float(_LOADING_SECONDS)
         while not cause:
             wait = self._guard_memory()
             if wait is None:
                 cause = "memory"
             elif not select.select([beats], [], [], wait)[0]:
-                left -= wait  # not by the clock, which runs on while the whole container is frozen
+                # Only our own waits are counted. The clock also runs while the whole container is
+                # frozen, which is not the worker's fault.
+                left -= wait
                 cause = "hang" if left <= 0 else ""
             elif os.read(beats, 4096):
                 self._ever_beat, left = True, patience
@@ -130,7 +142,8 @@ class Supervisor:
         return _End(cause, self._reap())
 
     def _guard_memory(self) -> float | None:
-        """Returns when to look again, or None if the worker must go to save the container."""
+        """Limits the worker to the memory that the container has left. Returns the seconds until
+        the next check, or None if the worker must be killed to save the container."""
         wait: float = BEAT_SECONDS
         with contextlib.suppress(Exception):  # a guard that fails must not end the container
             most = resource.RLIM_INFINITY
@@ -139,14 +152,16 @@ class Supervisor:
                     return None
                 wait = min(wait, max(0.02, room / memory.FASTEST_GROWTH))
                 most = memory.data_size(self._worker) + room
-            # Looking is too slow for a spike, so the kernel refuses the worker more than there is.
+            # A spike can be over the limit before the next check. With this rlimit, the kernel
+            # refuses the allocation instead of killing the container.
             resource.prlimit(self._worker, resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
         return wait
 
     def _reap(self) -> int:
         worker, self._worker = self._worker, 0
-        os.kill(worker, signal.SIGKILL)  # one that is exiting keeps its own status
+        os.kill(worker, signal.SIGKILL)  # A worker that is already exiting keeps its own status.
         while True:
-            pid, status = os.wait()  # as process 1, we also inherit what a worker leaves behind
+            # As process 1, we also inherit the orphans that a worker leaves, and must reap them.
+            pid, status = os.wait()
             if pid == worker:
                 return os.waitstatus_to_exitcode(status)
