@@ -158,8 +158,10 @@ def test_an_address_that_another_service_shows_is_dropped(lab, ingress, sidecar,
 
 def test_a_kept_pod_serves_again_once_it_is_ready_again(lab, ingress, sidecar, start):
     named = {"ports": [{"name": "http", "port": 80, "targetPort": "main"}]}
-    app = lab.app("web", [A, B], spec=named)
+    app = lab.app("web", [B], spec=named)
     start()
+    app.set([A, B])  # a pod that the controller lists would stay in use, as in stock
+    sidecar.acknowledged(app.backend, A, B)
     app.patch("Service", {"spec": {"ports": [named["ports"][0] | {"name": "web"}]}})
     sidecar.knows_of_service(app.backend)
     for pods, served in (([endpoint(A, UNREADY), B], {B}), ([A, B], {A, B})):
@@ -182,6 +184,9 @@ def test_no_new_pod_enters_a_canary_whose_rules_are_unposted(lab, ingress, sidec
             canary.annotate({"canary-weight": 0})
         sidecar.knows_of("ingress shop/canary")
         canary.set([endpoint(B, STOPPING), C, D])
+        sidecar.acknowledged(canary.backend, B, C)
+        assert ingress.served(main.host) == {B, C}  # B stays in use, as in stock
+        canary.set([C, D])
         sidecar.acknowledged(canary.backend, C)
         assert ingress.served(main.host) == {C}
         sidecar.stop()
