@@ -142,6 +142,8 @@ class Holds:
         """None if no pending change makes a difference to any request for this backend.
         `cutoff_at` is when we saw the change of the Service, if the entry has one."""
         name, listed = definition.name, definition.peers
+        if peers.are_same(entry.peers, listed) and not (entry.draining or entry.ejected):
+            return None  # nginx checks no request for a list that is the controller's
         found = sorted(self._covering(definition, primaries), key=lambda each: each.edit.since)
         if not (found or entry.cutoff):
             return None

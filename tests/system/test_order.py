@@ -160,11 +160,11 @@ def test_a_kept_pod_serves_again_once_it_is_ready_again(lab, ingress, sidecar, s
     named = {"ports": [{"name": "http", "port": 80, "targetPort": "main"}]}
     app = lab.app("web", [B], spec=named)
     start()
-    app.set([A, B])  # a pod that the controller lists would stay in use, as in stock
-    sidecar.acknowledged(app.backend, A, B)
+    app.set([A, B, C])  # if the controller listed A, it would stay in use as in stock
+    sidecar.acknowledged(app.backend, A, B, C)
     app.patch("Service", {"spec": {"ports": [named["ports"][0] | {"name": "web"}]}})
     sidecar.knows_of_service(app.backend)
-    for pods, served in (([endpoint(A, UNREADY), B], {B}), ([A, B], {A, B})):
+    for pods, served in (([endpoint(A, UNREADY), B, C], {B, C}), ([A, B, C], {A, B, C})):
         app.set(pods)
         sidecar.acknowledged(app.backend, *served)
         assert ingress.served(app.host) == served
