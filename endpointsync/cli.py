@@ -1,4 +1,10 @@
-"""The command line. Exit status: 0 for success, 1 for failure, 2 for bad arguments or settings."""
+"""The entry point of `endpointsync`: parses the arguments, loads the settings and runs a command.
+
+The exit status is 0 for success, 1 for failure, and 2 for bad arguments or settings.
+
+Most modules are imported only where they are needed. The supervisor, the startup probe and the
+commands run in the sidecar's container and count towards its memory limit, so they must stay small.
+"""
 
 import importlib
 import os
@@ -9,8 +15,8 @@ from typing import Any
 from endpointsync.commands import CommandError
 from endpointsync.commands.arguments import make_parser
 
-# All else is imported where it is needed. The supervisor, the probe and the commands must stay
-# small, because they count towards the sidecar's memory limit.
+# These commands only need to reach the sidecar or nginx. They use the settings that the sidecar has
+# saved, if they can, which spares them the import of pydantic.
 _CHEAP_MODULES = ("query", "doctor", "backends", "explain", "history", "report", "pause", "wait")
 
 
@@ -39,7 +45,9 @@ def _execute(module: str, command: str, arguments: dict[str, Any]) -> int:
     loaded, warnings = found
     for warning in warnings:
         logs.warning(warning)
-    if module in _CHEAP_MODULES and command != "wait":  # `fleet` has all of them but this one
+    # On a workstation there is no sidecar to ask, so the user is pointed to `fleet`, which has all
+    # of these commands except `wait`.
+    if module in _CHEAP_MODULES and command != "wait":
         from endpointsync.commands.workstation import refuse_without_a_sidecar
 
         refuse_without_a_sidecar(loaded, command)
@@ -48,11 +56,12 @@ def _execute(module: str, command: str, arguments: dict[str, Any]) -> int:
 
 
 def main() -> int:
-    # The kernel drops a signal to a container's first process until that has a handler.
+    # The kernel drops a signal to a container's first process unless that has a handler for it. But
+    # it keeps a blocked signal. So the image starts Python with SIGTERM blocked, and it is
+    # unblocked here once there is a handler. Otherwise an early SIGTERM would be lost.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
-    # It keeps one that is blocked, so the image blocks it until here.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    if sys.argv[1:2] == ["fleet"]:  # it has its own arguments, and no settings
+    if sys.argv[1:2] == ["fleet"]:  # `fleet` has its own parser, and needs no settings.
         return int(importlib.import_module("endpointsync.tools.fleet").main(sys.argv[2:]))
     options = make_parser().parse_args()
     arguments = dict(vars(options))
@@ -67,7 +76,7 @@ def main() -> int:
             from endpointsync.config.local import lua_dir
 
             return started(lua_dir(os.environ))
-        if command == "helm_values":  # it has no settings either
+        if command == "helm_values":  # It edits Helm values, and needs no settings.
             tool = importlib.import_module("endpointsync.tools.helm.command")
             return int(tool.helm_values(options))
         return _execute(module, command, arguments)

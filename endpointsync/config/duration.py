@@ -1,9 +1,10 @@
-"""Durations, as settings, flags and query parameters spell them."""
+"""Parses durations, as they are written in settings, flags and query parameters."""
 
 import re
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-# A number can match in only one way. Otherwise a long invalid text would take seconds to refuse.
+# The quantifiers are possessive, so that a number can match in only one way. With backtracking, a
+# long invalid text would take seconds to refuse.
 _NUMBER = r"(\d++\.?+\d*+) *+"
 _FLAGS = re.IGNORECASE | re.ASCII
 
@@ -19,7 +20,8 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_timeout(text: str) -> float:
-    """Also reads any number that a script may have computed, such as .5. Raises ValueError."""
+    """Reads a duration, or any number that a script may have computed, such as .5 or 1e3. Raises
+    ValueError."""
     try:
         return float(text)
     except ValueError:

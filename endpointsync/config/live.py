@@ -1,4 +1,13 @@
-"""What an operator changes while we run: the files in the config directory."""
+"""Reads the *live* settings, which an operator can change while the sidecar runs.
+
+They are the files in the config directory, usually a mounted ConfigMap with one key for each
+setting. They override the environment variables.
+
+A typo must never make the sidecar do more than the operator meant. Three settings are *limits*,
+which restrict where it changes traffic: the mode, and the allowed and denied namespaces. While a
+limit is *in doubt*, because its value is invalid or its name may be misspelt, the mode `enforce` is
+lowered to `shadow`, in which the sidecar only observes.
+"""
 
 import difflib
 from pathlib import Path
@@ -16,7 +25,8 @@ from endpointsync.config.settings import (
 
 _LIMITS = frozenset({"mode", "allow_namespaces", "deny_namespaces"})
 _DIRECTORY = "config_dir"
-_ALIKE = 0.8  # the share of letters that a misspelt name has in common with the right one
+# How similar an unknown name must be to a setting's, from 0 to 1, to count as a misspelling of it.
+_ALIKE = 0.8
 
 
 class Changed(NamedTuple):
@@ -25,7 +35,7 @@ class Changed(NamedTuple):
     name: str
     value: str
     source: str  # "pod spec" or "ConfigMap"
-    overrides: str | None  # another value in the pod spec
+    overrides: str | None  # The pod spec's value, if the ConfigMap overrides it with another.
 
 
 def _variable_of(path: Path) -> str:
@@ -33,15 +43,16 @@ def _variable_of(path: Path) -> str:
 
 
 def _may_be_a_limit(variable: str) -> bool:
-    """Whether an unknown name may have been meant to limit what we enforce. It may, unless it is
-    nearly the name of another live setting."""
+    """Whether an unknown name may have been meant as a limit. Any name may, unless it is nearly the
+    name of a live setting that is no limit."""
     name = variable.removeprefix(PREFIX).lower()
     nearest = difflib.get_close_matches(name, sorted(LIVE), 1, _ALIKE)
     return not nearest or nearest[0] in _LIMITS
 
 
 def _strays(paths: list[Path]) -> tuple[list[str], bool]:
-    """What is wrong with each file that is no live setting, and whether any may be a limit."""
+    """Checks the files that do not name a live setting. Returns a message for each, and whether any
+    of them may have been meant as a limit."""
     problems, is_in_doubt = [], False
     for path in paths:
         variable = _variable_of(path)
@@ -61,7 +72,7 @@ def _strays(paths: list[Path]) -> tuple[list[str], bool]:
 
 
 def _read_files(paths: list[Path]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The valid values of live settings, and what is wrong with each invalid one."""
+    """Returns the valid values, and a message for each invalid one, both by the setting's field."""
     values: dict[str, Any] = {}
     invalid = {}
     for path in paths:
@@ -81,12 +92,16 @@ def _in_doubt(settings: Settings) -> Settings:
 
 
 def read(base: Settings, current: Settings, once_valid: set[str]) -> tuple[Settings, list[str]]:
-    """Lays the config directory over `base`, and returns the result with any problems.
+    """Returns the settings in `base` with the config directory's laid over them, and any problems.
 
-    A file that is invalid or unreadable leaves its setting as it is in `current`. But if it limits
-    what we enforce, and has no valid value to go back to, the mode is at most shadow. `once_valid`
-    remembers from call to call which have one. The mode is also at most shadow while a file has an
-    unknown name that may have been meant as such a limit.
+    A file that is invalid or unreadable leaves its setting as it is in `current`. But if it is a
+    limit, and has no valid value to go back to, the mode is at most shadow. The mode is also at
+    most shadow while a file's unknown name may have been meant as a limit, or if the directory has
+    never been readable.
+
+    The caller keeps `once_valid` from call to call, and this function updates it. It has the
+    settings whose file has had a valid value since it appeared, and _DIRECTORY once the directory
+    was read.
     """
     if base.config_dir is None:
         return base, []
@@ -120,7 +135,8 @@ def _as_text(value: object) -> str:
 
 
 def changed(base: Settings, current: Settings, once_valid: set[str]) -> list[Changed]:
-    """Takes what `read` has made of `base`."""
+    """Lists the settings that are not left to their defaults, with where each is set. `current` and
+    `once_valid` are what `read` has made of `base`."""
     found = []
     for field, value in current:
         own = getattr(base, field)

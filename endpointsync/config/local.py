@@ -1,7 +1,9 @@
 """The few settings that a command needs in order to reach this pod's sidecar and nginx.
 
-Commands count towards the sidecar's memory limit, and validating variables would double what they
-take. So the sidecar saves its result, and a command with the very same variables uses that.
+Commands such as `status` run in the sidecar's container, and count towards its memory limit.
+Validating the environment variables with pydantic would double the memory that they take. So the
+sidecar saves its validated settings on the shared volume (`lua_dir`), and a command that has the
+very same variables reads them from there.
 """
 
 import contextlib
@@ -27,7 +29,7 @@ class Address(NamedTuple):
 
 
 class Local(Protocol):
-    """The full settings are one too."""
+    """The settings that commands use. The full Settings class satisfies this protocol too."""
 
     @property
     def lua_dir(self) -> Path: ...
@@ -47,6 +49,8 @@ class _Saved(NamedTuple):
 
 
 def unquote(text: str) -> str:
+    """Strips what editors and templates leave around a value: a byte order mark, white space and
+    quotes."""
     text = text.removeprefix("\ufeff").strip()
     while len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         text = text[1:-1].strip()
@@ -58,12 +62,14 @@ def lua_dir(environ: Mapping[str, str]) -> Path:
 
 
 def pause_file(settings: Local) -> Path:
-    """It lies in the pod's emptyDir, so it outlives a restart of either container."""
+    """The sidecar is paused while this file exists. It is in the pod's emptyDir, so a pause
+    outlives a restart of either container."""
     return settings.lua_dir / _PAUSED
 
 
 def is_paused(settings: Local) -> bool:
-    return os.access(f"{settings.lua_dir}/{_PAUSED}", os.F_OK)  # each push asks; a Path is slow
+    # This runs before every update to nginx, and building a Path would be slow.
+    return os.access(f"{settings.lua_dir}/{_PAUSED}", os.F_OK)
 
 
 def _ours(environ: Mapping[str, str]) -> dict[str, str]:
@@ -83,7 +89,8 @@ def save(settings: Local, warnings: list[str], environ: Mapping[str, str]) -> No
 
 
 def recall(environ: Mapping[str, str]) -> tuple[Local, list[str]] | None:
-    """What the sidecar has made of these variables, if it has seen them, with its warnings."""
+    """Returns the settings and warnings that the sidecar has saved. Returns None if there are none,
+    or if they came from other variables than those in `environ`."""
     directory = lua_dir(environ)
     try:
         variables, warnings, url, port, health = json.loads((directory / _SAVED).read_bytes())

@@ -1,4 +1,8 @@
-"""Every setting, with its default and what it allows. Each field is one environment variable."""
+"""Defines every setting, with its default and its valid values, and reads them from the
+environment.
+
+Each field of Settings is one variable: `lease_seconds` is ENDPOINTSYNC_LEASE_SECONDS.
+"""
 
 import difflib
 import ipaddress
@@ -17,7 +21,7 @@ NAMESPACED_NAME = r"^[a-z0-9-]{1,63}/[a-z0-9.-]{1,253}$"
 
 
 class SettingsError(Exception):
-    """Invalid settings, one a line."""
+    """Some settings are invalid. The message has one line for each."""
 
 
 def _match(pattern: str, text: str) -> re.Match[str]:
@@ -76,25 +80,33 @@ class Settings(BaseModel):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)] = (
         Field("info", description="debug, info, warning or error")
     )
-    # Unset, it allows every namespace. Someone who writes [] hardly means that, so it is invalid.
+    # If this is unset, every namespace is allowed. Someone who writes [] hardly means that, so an
+    # empty list is invalid.
     allow_namespaces: Namespaces = Field(frozenset(), min_length=1, description=_NAMES)
     deny_namespaces: Namespaces = Field(frozenset(), description=_NAMES)
 
-    # Long enough for a container restart, short enough that a dead sidecar does little harm.
+    # How long nginx uses the sidecar's addresses after it last heard from it. The default is long
+    # enough for a container restart, and short enough that a dead sidecar does little harm.
     lease_seconds: Seconds = Field(10, ge=2, le=300, description="2 to 300 seconds")
-    # Outlasts an API server restart.
+    # How long the sidecar keeps its last addresses in nginx when it cannot show that they are
+    # current. The default outlasts a restart of the API server.
     max_stale_seconds: Seconds = Field(60, ge=3, le=86400, description="3 to 86400 seconds")
-    # The controller's default worker-shutdown-timeout.
+    # How long nginx workers from before a reload may still be serving. The default is the
+    # controller's default worker-shutdown-timeout.
     drain_seconds: Seconds = Field(240, le=86400, description="0 to 86400 seconds")
-    # Just under the chart's grace period of 300 s, so that we exit before we are killed.
+    # How long the sidecar keeps working after SIGTERM while nginx still serves. The default is just
+    # under the chart's grace period of 300 s, so that it exits before it is killed.
     shutdown_seconds: Seconds = Field(290, le=86400, description="0 to 86400 seconds")
-    # The audit is a safety net, and costs a full list.
+    # The time between two audits, which compare the cache with the API server. It is long because
+    # an audit is only a safety net, and costs a full list.
     audit_seconds: Seconds = Field(600, ge=1, le=86400, description="1 to 86400 seconds")
 
-    # Off, new pods get requests before the access rules that were written with them.
+    # If this is false, a new pod can get requests before nginx has loaded the access rules that
+    # were deployed with it.
     rules_first: bool = Field(True, description=_SWITCH)
 
-    # Off, because it connects to pods that nginx has no request for.
+    # Takes out pods that accept no connection. It is off by default, because the sidecar then makes
+    # connections of its own to pods.
     eject: bool = Field(False, description=_SWITCH)
     least_busy_namespaces: Namespaces = Field(frozenset(), description=_NAMES)
     use_terminating: bool = Field(False, description=_SWITCH)
@@ -119,7 +131,8 @@ class Settings(BaseModel):
         None, ge=64 * MIB, description="a size of at least 64m, such as 256m"
     )
 
-    # These five are learnt from our own pod unless they are set.
+    # These five describe the controller. Unless they are set, the sidecar learns them from its own
+    # Pod and Node.
     watch_namespace: Annotated[Namespace | Literal["*"], _lower] | None = Field(
         None, description="a namespace name, or * for all"
     )
@@ -133,6 +146,7 @@ class Settings(BaseModel):
     )
 
 
+# The settings that a file in `config_dir` can change while the sidecar runs.
 LIVE = frozenset(
     {"mode", "log_level", "allow_namespaces", "deny_namespaces", "rules_first"}
     | {"lease_seconds", "max_stale_seconds", "drain_seconds", "shutdown_seconds", "audit_seconds"}
@@ -143,7 +157,7 @@ VARIABLES = {PREFIX + field.upper(): field for field in Settings.model_fields}
 
 
 def parse(variable: str, text: str) -> dict[str, Any]:
-    """The field that a known variable sets, with its value. A blank value sets nothing."""
+    """Returns {field: value} for a known variable, or {} if it is blank. Raises SettingsError."""
     field = VARIABLES[variable]
     if not unquote(text):
         return {}
@@ -155,13 +169,15 @@ def parse(variable: str, text: str) -> dict[str, Any]:
 
 
 def unknown(name: str) -> str:
+    """Returns the warning for a name that is no setting, with the nearest name that is one."""
     stems = [variable.removeprefix(PREFIX) for variable in VARIABLES]
     nearest = difflib.get_close_matches(name.upper().removeprefix(PREFIX), stems, 1, 0)[0]
     return f"{name} is not a setting and is ignored; the nearest one is {PREFIX}{nearest}"
 
 
 def _is_service_link(name: str, text: str, environ: Mapping[str, str]) -> bool:
-    """The kubelet sets variables for each Service in our namespace, which may be named like us."""
+    """Whether the kubelet has set this variable for a Service in our namespace. A Service named
+    endpointsync gives variables such as ENDPOINTSYNC_PORT, which are not misspelt settings."""
     if name.endswith("_PORT") and re.match(r"(tcp|udp|sctp)://", text):
         return True
     link = re.fullmatch(r"(\w+?)_(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)", name)
