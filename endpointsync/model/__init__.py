@@ -1,1 +1,5 @@
-"""From objects to entries. Nothing here has a socket or a clock: times are arguments."""
+"""Computes, from Kubernetes objects, the pod addresses that nginx should have for each backend.
+
+Start with snapshot.py. Nothing in this package opens a socket or reads a clock: the caller passes
+the time as an argument.
+"""

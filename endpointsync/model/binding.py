@@ -1,8 +1,13 @@
-"""Which Service a backend stands for.
+"""Works out which Service an nginx backend stands for.
 
-Names collide: a/b-c and a-b/c both give a-b-c-80. So a Service counts only when the spec that the
-controller sent confirms it. The binding then follows that namespace and name, even through a
-deletion, for as long as the controller sends an identity that this Service has had.
+The backend's name does not tell: the Services a/b-c and a-b/c both give a-b-c-80. The ingress
+controller's *definition* of the backend has the Service's spec, but not its name. So a Service
+counts only if its *identity* matches that spec. The identity is the cluster IP or, for a headless
+Service, a digest of the selector and ports. A wrong match would send one tenant's requests to
+another tenant's pods.
+
+Once confirmed, the *binding* follows that namespace and name, even if the Service is deleted and
+recreated, for as long as the controller sends an identity that this Service has had.
 """
 
 from typing import NamedTuple
@@ -20,8 +25,9 @@ class Binding(NamedTuple):
     """The Service that a backend is confirmed to stand for."""
 
     service: str
-    # The confirmed identity, the Service's present one, then earlier ones. A worker may hold any of
-    # them: the controller can be late, and an old worker takes no more posts.
+    # First the identity that the controller has sent, then the Service's present one, then earlier
+    # ones. An nginx worker may have a definition with any of them, because the controller can be
+    # late, and a worker that outlives a reload gets no more updates.
     identities: tuple[str, ...]
 
 
@@ -33,9 +39,12 @@ def _has_listed_pod(definition: Definition, service: str, cache: Cache) -> bool:
 def may_have_had_twin(identity: str, stem: str, unseen: bool, cache: Cache) -> bool:
     """Whether the controller could mean a headless Service that no longer has this identity.
 
-    `unseen` says that one could have gone before we started to watch.
+    Two headless Services with colliding names can have the same selector and ports. If the one that
+    the controller means is deleted, its *twin* looks like the only match. `unseen` says that such a
+    deletion could have happened before the sidecar began to watch.
     """
-    if not identity.startswith(HEADLESS) or stem.count("-") < 3:  # then the name has one reading
+    # With fewer than three dashes, a name splits into namespace, Service and port in only one way.
+    if not identity.startswith(HEADLESS) or stem.count("-") < 3:
         return False
     return unseen or any(
         theirs == identity and stem.startswith(key.replace("/", "-") + "-")
@@ -46,10 +55,11 @@ def may_have_had_twin(identity: str, stem: str, unseen: bool, cache: Cache) -> b
 def bind(
     definition: Definition, stem: str, previous: Binding | None, in_doubt: bool, cache: Cache
 ) -> Binding | Reason:
-    """`stem` is the backend's name as "<namespace>-<service>-<port>".
+    """Returns the backend's binding, or the reason why no Service can be confirmed.
 
-    `in_doubt` says that the identity has fitted two Services, or may have. The controller may still
-    mean the one that has gone, so the other counts only once the controller lists one of its pods.
+    `stem` is the backend's name as "<namespace>-<service>-<port>". `in_doubt` says that the
+    identity has matched two Services, or may have. The controller may still mean the one that has
+    gone, so the other counts only once the controller lists one of its pods.
     """
     if definition.reason:
         return definition.reason

@@ -1,4 +1,8 @@
-"""The backends that nginx really has, read from the controller's last post."""
+"""Parses the JSON array of backends that the ingress controller has last sent to nginx.
+
+One such update is a *post*, and its backends are the *catalog*. The sidecar supplies addresses only
+for these backends, so it never has to work out which Ingresses the controller accepts.
+"""
 
 import json
 import re
@@ -13,7 +17,8 @@ from endpointsync.model.reasons import Reason
 _FIRST = re.compile(rb"\s*\[\s*")
 _NAME = re.compile(rb'\{"name":"([^"]*)"')
 _NEXT = re.compile(rb"\s*(?:,\s*|(?=\]))")
-_WINDOW_BYTES = 8192  # in which a backend's end is first looked for
+# The parser first looks for a backend's end within this many bytes, and then in wider windows.
+_WINDOW_BYTES = 8192
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -30,18 +35,20 @@ class Canary(NamedTuple):
 
 @dataclass(slots=True, frozen=True)
 class Definition:
-    """One backend as the controller has posted it."""
+    """One backend as the controller has sent it to nginx."""
 
     name: str
-    identity: str = ""
-    peers: str = ""  # the controller's list
-    reason: Reason | None = None  # set if the backend is never ours to change
-    sticky: bool = False
-    canary: Canary | None = None
+    identity: str = ""  # the Service's cluster IP or, if it is headless, a digest of its spec
+    peers: str = ""  # the controller's addresses, each as "address:port", with spaces between
+    reason: Reason | None = None  # set if the sidecar must leave the backend to the controller
+    sticky: bool = False  # it has cookie affinity
+    canary: Canary | None = None  # set if this backend is a canary
     ports: tuple[Port, ...] = ()  # the Service's
-    size: int = 0  # with the fingerprint, recognises the same text in the next post
+    # The length and the hash of the backend's JSON text, to recognise the same text in the next
+    # post.
+    size: int = 0
     fingerprint: int = 0
-    hashed: bool = False  # its balancer has a hash ring, as a sticky one does
+    hashed: bool = False  # it has upstream-hash-by or cookie affinity, and so a hash ring
     canaries: tuple[str, ...] = ()  # the backends that take a share of its requests
 
 
@@ -61,7 +68,7 @@ def _canary(raw: Any) -> Canary:
     policy = field(raw, "trafficShapingPolicy", NO_FIELDS)
     names = ("header", "headerValue", "headerPattern", "cookie")
     matchers = [field(policy, name, "") for name in names]
-    total = max(field(policy, "weightTotal", 0), 100)  # as the host takes it
+    total = max(field(policy, "weightTotal", 0), 100)  # ingress-nginx's Lua uses at least 100
     return Canary(field(policy, "weight", 0), total, *matchers)
 
 
@@ -91,7 +98,7 @@ def _define(name: str, raw: Any, text: bytes) -> Definition:
 
 
 def _value_at(post: bytearray, start: int, window: int) -> tuple[Any, bytes]:
-    """The JSON value that starts here, and its text."""
+    """Returns the JSON value that begins at `start`, both decoded and as its raw bytes."""
     try:
         # With one character to each byte, the decoder tells how many bytes the value has.
         raw, size = _decode(post[start : start + window].decode("latin-1"))
@@ -107,10 +114,12 @@ def read(
     post: bytearray, known: Mapping[str, Definition], is_whole: bool = True
 ) -> Iterator[Definition]:
     """Yields a post's backends one by one, or raises ValueError if it is not an array of them.
-    While more is to come, it takes out those that it has yielded, and leaves the rest for later.
 
-    The controller posts megabytes to change one backend, so one whose text has not changed is
-    not decoded: the object in `known` is yielded again. That reads a post eight times faster.
+    With `is_whole` false, the rest of the post is still being received. The backends that were
+    yielded are then cut out of `post`, so the caller can append more bytes and call again.
+
+    The controller posts megabytes to change one backend. So a backend whose text has not changed is
+    not decoded, and its object in `known` is yielded again. That reads a post eight times faster.
     """
     start, separator = 0, _FIRST.match(post)
     while separator and not post.startswith(b"]", start := separator.end()):

@@ -1,12 +1,14 @@
-"""Which requests a change of a rule covers: those that nginx may treat differently once it loads.
+"""Works out which requests a change of an Ingress or a ConfigMap (a *rule*) can affect.
 
-Stock ingress-nginx applies rules and pods from one snapshot. So if an app gets an allow list and
-then a pod, no request for that app may reach the pod before nginx has loaded the list.
+A change *covers* the requests that nginx may treat differently once it has loaded the change. Until
+then, those requests are kept from newer pods. Stock ingress-nginx applies rules and pods from one
+snapshot. So if an app gets an allow list and then a pod, no request for that app may reach the pod
+before nginx has loaded the list.
 
 The answer follows from the old and the new version of the one object. What depends on other
 Ingresses is left to nginx, which knows the server and the location of each request (covers.lua), or
 is taken at its worst: any path may be a regular expression that ignores case. Covering too much
-costs speed, and covering too little leaks.
+only delays new pods, but covering too little exposes them.
 """
 
 import re
@@ -16,8 +18,8 @@ from dataclasses import dataclass, replace
 from endpointsync.model.rules import Ingress, Route, Rule, StreamPorts
 
 CATCH_ALL = "_"  # nginx's name for the server of the rules without a host
-ANY_NAME = "*"  # stands for an alias that is a pattern
-ANY_LENGTH = 1 << 30
+ANY_NAME = "*"  # stands for any host name, in place of an alias that is a pattern
+ANY_LENGTH = 1 << 30  # as a rule's length, makes the rule win over every location
 _LONGEST_START = 64
 # The text with which every match of a regular expression starts. It ends before the first special
 # character other than a dot, and before a character that may be left out or repeated.
@@ -25,28 +27,29 @@ _LITERAL_START = re.compile(r"(?:[\w/~%@:,;=&!.-](?![?*{]))*", re.ASCII)
 _PLAIN_GROUP = re.compile(r"(?<!\\)\([^()\[\\]*\)")
 _PLAIN_ALIAS = re.compile(r"(\*\.)?[\w-][\w.-]*", re.ASCII)
 
-# A server's name, the text with which a request's path must start, and the length of the rule's
-# path. In the text, a dot stands for any character. A longer path wins in nginx, so a request that
-# is served at a longer one is not covered.
+# A path of a rule: the nginx server's name, the text with which a request's path must start, and
+# the length of the rule's path. In the text, a dot stands for any character. A longer path wins in
+# nginx, so a request that is served by a longer location is not covered.
 Path = tuple[str, str, int]
 
 
 @dataclass(frozen=True, slots=True)
 class Cover:
-    """A request is covered if any of these applies to it."""
+    """A set of requests. A request is in it if any one of these fields matches."""
 
     everything: bool = False
-    ingresses: Collection[str] = ()  # nginx serves the request through one of them
-    # The request matches one of these, or its host is one of their servers' names and has no
-    # server of its own yet.
+    ingresses: Collection[str] = ()  # nginx serves the request through one of these Ingresses
+    # The request matches one of these paths. Or its host is the server name in one of them, and a
+    # wildcard, an alias or the catch-all still serves that host.
     paths: Collection[Path] = ()
     aliases: Collection[str] = ()  # its host is one of these names, and has no server of its own
     plain_http: Collection[str] = ()  # it came without TLS, to one of these servers
     backends: Collection[str] = ()  # it goes to one of these canaries, or TCP or UDP backends
-    # The change only moves requests between the canaries in `backends` and their primaries. The
-    # other fields then find the primaries, which may gain pods but keep their terminating ones.
+    # The change only moves requests between the canaries in `backends` and their primary backends.
+    # The other fields then select the primaries' requests, which may use new pods, but also keep
+    # using the terminating ones.
     is_canary_share: bool = False
-    routed_to: Collection[str] = ()  # the backends of `paths`; only for what operators are told
+    routed_to: Collection[str] = ()  # the backends behind `paths`; used only in reports
 
     @property
     def size(self) -> int:
@@ -62,7 +65,10 @@ def server_of(host: str) -> str:
 
 
 def start_of(path: str) -> str:
-    """An alternative outside any group can match anywhere, so then there is no common start."""
+    """Returns the text with which every match of this path starts, even as a regular expression.
+
+    A "|" outside any group lets the pattern match anywhere, so the result is then empty.
+    """
     found = None if "|" in _PLAIN_GROUP.sub("", path) else _LITERAL_START.match(path.lower())
     return found[0][:_LONGEST_START].rstrip("/") if found else ""
 
@@ -85,7 +91,8 @@ def _backends(routes: Iterable[Route]) -> list[str]:
 
 
 def all_of(versions: Collection[Ingress]) -> Cover:
-    """For Ingresses of which any rule may come into effect or go, as when one is created."""
+    """Covers all requests that these Ingresses can affect. It is for when any of their rules may
+    come into effect or go, as when an Ingress is created, deleted or rejected."""
     if any(each.has_stream_snippet for each in versions):
         return EVERYTHING
     routes = {route for each in versions for route in each.routes}
@@ -102,7 +109,11 @@ def all_of(versions: Collection[Ingress]) -> Cover:
 
 
 def _of_edit(old: Ingress, new: Ingress) -> Cover:
-    """For an edit that cannot have the Ingress rejected or accepted."""
+    """Covers an edit that cannot change whether the controller accepts the Ingress.
+
+    If the edit changes a setting that guards the paths, all of the Ingress's paths are covered.
+    Otherwise only those that differ are. A setting for a whole server covers all of its hosts.
+    """
     is_guarding = (
         old.own_paths != new.own_paths
         or not {*old.cors} <= {*new.cors}
@@ -130,7 +141,8 @@ def _of_ingress(versions: list[Ingress]) -> Cover:
     canary_routes = {route for each in versions if each.is_canary for route in each.routes}
     if not (cover.size and canary_routes):
         return cover
-    # A canary hangs on its primary's backend, so it gets requests on every host of that backend.
+    # The controller attaches a canary to its primary's backend, not to a host. So the canary gets
+    # requests on every host that uses that backend, and must be covered by its backend's name.
     canaries = _backends(canary_routes)
     if all(each.is_canary and not each.server for each in versions):
         return Cover(paths=sorted(paths_of(canary_routes)), backends=canaries, is_canary_share=True)
@@ -138,8 +150,11 @@ def _of_ingress(versions: list[Ingress]) -> Cover:
 
 
 def with_any_primary(cover: Cover) -> Cover:
-    """For when a canary with the full weight gets a primary. It will take the requests on every
-    host of that primary's backend, and nothing tells which backend that is."""
+    """Widens a cover to every request, for when a canary with the full weight gets a primary.
+
+    The canary will take the requests on every host of that primary's backend, and nothing tells
+    which backend that is.
+    """
     return replace(cover, everything=True)
 
 
@@ -155,8 +170,11 @@ def has_other_routes(old: Rule | None, new: Rule | None) -> bool:
 
 
 def with_canaries(cover: Cover, canaries: Collection[Ingress], is_rerouted: bool) -> Cover:
-    """Takes the canaries on the paths of a change. They hang on the backends of those paths, so
-    the change can move requests to or from them on any host."""
+    """Adds to a cover the backends of the canaries that are on its paths.
+
+    A canary is attached to the backend of its path, so the change can move requests to or from it
+    on any host. `is_rerouted` says that the change may give a path another backend.
+    """
     if not canaries:
         return cover
     names = {*cover.backends, *(name for each in canaries for name in each.backends)}
@@ -166,7 +184,11 @@ def with_canaries(cover: Cover, canaries: Collection[Ingress], is_rerouted: bool
 
 
 def of_change(old: Rule | None, new: Rule | None) -> Cover:
-    """None stands for an object that does not exist, or that the controller ignores."""
+    """Returns the requests that an object's change from `old` to `new` covers.
+
+    None stands for an object that does not exist, or that the controller ignores. A change of the
+    controller's ConfigMap, or of an object that cannot be read, covers every request.
+    """
     if (old.digest if old else 0) == (new.digest if new else 0):
         return NOTHING
     versions = [each for each in (old, new) if each]
@@ -179,7 +201,7 @@ def of_change(old: Rule | None, new: Rule | None) -> Cover:
 
 
 def describe(cover: Cover) -> list[str]:
-    """The hosts and paths, as an operator would write them."""
+    """Lists the covered hosts and paths as an operator would write them."""
 
     def host(server: str) -> str:
         return "any other host" if server in (CATCH_ALL, ANY_NAME) else server

@@ -1,4 +1,9 @@
-"""What a pod does with a TCP connect, and the record of one that is out for accepting none."""
+"""Decides which dead pods a backend can do without.
+
+A *peer* is a pod's "address:port". It is *ejected*, that is left out of a backend, when Kubernetes
+calls it ready but it accepts no TCP connection. The eject package makes those health checks. This
+file has their results, the limit on ejections, and an index to find a peer's backends.
+"""
 
 import enum
 from collections.abc import Mapping
@@ -10,10 +15,10 @@ from endpointsync.model import peers
 class ConnectResult(enum.StrEnum):
     ACCEPTED = "accepted"
     REFUSED = "refused"
-    SILENT = "silent"
+    SILENT = "silent"  # the connect got no reply
     UNREACHABLE = "unreachable"
     UNKNOWN = "unknown"  # the fault is on our side, such as having no free port
-    INHERITED = "inherited"  # an earlier sidecar heard it, and nginx's entry does not say which
+    INHERITED = "inherited"  # an earlier sidecar ejected the pod, and did not record why
 
 
 DEAD = frozenset({ConnectResult.REFUSED, ConnectResult.SILENT, ConnectResult.UNREACHABLE})
@@ -33,8 +38,11 @@ class Ejection(NamedTuple):
 
 
 def among(listed: list[str], dead: Mapping[str, Ejection]) -> list[str]:
-    """The peers that leave a list: never all. Silence takes at most half, the longest silent
-    first, because overload can look the same, and would then spread to the rest."""
+    """Returns the dead peers to eject from a backend's list. If that would be all, it returns none.
+
+    Peers that are dead for another cause than a refusal take up at most half of the list, the
+    longest dead first. An overloaded pod can look the same, and ejecting it overloads the rest.
+    """
     found = [peer for peer in listed if peer in dead]
     silent = [peer for peer in found if dead[peer].cause is not ConnectResult.REFUSED]
     spared = sorted(silent, key=lambda peer: dead[peer].at)[len(listed) // 2 :]
@@ -46,16 +54,18 @@ class Holders:
     """An index from peers, or addresses, to the backends that have them in some list."""
 
     def __init__(self) -> None:
-        self._names: dict[int, tuple[str, ...]] = {}  # by its hash, which takes less memory
-        self._lists: dict[str, str] = {}
+        self._names: dict[int, tuple[str, ...]] = {}  # by the peer's hash, which takes less memory
+        self._lists: dict[str, str] = {}  # the last list of each backend
 
     def __len__(self) -> int:
         return len(self._lists)
 
     def of(self, peer: str) -> tuple[str, ...]:
+        """The names of the backends that have this peer or address."""
         return self._names.get(hash(peer), ())
 
     def put(self, name: str, listed: str) -> None:
+        """Replaces a backend's list, which has spaces between its items. "" removes it."""
         before = self._lists.pop(name, "")
         if listed:
             self._lists[name] = listed

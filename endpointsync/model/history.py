@@ -1,9 +1,9 @@
-"""The lists that one backend has had, and what that says about the controller's posts.
+"""Remembers one backend's recent address lists, to tell whether the ingress controller is behind.
 
-A post that differs from our list means that the controller is behind, or that we are. It counts as
-behind only while its posts move forward along our history. Anything else is news.
-
-Times are arguments: there is no clock here.
+When an update from the controller (a *post*) has another list than the sidecar's, one of the two is
+behind. If the posts move forward through lists that the sidecar has had, it is the controller. Any
+other post is *news*: the sidecar's own watch may be stale, and it must prove otherwise, or nginx
+goes back to the controller's lists.
 """
 
 import enum
@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from endpointsync.model import peers
 
-# A busy backend changes many times between two posts, and a late post must still be found.
+# The history keeps 32 lists. But a busy backend changes many times between two posts, and a late
+# post must still be found. So lists that the controller has yet to reach are kept up to the second
+# number of lists, and up to the third in seconds.
 _STEPS, _MOST_STEPS, _MOST_SECONDS = 32, 1024, 300
 
 
 class Past(NamedTuple):
-    """A list that we have had."""
+    """One list that the sidecar has computed for the backend."""
 
     revision: int
     at: float
@@ -31,15 +33,15 @@ class Verdict(enum.Enum):
 
 
 class History:
-    """Our side and the controller's side of one backend."""
+    """The sidecar's recent lists for one backend, and how far the controller has got in them."""
 
     __slots__ = ("_misses", "_reached", "steps", "theirs")
 
     def __init__(self) -> None:
         self.steps: list[Past] = []
         self.theirs: int | None = None  # the digest of the controller's list
-        self._reached = -1  # the step that the controller has got to
-        self._misses = 0  # posts in a row that have brought it no further
+        self._reached = -1  # the index in `steps` of the last list that the controller has reached
+        self._misses = 0  # posts in a row that have not changed the controller's list
 
     @property
     def differs(self) -> bool:
@@ -50,7 +52,7 @@ class History:
         return any(step.digest == self.theirs for step in self.steps)
 
     def add(self, listed: str, revision: int, now: float) -> bool:
-        """Takes our present list. Returns whether it is a new one."""
+        """Records the sidecar's present list. Returns whether it differs from the last one."""
         digest = peers.digest(listed)
         if self.steps and self.steps[-1].digest == digest:
             return False
@@ -61,12 +63,12 @@ class History:
         return True
 
     def posted(self, listed: str, now: float) -> Verdict | None:
-        """Takes the controller's list. Returns None if it is the same as before."""
+        """Records the controller's list and classifies it. Returns None if it has not changed."""
         digest = peers.digest(listed)
         if digest == self.theirs:
             return None
         self.theirs = digest
-        self._misses = -1  # `post_ended` follows, and this post is no miss
+        self._misses = -1  # `post_ended` adds one, and this post must not count as a miss
         if self.steps and not self.differs:
             self._agree()
             self._trim(now)
@@ -78,10 +80,11 @@ class History:
         return Verdict.NEWS
 
     def post_ended(self) -> bool:
-        """Counts a post after which the lists still differ. Returns whether that alone is news.
+        """Counts a post after which the two lists still differ. Returns whether that is news.
 
-        The controller works on one post at a time, so the first may be older than our change, but
-        the second is not.
+        It is news if this is the second post in a row that leaves the controller's list as it was.
+        The controller works on one post at a time, so the first may have been computed before the
+        sidecar's change, but the second was not.
         """
         self._misses += 1
         return self._misses == 2

@@ -1,23 +1,29 @@
-"""Addresses and lists of peers. A list is one string: "192.0.2.1:80 [2001:db8::1]:80"."""
+"""Checks pod addresses, and compares and searches lists of peers.
+
+A *peer* is a pod's address with its port. A list of peers is one string with spaces between them:
+"192.0.2.1:80 [2001:db8::1]:80".
+"""
 
 import bisect
 import functools
 import ipaddress
 import re
 
-_OCTET = r"(?:25[0-5]|2[0-4]\d|[01]?\d?\d)"  # leading zeros are decimal, to nginx as to Kubernetes
+# An octet may have leading zeros. Both nginx and Kubernetes read it as decimal.
+_OCTET = r"(?:25[0-5]|2[0-4]\d|[01]?\d?\d)"
 _PLAIN_OCTET = r"(?:1\d\d|2[0-4]\d|25[0-5]|[1-9]?\d)"
 _POD_IPV4, _PLAIN_POD_IPV4 = (
     re.compile(rf"(?!0+\.|127\.|169\.254\.){octet}(?:\.{octet}){{3}}", re.ASCII)
     for octet in (_OCTET, _PLAIN_OCTET)
 )
-PLAIN_IPV4 = _PLAIN_POD_IPV4.fullmatch  # a pod's address, written without leading zeros
+PLAIN_IPV4 = _PLAIN_POD_IPV4.fullmatch  # matches a pod's address that has no leading zeros
 _LEADING_ZERO = re.compile(r"(?:^|\.)0\d+(?:\.|$)")
-_LONG_LIST = 2000  # characters, from which splitting costs more than searching
+_LONG_LIST = 2000  # from this many characters on, splitting a list costs more than searching it
 
 
 def is_pod_address(address: str) -> bool:
-    """Loopback, unspecified and link-local addresses are no pod's. peers.lua must agree."""
+    """Whether a pod can have this address. Loopback, unspecified and link-local addresses would
+    reach the node itself. control/addresses.lua makes the same check in nginx."""
     if ":" not in address:
         return bool(_POD_IPV4.fullmatch(address))
     try:
@@ -41,7 +47,7 @@ def address_of(peer: str) -> str:
 
 
 def parse(peer: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
-    """For a peer from one of our own lists."""
+    """Returns the address and the port. The peer must be valid, as those in our own lists are."""
     address, port = address_of(peer), int(peer.rpartition(":")[2])
     if ":" in address:
         return ipaddress.IPv6Address(address), port
@@ -62,12 +68,13 @@ def _remembered_set(peers: str) -> frozenset[str]:
 
 
 def as_set(peers: str) -> frozenset[str]:
-    """Each event of a large backend asks for its last list, its new one and the controller's."""
+    """Returns the peers as a set. The last few long lists are cached, because each event of a large
+    backend needs its last list, its new one and the ingress controller's several times."""
     return _remembered_set(peers) if len(peers) >= _LONG_LIST else frozenset(peers.split())
 
 
 def digest(peers: str) -> int:
-    """The same for lists that are equal as sets. It means nothing outside this process."""
+    """Returns a hash that ignores the peers' order. It means nothing outside this process."""
     return hash(as_set(peers))
 
 
@@ -76,7 +83,11 @@ def are_same(one: str, other: str) -> bool:
 
 
 def without_common_ends(one: str, other: str) -> tuple[str, str]:
-    """Two long lists, less the peers with which both begin and end. One slice's change is there."""
+    """Strips from two long lists the peers with which both begin and both end.
+
+    After a change of one EndpointSlice, little is left, so the caller has less to split and
+    compare.
+    """
     if min(len(one), len(other)) < _LONG_LIST:
         return one, other
     same = bisect.bisect(range(1, len(one)), False, key=lambda n: not other.startswith(one[:n]))

@@ -1,10 +1,16 @@
-"""When each pod of a backend came and went. A covered request gets the list as it was at a change.
+"""Tracks when each pod of a backend became ready, and what became of those that left its list.
+
+While nginx has yet to load a changed Ingress or Service, the affected requests must use the
+backend's pods as they were before that change. nginx rebuilds that list from these records, which
+it gets in the backend's *entry*. The records also keep requests from an address that the ingress
+controller still lists, but that another pod has taken since.
 
 Times are resource versions here, because each kind of object has its own watch, and a pod's event
-can reach us seconds before the event of a rule that was written first.
+can reach us seconds before the event of an Ingress that was written first.
 
-A pod is *born* in a backend when we first see its address, port and uid ready there. An entry has
-a birth as "version.uid", such as "5120.3fa9", and a removed pod as "peer,standing,left,birth".
+A *peer* is "address:port". A pod is *born* in a backend when we first see its address, port and uid
+ready there. An entry has a birth as "version.uid", such as "5120.3fa9", and a removed pod as
+"peer,standing,left,birth". *Listed* means in the controller's last update (its *post*).
 """
 
 import enum
@@ -21,21 +27,23 @@ _Holder = tuple[str, int]  # another Service that has a pod's address, and the u
 
 
 class Standing(enum.StrEnum):
-    """Of a pod that the Service's slices no longer give as ready on this port."""
+    """What has become of a pod that the Service's slices no longer give as ready on this port."""
 
     SERVING = "serving"  # the slices have it as terminating but serving, or on another port
     STOPPED = "stopped"  # they have it as not serving
-    KEPT = "kept"  # it was ready when it went missing, and stays in the list for now
+    KEPT = "kept"  # it was ready when it went missing, and stays in the list (see `Moment.keeps`)
     GONE = "gone"  # it has left the slices
     TAKEN = "taken"  # another pod has its address
 
 
 class Removed(NamedTuple):
+    """The record of a pod that has left our list, or that only the controller lists."""
+
     standing: Standing
     left: int  # the version at which it left the list
-    born: int  # 0 if only the controller's list can bring it back into use
+    born: int  # 0 if it may be used only while the controller lists it
     uid: int
-    others: frozenset[_Holder] | None = None  # who else had its address when it left
+    others: frozenset[_Holder] | None = None  # the other Services' pods at its address when it left
 
     @property
     def in_slices(self) -> bool:
@@ -53,13 +61,14 @@ class Moment(NamedTuple):
 
     service: str
     slices: Sequence[Slice]
-    listed: str  # by the controller
-    version: int  # what comes or goes now gets this one
-    # The Service differs from the post, or has no slices. Slices are then deleted or dealt out
-    # afresh while their pods go on serving, so a ready pod that leaves them is kept.
+    listed: str  # the controller's peers
+    version: int  # the resource version to record for a pod that comes or goes now
+    # The Service differs from the post, or has no slices. Kubernetes then deletes or rebuilds the
+    # slices while their pods go on serving, so a ready pod that vanishes from them stays in use.
     keeps: bool
-    has_port: bool  # or else the slices give no list, although they may have ready pods
-    has_gap: bool  # we may have missed that such a pod was terminating
+    # If false, the Service or its slices lack the backend's port, so they give no list.
+    has_port: bool
+    has_gap: bool  # events were skipped, so a pod that has vanished may have been terminating first
 
 
 def _by_address(each: Slice) -> dict[str, Endpoint]:
@@ -74,7 +83,7 @@ def by_address(slices: Sequence[Slice]) -> dict[str, Endpoint]:
 
 
 def _draining(each: Slice) -> list[str]:
-    wanted = State.DRAINING  # looking a member up takes longer than the rest of a turn
+    wanted = State.DRAINING  # looking up an enum member costs more than the rest of an iteration
     return [endpoint.address for endpoint in each.endpoints if endpoint.state is wanted]
 
 
@@ -107,7 +116,8 @@ def read(entry: Entry) -> Pods:
 
 
 def drop_unlisted(before: Pods, listed: str) -> Pods:
-    """A pod that both we and the controller have removed is of no more use to any request."""
+    """Forgets the births of the removed pods that the controller no longer lists. Once both sides
+    have removed a pod, no request may go back to it."""
     is_listed = peers.as_set(listed) if before.removed else ()
     removed = {
         peer: pod if peer in is_listed else pod._replace(born=0)
@@ -117,19 +127,23 @@ def drop_unlisted(before: Pods, listed: str) -> Pods:
 
 
 def _has_taken(peer: str, pod: Removed, other: Endpoint, where: Slice, moment: Moment) -> bool:
-    """Whether the endpoint in another Service's slice is another pod, in this one's place."""
+    """Whether `other`, an endpoint in another Service's slice, is a different pod that has taken
+    over this removed pod's address. Without both uids, this is inferred from the namespaces and
+    from whether `other` is new at that address."""
     is_new = (where.service, other.short_uid) not in (pod.others or ())
     is_near = where.service.partition("/")[0] == moment.service.partition("/")[0]
     if UNKNOWN_POD not in (pod.uid, other.short_uid):
         is_another = other.short_uid != pod.uid and (is_new or not pod.in_slices)
     elif other.short_uid != UNKNOWN_POD and is_near:
-        # Only the controller has told us of our pod. It may be this one, in a renamed Service.
+        # We know our pod only from the controller's list, without a uid. The endpoint is in the
+        # same namespace, so it may be that very pod, under a renamed Service.
         is_another = not (moment.keeps or pod.in_slices)
     else:
         is_another = is_new or not (pod.in_slices or is_near)
     if not is_another or not where.ports:
         return is_another
-    # Pods on the node's network share its address, and stock goes on using ours.
+    # Pods with hostNetwork share the node's address. So a pod on another port does not displace
+    # ours while our slices or the controller still have ours, and stock goes on using it too.
     port = int(peer.rpartition(":")[2])
     return any(each.number == port for each in where.ports) or not (
         pod.in_slices or peers.has(moment.listed, peer)
@@ -139,8 +153,10 @@ def _has_taken(peer: str, pod: Removed, other: Endpoint, where: Slice, moment: M
 def _follow_removed(
     peer: str, pod: Removed, own: Endpoint | None, moment: Moment, cache: Cache
 ) -> Removed:
+    """Updates a removed pod's standing. `own` is the Service's endpoint at its address, if any."""
     if own and own.short_uid != pod.uid:
-        pod = Removed(Standing.GONE, pod.left, 0, own.short_uid)  # the Service's next pod is there
+        # A new pod of the same Service has the address, so the record starts afresh.
+        pod = Removed(Standing.GONE, pod.left, 0, own.short_uid)
     if pod.standing is Standing.TAKEN:
         return pod
     is_ready = own is None or (own.state is State.READY and not moment.has_port)
@@ -165,20 +181,23 @@ def _follow_removed(
     for other, where in others:
         if _has_taken(peer, pod, other, where, moment):
             return pod._replace(standing=Standing.TAKEN)
-        is_itself = other.short_uid == pod.uid != UNKNOWN_POD  # as after its Service was renamed
+        # The same pod can be in another Service's slices, as after its Service was renamed.
+        is_itself = other.short_uid == pod.uid != UNKNOWN_POD
         if is_itself and standing is Standing.KEPT and other.state not in _SERVING:
             pod = pod._replace(standing=Standing.GONE)
     return pod
 
 
 def _is_usable(peer: str) -> bool:
-    """The controller lists whatever the slices have, such as a host name or port 0."""
+    """Whether nginx can proxy to this peer. The controller lists whatever the slices have, even a
+    host name or port 0."""
     port = peer.rpartition(":")[2]
     return peers.is_pod_peer(peer) and port.isdecimal() and 0 < int(port) < 65536
 
 
 def _first_record(peer: str, birth: str | None, moment: Moment) -> Removed:
-    """For a pod that has just left our list or, without a birth, that only the controller has."""
+    """Makes the record of a pod that has just left our list. Without a `birth`, it is a pod that
+    only the controller lists."""
     if birth is None:
         return Removed(Standing.GONE, moment.version, 0, UNKNOWN_POD)
     was_ready = not moment.has_gap or peers.has(moment.listed, peer)
@@ -187,7 +206,7 @@ def _first_record(peer: str, birth: str | None, moment: Moment) -> Removed:
 
 
 def follow(before: Pods, ready: str, moment: Moment, cache: Cache) -> Pods:
-    """From a backend's pods until now, and the list that its slices give now."""
+    """Returns the backend's new records, from the old ones and the peers that are `ready` now."""
     present = by_address(moment.slices)
     births = dict(zip(before.peers.split(), before.births.split(), strict=False))
     is_listed, is_ready = peers.as_set(moment.listed), peers.as_set(ready)
@@ -222,10 +241,13 @@ def _addresses(found: Set[str]) -> str:
 
 
 def last_resort(pods: Pods, slices: Sequence[Slice], is_blind: bool) -> str:
-    """The addresses to which a request with no ready pod left may go, if the controller lists them.
+    """Returns the addresses for a request with no ready pod left. nginx uses only those of them
+    that the controller lists.
 
-    A post that we have yet to read may list any terminating pod. And a blind sidecar may have
-    missed that a pod is back in the slices, as when a new selector is undone.
+    They are the removed pods that are still in the slices, and all terminating pods that still
+    serve, since a post that we have yet to read may list any of those. While our watch may be stale
+    (`is_blind`), pods that have left the slices count too: we may have missed that one is back, as
+    when a new selector is undone.
     """
     found = {address for each in slices for address in each.derived(_draining)}
     for peer, pod in pods.removed.items():

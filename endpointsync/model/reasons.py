@@ -1,4 +1,8 @@
-"""Why a backend is not served from a freshly computed list. Status and metrics show these."""
+"""Lists the reasons why nginx may not use a backend's newest pod addresses.
+
+With WAITING, only some requests are kept from new pods. With any other reason, the backend keeps
+the ingress controller's addresses. `status` and the metrics show these values, so they are public.
+"""
 
 import enum
 
@@ -20,7 +24,7 @@ class Reason(enum.StrEnum):
     WAITING = "waiting-for-rules"
 
 
-# These are as they should be, so `status` only counts them.
+# These reasons are normal and need nothing from the operator, so `status` only counts them.
 NO_ACTION = frozenset(
     {Reason.DEFAULT_BACKEND, Reason.EXTERNAL_NAME, Reason.SERVICE_UPSTREAM}
     | {Reason.EXCLUDED, Reason.UNPROVEN}

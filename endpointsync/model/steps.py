@@ -1,4 +1,8 @@
-"""What a snapshot tells of itself, for the timeline. Nothing that nginx serves depends on it."""
+"""Defines the record that is made each time a backend is computed.
+
+The observe package turns these records into the history, the reports and the log. Nothing that
+nginx serves depends on them.
+"""
 
 from typing import NamedTuple
 
@@ -10,16 +14,20 @@ from endpointsync.model.withheld import Hold
 class Summary(NamedTuple):
     """A backend at one moment."""
 
-    listed: str | None = None  # the list that its objects give, if we follow them
-    ejected: str = ""
-    reason: Reason | None = None
+    listed: str | None = None  # the peers ("address:port") that its slices give; None if unknown
+    ejected: str = ""  # the peers that are left out because they accept no connection
+    reason: Reason | None = None  # why nginx may not use that list
     slices: tuple[Slice, ...] = ()
-    is_kept: bool = False  # they give none, as in a deletion, so `listed` is what the wait keeps
-    hold: Hold | None = None  # set while the reason is WAITING
+    # The slices give no ready pod, as while the Service is being deleted, but the earlier pods stay
+    # in use until the ingress controller catches up. `listed` then has those pods.
+    is_kept: bool = False
+    # The pods that wait for nginx to load a rule, if the reason is WAITING.
+    hold: Hold | None = None
 
 
 class Step(NamedTuple):
-    """A backend has been computed. None stands for one that the controller does not have."""
+    """One computation of a backend. `before` or `after` is None if the ingress controller did not
+    have the backend at that point."""
 
     backend: str
     service: str
@@ -27,23 +35,24 @@ class Step(NamedTuple):
     before: Summary | None
     after: Summary | None
     wanted: int | None  # the digest of the list that the controller should have, if we know it
-    posted: int | None  # and of the one that it has
-    is_post: bool  # that one is new
+    posted: int | None  # the digest of the list that the controller has sent to nginx
+    is_post: bool  # the controller has just sent that list
 
     @property
     def is_visible(self) -> bool:
+        """Whether the backend has come or gone, or its list, ejections or reason have changed."""
         return self.before is None or self.after is None or self.before[:3] != self.after[:3]
 
     @property
     def holds_pods_back(self) -> bool:
-        """Whether a wait for rules has just begun to make a difference."""
+        """Whether new pods have just begun to wait for nginx to load a rule."""
         was_waiting = self.before is None or self.before.reason is Reason.WAITING
         is_waiting = self.after is not None and self.after.reason is Reason.WAITING
         return is_waiting and not was_waiting and not (self.after and self.after.is_kept)
 
     @property
     def is_change(self) -> bool:
-        """Whether Kubernetes has changed its list."""
+        """Whether Kubernetes has changed the backend's list of pods."""
         if self.before is None or self.after is None:
             return False
         lists = self.before.listed, self.after.listed

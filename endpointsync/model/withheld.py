@@ -1,8 +1,15 @@
-"""Which pods the pending changes hold back in one backend, for `explain`, `diff` and `/wait`.
+"""Estimates which pods of a backend nginx holds back, for `explain`, `diff` and `/wait`.
 
-Only nginx knows which requests a change covers. This is a coarse estimate from the Ingresses'
-routes, and errs only in one direction: it may name a change that covers none of the backend's
-requests, and misses none that does. No request depends on it.
+A change of an Ingress, a ConfigMap or a Service is *pending* until nginx has loaded it. It *covers*
+the requests that nginx may then treat differently. Meanwhile a covered request gets no pod that
+became ready (was *born*) after the change, unless the ingress controller lists that pod.
+
+Only nginx knows which requests a change covers. This file makes a coarse estimate from the
+Ingresses' routes, which errs in only one direction: it may name a change that covers none of the
+backend's requests, but misses none that does. No request depends on it.
+
+A *peer* is "address:port". A backend's `entry` is the sidecar's record of it, and its `definition`
+is the controller's, whose peers are `listed`.
 """
 
 import collections
@@ -22,12 +29,12 @@ from endpointsync.model.rules import Ingress, Route
 class Hold(NamedTuple):
     """What the pending changes do to the requests that they cover."""
 
-    label: str  # of the oldest of those changes
+    label: str  # the object of the oldest such change, such as "ingress shop/web"
     seen_at: float
     cover: Cover
     is_total: bool  # that change covers every request for the backend
     withheld: list[str]  # the ready peers that a covered request may not use
-    in_use: list[str]  # the peers to which its first try may go
+    in_use: list[str]  # the peers to which a covered request's first try may go
     holding: Sequence[Change] = ()  # all the changes that may hold new pods back
 
     @property
@@ -37,7 +44,11 @@ class Hold(NamedTuple):
 
 
 def _covered_list(entry: Entry, listed: str, born_before: float, left_from: float) -> list[str]:
-    """The pods in full use for a covered request. covered.lua must agree."""
+    """Returns the pods in full use for a covered request. covered.lua must agree.
+
+    Pods that the controller does not list count only if they were born before the resource version
+    `born_before`. Pods that have left the list count only if they did so from `left_from` on.
+    """
     is_listed, removed = peers.as_set(listed), pods.read(entry).removed
     listed_addresses = set(map(peers.address_of, is_listed))
     found = [
@@ -61,7 +72,7 @@ def _covered_list(entry: Entry, listed: str, born_before: float, left_from: floa
 
 
 def _fallback(entry: Entry, listed: str) -> list[str]:
-    """For a covered request with no pod in full use. covered.lua must agree."""
+    """Returns the pods for a covered request that has none in full use. covered.lua must agree."""
     removed = pods.read(entry).removed
     spare = [peer for peer in listed.split() if peer in removed]
     gone = [peer for peer in spare if removed[peer].standing is not Standing.TAKEN]
@@ -82,18 +93,20 @@ def _can_overlap(path: Path, route: Route) -> bool:
 
 
 class _Index:
-    """The pending changes, each list with the oldest first."""
+    """The pending changes, by what they cover. Each list has the oldest change first."""
 
     def __init__(self) -> None:
         self.newest = 0
         self.everything: list[Change] = []
         self.by_backend = collections.defaultdict[str, list[Change]](list)
         self.by_server = collections.defaultdict[str, list[tuple[Change, Path | None]]](list)
-        self.beneath: dict[str, Change] = {}  # may take a name from this wildcard or the catch-all
-        self.wildcards: list[Change] = []  # may take names from any other wildcard
+        # For each wildcard server and the catch-all, the oldest change that may take a host from
+        # it.
+        self.beneath: dict[str, Change] = {}
+        self.wildcards: list[Change] = []  # changes that name a wildcard host or alias
 
     def add(self, changes: Iterable[Change]) -> None:
-        """None of them may be older than those that the index has."""
+        """Indexes these changes. None may be older than a change that the index already has."""
         for change in sorted(changes, key=lambda each: each.edit.since):
             cover, self.newest = change.edit.cover, change.edit.since
             if cover.everything:
@@ -118,12 +131,12 @@ class Holds:
     def __init__(self, changes: Changes) -> None:
         self.changes = changes
         self._ingresses: dict[str, dict[str, Ingress]] = {}  # by backend and key
-        self._with_aliases = collections.Counter[str]()  # hosts
+        self._with_aliases = collections.Counter[str]()  # for each host, its Ingresses with aliases
         self._index = _Index()
         self._revision = self._lifts = 0  # of the table, when it was last indexed
 
     def put(self, old: Ingress | None, new: Ingress | None) -> None:
-        """Takes each change of an Ingress."""
+        """Updates the index of Ingresses. Call it for each change of an Ingress."""
         if old:
             for name in old.backends:
                 del self._ingresses[name][old.key]
@@ -139,8 +152,11 @@ class Holds:
     def of(
         self, definition: Definition, entry: Entry, primaries: Sequence[str], cutoff_at: float
     ) -> Hold | None:
-        """None if no pending change makes a difference to any request for this backend.
-        `cutoff_at` is when we saw the change of the Service, if the entry has one."""
+        """Returns what the pending changes do to this backend's requests, or None if nothing.
+
+        For a canary, `primaries` are the backends from which it takes requests. If the entry has a
+        cutoff, which stands for a pending change of the Service, `cutoff_at` is when we saw that.
+        """
         name, listed = definition.name, definition.peers
         if peers.are_same(entry.peers, listed) and not (entry.draining or entry.ejected):
             return None  # nginx checks no request for a list that is the controller's
@@ -194,6 +210,8 @@ class Holds:
                         yield from self._on_route(route, definition.hashed)
 
     def _on_route(self, route: Route, is_keyed: bool) -> Iterator[Change]:
+        """Yields the changes that may cover a route. On a sticky or hashed backend (`is_keyed`), a
+        change of any path of the host counts."""
         index, server = self._index, covers.server_of(route.host)
         for change, path in index.by_server.get(server, ()):
             if is_keyed or path is None or _can_overlap(path, route):
@@ -208,5 +226,7 @@ class Holds:
 
 
 def _holds_new_pods(change: Change, name: str) -> bool:
+    """Whether the change keeps requests from this backend's new pods. A change of a canary's share
+    does not do so for the primary, unless the canary has the full weight."""
     cover = change.edit.cover
     return not cover.is_canary_share or change.holds_primary or name in cover.backends
