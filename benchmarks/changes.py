@@ -65,4 +65,5 @@ class Pusher:
         entry = {"service": f"shop/{app.name}", "identities": [app.service["spec"]["clusterIP"]]}
         entry["peers"] = " ".join(f"{pod}:8080" for pod in born)
         entry["births"] = " ".join(f"{version}.0" for version in born.values())
+        entry["draining"] = ""  # release 0.3.0 insists on it
         self.push(entries={app.backend: entry})

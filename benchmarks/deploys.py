@@ -64,7 +64,8 @@ def _break_config(stage: Stage) -> None:
 def compare(lab: Lab, scale: float) -> Figures:
     """For each row and side, the requests, and how many of them failed or were delayed."""
     quick = deploy_rows.slow_answers("quick")
-    slow = [deploy_rows.SIDE_BY_SIDE | deploy_rows.slow_answers("slow"), deploy_rows.USE_GZIP]
+    # Slow answers have a round of their own, because a busy client would delay them.
+    slow = [deploy_rows.SIDE_BY_SIDE, deploy_rows.slow_answers("slow"), deploy_rows.USE_GZIP]
     broken = [deploy_rows.ROLLBACK, deploy_rows.PAUSE]
     rows = {name: row for each in (quick, *slow, *broken) for name, row in each.items()}
     with lab.pod(0) as (ours, sidecar), lab.pod(1) as (stock, _):
