@@ -1,1 +1,4 @@
-"""What has happened, for `history` and `report`. Nothing that nginx serves depends on it."""
+"""Records what has happened to the backends, for the `history` and `report` commands.
+
+Start with timeline.py. Nothing that nginx serves depends on this package.
+"""

@@ -1,20 +1,24 @@
-"""How many changes the log may have. Times are arguments: there is no clock here."""
+"""Rate-limits the log lines about changed backends, so that a node drain cannot flood the log.
+
+The caller passes the time as an argument.
+"""
 
 import collections
 import math
 
 WINDOW_SECONDS = 10
-MOST_LINES, MOST_LINES_EACH = 500, 100  # in a window: in all, and for one Service
+MOST_LINES, MOST_LINES_EACH = 500, 100  # lines in one window: in all, and for one Service
 
 
 class Allowance:
     def __init__(self) -> None:
         self.ends_at = -math.inf
-        self.dropped = collections.Counter[str]()
+        self.dropped = collections.Counter[str]()  # lines refused, by Service; the caller clears it
         self._written = collections.Counter[str]()
         self._total = 0
 
     def take(self, service: str, now: float) -> bool:
+        """Returns whether a line about this Service may be logged now, and counts it."""
         if now >= self.ends_at:
             self.ends_at = now + WINDOW_SECONDS
             self._written.clear()

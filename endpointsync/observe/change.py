@@ -1,4 +1,9 @@
-"""From a step of a backend to the change that an operator reads."""
+"""Describes a change of a backend for `history` and the log: which pods came or went, and why.
+
+The input is a `Step`, which has the backend's state before and after the sidecar has recomputed it.
+A *peer* is a pod's "address:port". `is_enforced` is false in shadow mode, where the sidecar only
+watches, so the texts then say what would have happened.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +14,7 @@ from endpointsync.model.objects import NO_NAME, Slice, State
 from endpointsync.model.reasons import MEANING
 from endpointsync.model.steps import Step, Summary
 
-MOST_PODS = 100  # that one change names, of those that came and of those that went
+MOST_PODS = 100  # a change names at most this many pods that came, and as many that went
 READY, COLD = "ready", "ready, but failed a request in its first seconds"
 _NOTHING = Summary()
 _EJECTION = "no longer ejected", "ejected"
@@ -21,7 +26,8 @@ _WHY_OUT = {
     State.UNREADY: "not ready",
     State.INVALID: "not a pod address",
 }
-# Slices that outlast their Service still call the pod ready.
+# While a Service is being deleted, its pods stay in use until the ingress controller catches up. If
+# one goes although the leftover slices call it ready, another Service's slices are the cause.
 _WHY_OUT_OF_KEPT = _WHY_OUT | {State.READY: "reused or not ready elsewhere"}
 
 
@@ -45,14 +51,14 @@ _UNKNOWN = _Named(NO_NAME, NO_NAME, None)
 class Change:
     at: float
     backend: str
-    size: int | None  # the ready pods afterwards, if we follow them
+    size: int | None  # the number of ready pods afterwards; None if it is left to the controller
     note: str  # what has happened to the backend itself
-    came: str  # a line for each Pod, because one text takes a third of the memory
+    came: str  # a line for each Pod; one string takes a third of the memory of a list
     went: str
-    unnamed: int  # pods past MOST_PODS
-    awaited: bool  # the controller has yet to catch up, as far as we know
-    caught_up_at: float | None = None
-    empty_for: float | None = None  # how long it had been without a ready pod
+    unnamed: int  # how many pods are left out because of MOST_PODS
+    awaited: bool  # the ingress controller has yet to send nginx this change, as far as we know
+    caught_up_at: float | None = None  # when the controller did send it
+    empty_for: float | None = None  # seconds that the backend had been without a ready pod
 
 
 def pods(lines: str) -> list[Pod]:
@@ -66,7 +72,11 @@ def _lines(listed: Iterable[Pod]) -> str:
 def _look_up(
     wanted: list[str], slices: tuple[Slice, ...], others: tuple[Slice, ...]
 ) -> dict[str, _Named]:
-    """By peer. The slices that are not among the others have changed, and are searched first."""
+    """Finds the pod name, node and state of each wanted peer in `slices`.
+
+    The slices that are not also in `others` are the ones that have changed, so they are searched
+    first.
+    """
     if not wanted:
         return {}
     missing: dict[str, list[str]] = {}
@@ -87,7 +97,7 @@ def _look_up(
 
 
 def moved(before: str | None, after: str | None) -> tuple[list[str], list[str]]:
-    """The peers that came and those that went."""
+    """Compares two lists, and returns the peers that came and those that went."""
     if after is None or before == after:
         return [], []
     old, new = (set(each.split()) for each in peers.without_common_ends(before or "", after))
@@ -116,7 +126,7 @@ def describe(step: Step, is_enforced: bool) -> Change:
     before, after = step.before or _NOTHING, step.after or _NOTHING
     entering, leaving = moved(before.listed, after.listed)
     came: dict[str, str | None] = dict.fromkeys(entering, READY)
-    went: dict[str, str | None] = dict.fromkeys(leaving)  # the slices tell why
+    went: dict[str, str | None] = dict.fromkeys(leaving)  # None: the reason is looked up below
     if after.listed is not None and before.ejected != after.ejected:
         ejected, readmitted = moved(before.ejected, after.ejected)
         back, out = _EJECTION if is_enforced else _EJECTION_IN_SHADOW

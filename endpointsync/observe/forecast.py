@@ -1,8 +1,14 @@
-"""Which failed requests enforcing prevents and which it does not, and how many deploys there were.
+"""Works out, for `report`, which failed requests the sidecar can prevent, and counts the deploys.
 
-A request that fails on the controller's outdated list is served if our list has a ready pod for it.
-That is not so while the backend has no ready pod, or while a pending change keeps all of them from
-that request. Times are arguments: there is no clock here.
+In shadow mode nginx still uses the ingress controller's list of pods, and counts the requests that
+fail because that list is outdated. Enforce mode would have served such a request if the sidecar's
+own list had a ready pod for it. There are two cases in which it had none:
+
+ * The backend had no ready pod at all.
+ * Every ready pod was *held back*. While nginx has yet to load a changed Ingress, the requests that
+   the change can affect (those that it *covers*) get no pod that is newer than the change.
+
+A *post* is an update from the controller to nginx. The caller passes the time as an argument.
 """
 
 import collections
@@ -14,19 +20,21 @@ from endpointsync.model.covers import EVERYTHING, Cover
 from endpointsync.model.steps import Step, Summary
 from endpointsync.observe.ledger import Sums
 
-DEPLOY_SECONDS = 60  # new pods of one Service that come closer together belong to one deploy
-_WORKER_SECONDS = 2  # for which a worker may still use the controller's list from before a post
+DEPLOY_SECONDS = 60  # new pods of one Service that come closer together than this are one deploy
+_WORKER_SECONDS = 2  # a worker may use the controller's previous list for this long after a post
 _NO_PODS = peers.digest("")
-_MOST_OUTLOOKS = 8  # for each backend; nginx's counts reach us within a second or two
+_MOST_OUTLOOKS = 8  # kept for each backend; nginx's counts reach us within a second or two
 
-Counts = Mapping[str, tuple[int, float]]  # by nginx's location: how many requests, and when
+# For each nginx location, as "namespace/ingress server path": how many requests, and when the last
+# one began.
+Counts = Mapping[str, tuple[int, float]]
 
 
 class _Outlook(NamedTuple):
-    """What a request for one backend can expect."""
+    """What a request for one backend could expect, from some moment on."""
 
     is_empty: bool = False  # our list has no ready pod
-    held_back: tuple[Cover, ...] = ()  # it has none for a request that one of these covers
+    held_back: tuple[Cover, ...] = ()  # our list has no pod for a request that one of these covers
     is_unlisted: bool = False  # the controller's list is empty
 
     def holds_back(self, backend: str, location: str) -> bool:
@@ -41,8 +49,11 @@ def _held_back(summary: Summary) -> tuple[Cover, ...]:
 
 
 def _covers_location(cover: Cover, backend: str, location: str) -> bool:
-    """Whether a change covers all the requests of one of nginx's present locations. A new host or
-    a longer path takes few of those, as it has yet to get its clients."""
+    """Whether a change covers all the requests of one of nginx's present locations.
+
+    A change that adds a host or a longer path does not count. It takes few of those requests,
+    because the new route has yet to get its clients.
+    """
     ingress, server, path = location.split(" ", 2)
     if cover.everything or backend in cover.backends or ingress in cover.ingresses:
         return True
@@ -54,6 +65,8 @@ def _covers_location(cover: Cover, backend: str, location: str) -> bool:
 
 
 class Forecast:
+    """Keeps each backend's last few outlooks, to judge a failure by the time at which it began."""
+
     def __init__(self) -> None:
         self._outlooks: dict[str, collections.deque[tuple[float, _Outlook]]] = {}
 
@@ -69,8 +82,12 @@ class Forecast:
             known.append((step.at + _WORKER_SECONDS * ends_the_lag, outlook))
 
     def classify(self, backend: str, failed: Counts, untried: Counts) -> Sums:
-        """Takes the requests that have failed on removed pods, and the 503s that have tried no
-        pod. A rate limit gives such a 503 too, so one counts only while no pod was listed."""
+        """Sorts nginx's counts of failed requests by whether our list had a pod for them.
+
+        `failed` has the requests that failed on pods which Kubernetes had removed. `untried` has
+        the 503s that tried no pod. A rate limit gives such a 503 too, so one counts only while the
+        controller's list was empty.
+        """
         sums = Sums()
         for location, (count, at) in failed.items():
             outlook = self._outlook(backend, at)
@@ -90,14 +107,15 @@ class Forecast:
 
 
 class Deploys:
-    """A deploy is a Service's gaining ready pods, whatever the cause."""
+    """Counts deploys. Whenever a Service gains ready pods, for any cause, that is a deploy."""
 
     def __init__(self) -> None:
-        # When each last gained a pod, the oldest first, and whether that deploy was held back.
+        # For each Service, when it last gained a pod and whether that deploy was held back. The
+        # oldest comes first.
         self._under_way: dict[str, tuple[float, bool]] = {}
 
     def take(self, service: str, is_held_back: bool, now: float) -> Sums:
-        """Call it when a Service gains a pod."""
+        """Call it when a Service gains a pod. Returns what to add to the counts of deploys."""
         while (oldest := next(iter(self._under_way), None)) is not None:
             if now - self._under_way[oldest][0] < DEPLOY_SECONDS:
                 break

@@ -1,7 +1,8 @@
-"""The recent changes, within a fixed amount of memory.
+"""Stores each Service's recent changes of pods for `history`, within a fixed amount of memory.
 
-Invariant: room is made at the cost of the Services that have long been quiet and of those that take
-most, so a busy one erases only its own past. Times are arguments: there is no clock here.
+When it is full, it drops the Services that have been quiet for a day, and then the oldest changes
+of those that take the most room. So a busy Service erases only its own past. The caller passes the
+time as an argument.
 """
 
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from endpointsync.observe.change import COLD, READY, Change
 
 MOST_BYTES = 3 << 20
 _QUIET_SECONDS = 86400
-_LEAST_SHARE = 2048  # a few changes; if there is less for each Service, whole ones go
-_CHANGE_BYTES, _SERVICE_BYTES = 300, 300  # what Python takes for each, besides the texts
+# Room for a few changes. No Service is cut to less: the longest unchanged ones are dropped instead.
+_LEAST_SHARE = 2048
+_CHANGE_BYTES, _SERVICE_BYTES = 300, 300  # Python's overhead for each, beside its strings
 
 
 def _size(change: Change) -> int:
@@ -23,7 +25,7 @@ def _size(change: Change) -> int:
 class _Service:
     changes: list[Change] = field(default_factory=list)
     size: int = _SERVICE_BYTES
-    cut_at: float | None = None  # the time of the last change that had to go
+    cut_at: float | None = None  # the time of the newest change that was dropped for room
 
     def shrink(self, most: int) -> None:
         count = 0
@@ -36,10 +38,12 @@ class _Service:
 
 @dataclass(slots=True)
 class Journal:
-    complete_since: float  # for each Service that `cuts` does not name
-    watched_since: float = 0  # without a break
+    complete_since: float  # no later change is lost, apart from those that `cuts` reports
+    watched_since: float = 0  # the sidecar has been watching without a break since then
     size: int = 0
-    services: dict[str, _Service] = field(default_factory=dict)  # the longest unchanged first
+    # By the Service's "namespace/name", or by the backend's name if it has no Service. The longest
+    # unchanged comes first.
+    services: dict[str, _Service] = field(default_factory=dict)
 
     def add(self, service: str, change: Change) -> None:
         key = service or change.backend
@@ -54,8 +58,8 @@ class Journal:
             self._make_room(change.at)
 
     def settle(self, key: str, backend: str, times: list[float], at: float | None) -> None:
-        """The controller has caught up with the changes of these times. With None, it has not, but
-        we have no room to wait any longer."""
+        """Records that the ingress controller, at time `at`, has sent nginx the backend's changes
+        that were made at `times`. If `at` is None, we have stopped waiting for lack of memory."""
         kept, settled = self.services.get(key), set(times)
         for change in reversed(kept.changes if kept else []):
             if change.at < times[0]:
@@ -69,12 +73,14 @@ class Journal:
             yield from ((service, change) for change in kept.changes if change.at >= at)
 
     def cuts(self, since: float) -> dict[str, float]:
-        """The Services that have lost changes from after that time, and up to when."""
+        """Returns the Services that have lost changes from `since` on, each with the time of the
+        newest one lost."""
         cut_at = {key: kept.cut_at for key, kept in self.services.items()}
         return {key: at for key, at in cut_at.items() if at is not None and at >= since}
 
     def note_cold(self, service: str, backend: str, peer: str, since: float) -> bool:
-        """This pod has failed a request. Returns whether it has come after that time."""
+        """Call it when a pod has failed a request. If the pod became ready after `since`, this
+        labels it COLD (ready too soon) in that change. Returns whether it has done so."""
         kept = self.services.get(service) or _Service()
         for change in reversed(kept.changes):
             if change.at < since:
@@ -90,6 +96,7 @@ class Journal:
         return False
 
     def _empty_for(self, kept: _Service, change: Change) -> float | None:
+        """How long the backend had no ready pod before this change, or None if it had one."""
         emptied_at = None
         for earlier in reversed(kept.changes):
             if earlier.backend == change.backend:
@@ -99,7 +106,7 @@ class Journal:
         return None if emptied_at is None else change.at - emptied_at
 
     def _make_room(self, now: float) -> None:
-        """Frees a tenth, so that this is rare."""
+        """Frees a tenth of the memory at once, so that this has to run only rarely."""
         goal = MOST_BYTES * 9 // 10
         while self.services and now - self._quietest().changes[-1].at > _QUIET_SECONDS:
             self._forget_quietest()

@@ -1,21 +1,28 @@
-"""The changes that the controller has yet to post. Times are arguments: there is no clock here.
+"""Measures how long the ingress controller takes to send nginx each change of a backend's pods.
+
+An update from the controller to nginx is a *post*. For each backend, this keeps the lists of pods
+that the controller has yet to post, as digests. A change is identified by its time, which the
+caller passes as an argument.
 
 Invariants:
- * A backend is `behind` exactly while the controller's list is not the one that it should be.
- * Each change is returned once: when a post has it or a later list, or when it has been undone.
+ * A backend is in `behind` exactly while the controller's list is not the one that it should be.
+ * The methods return each change once: when a post has it or a later list, when it has been undone,
+   or when there is no room to keep it.
 """
 
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-MOST_AWAITED, MOST_IN_ALL = 1024, 30_000  # past the second, each backend keeps only two
+# The limits on awaited lists, for one backend and in all. Past the second, a backend that changes
+# drops one list for each that it adds, once it has two.
+MOST_AWAITED, MOST_IN_ALL = 1024, 30_000
 
 
 class _Awaited(NamedTuple):
     at: float
     digest: int
-    is_change: bool  # or else just the list that we found
+    is_change: bool  # false if we only found this list, and did not see when it came about
 
 
 def _changes(awaited: list[_Awaited]) -> list[float]:
@@ -25,14 +32,15 @@ def _changes(awaited: list[_Awaited]) -> list[float]:
 @dataclass(slots=True)
 class Lag:
     catalog: str = ""  # nginx's name for the last post that is accounted for
-    awaited: dict[str, list[_Awaited]] = field(default_factory=dict)
-    services: dict[str, str] = field(default_factory=dict)  # of each of those backends
-    posted_at: dict[str, float] = field(default_factory=dict)  # and its last new list
-    count: int = 0
+    awaited: dict[str, list[_Awaited]] = field(default_factory=dict)  # by backend, the oldest first
+    services: dict[str, str] = field(default_factory=dict)  # the Service of each of those backends
+    # When each last had a new list posted.
+    posted_at: dict[str, float] = field(default_factory=dict)
+    count: int = 0  # of all awaited lists
 
     @property
     def behind(self) -> dict[str, float]:
-        """Since when the controller is behind, for each backend on which it is."""
+        """For each backend on which the controller is behind, since when it has been."""
         return {name: awaited[0].at for name, awaited in self.awaited.items()}
 
     @property
@@ -45,7 +53,8 @@ class Lag:
     def note(
         self, name: str, service: str, digest: int, is_change: bool, now: float
     ) -> list[float]:
-        """Takes the list that the controller should have. Returns the changes that are given up."""
+        """Records the list that the controller should have now. Returns the times of the changes
+        that are dropped to make room."""
         awaited, self.services[name] = self.awaited.setdefault(name, []), service
         if is_change or not awaited or awaited[-1].digest != digest:
             awaited.append(_Awaited(now, digest, is_change))
@@ -53,12 +62,15 @@ class Lag:
         if len(awaited) <= (MOST_AWAITED if self.count <= MOST_IN_ALL else 2):
             return []
         self.count -= 1
-        return _changes([awaited.pop(1)])  # the oldest says how far behind the controller is
+        # The oldest stays: it says how far behind the controller is.
+        return _changes([awaited.pop(1)])
 
     def posted(self, name: str, digest: int | None, now: float) -> list[float]:
-        """Returns the changes up to the first that has given this list, or all if the last has.
+        """Records a posted list. Returns the times of the changes that it has brought to nginx.
 
-        A large backend skips lists. One that we have not had is newer than the post before it.
+        Those are all changes if it is our latest list, and otherwise those up to the first that
+        gave this list. It can also be a list that we never had, because we debounce a large
+        backend. It then counts as having the changes from before the previous post.
         """
         awaited = self.awaited.get(name)
         if not awaited or awaited[-1].digest == digest:
@@ -71,6 +83,7 @@ class Lag:
         return _changes(awaited[:count])
 
     def end(self, name: str) -> list[float]:
+        """Stops waiting for a backend. Returns the times of the changes that were still awaited."""
         self.posted_at.pop(name, None)
         self.services.pop(name, None)
         awaited = self.awaited.pop(name, [])

@@ -1,6 +1,9 @@
-"""The sums behind `report`, for up to a week. The older they are, the coarser their periods.
+"""Keeps up to a week of the counts that `report` shows, in a fixed amount of memory.
 
-Times are arguments: there is no clock here.
+The counts are summed in periods. Recent periods last a second, and are merged into minutes and then
+hours as they age. A *lag* is the time that the ingress controller took to send nginx a change of
+pods. A *removed* pod is one that Kubernetes no longer calls ready. A new pod is *held back* while
+nginx has yet to load a change of its Ingress or Service. The caller passes the time as an argument.
 """
 
 import collections
@@ -11,29 +14,29 @@ import operator
 from dataclasses import dataclass, field
 
 _TIERS = ((1, 120), (60, 120), (3600, 168))  # the seconds in a period, and how many are kept
-MOST_SERVICES = 30  # that a period remembers
-_STEP = 1.04  # from one class of lags to the next
+MOST_SERVICES = 30  # a finished period keeps only this many of the most affected Services
+_STEP = 1.04  # lags are counted in buckets, each 4% wider than the one before
 _SHORTEST = 0.001
 _RANK = operator.attrgetter("failed", "errors", "sent", "spared", "worst_lag", "changes")
 
 
 @dataclass(slots=True)
 class Sums:
-    """Of one Service, or of all."""
+    """The counts of one Service, or of all Services together."""
 
     sent: int = 0  # requests to removed pods
-    failed: int = 0  # those of them that failed
+    failed: int = 0  # those of `sent` that failed
     errors: int = 0  # the other requests that failed
-    spared: float = 0
+    spared: float = 0  # an estimate of the requests that the sidecar kept from removed pods
     worst_lag: float = 0
     changes: int = 0
-    cold_pods: int = 0  # that failed a request in their first seconds
-    waits: int = 0  # that have held pods back
+    cold_pods: int = 0  # pods that failed a request in their first seconds of being ready
+    waits: int = 0  # how often a backend began to hold pods back
     deploys: int = 0
     deploys_held_back: int = 0
-    failed_held_back: int = 0  # of `failed`, while a pending change held every ready pod back
-    failed_empty: int = 0  # and while the backend had no ready pod
-    failed_unlisted: int = 0  # 503s for an empty list of the controller's, where ours had a pod
+    failed_held_back: int = 0  # those of `failed` for which every ready pod was held back
+    failed_empty: int = 0  # those of `failed` for which the backend had no ready pod
+    failed_unlisted: int = 0  # 503s because the controller's list was empty, while ours had a pod
 
     def add(self, other: "Sums") -> None:
         self.failed += other.failed
@@ -57,8 +60,8 @@ class Period:
     ended: float
     total: Sums = field(default_factory=Sums)
     services: dict[str, Sums] = field(default_factory=dict)
-    lags: collections.Counter[int] = field(default_factory=collections.Counter)
-    requests: int | None = None  # all that nginx has taken, if it has told us
+    lags: collections.Counter[int] = field(default_factory=collections.Counter)  # by bucket
+    requests: int | None = None  # all requests that nginx has served; None if it has not told us
 
     def absorb(self, other: "Period") -> None:
         self.began = min(self.began, other.began)
@@ -74,7 +77,7 @@ class Period:
         return dict(heapq.nlargest(count, self.services.items(), key=lambda item: _RANK(item[1])))
 
     def lag(self, share: float) -> float | None:
-        """The lag that this share of the samples does not exceed, within 2%."""
+        """Returns a quantile of the lags, such as the median for 0.5, to within 2%."""
         left = math.ceil(share * self.lags.total())
         for step, count in sorted(self.lags.items()):
             left -= count
@@ -103,7 +106,8 @@ class Ledger:
         period.requests = (period.requests or 0) + count
 
     def between(self, start: float, end: float) -> Period:
-        """It is longer if one of those times lies inside a period."""
+        """Returns the sum of the periods between two times. A period that lies partly outside
+        counts whole, so the result may be longer than what was asked for."""
         whole = Period(min(max(start, self.complete_since), end), end)
         for period in itertools.chain(*self.tiers):
             if period.ended >= start and period.began <= end:
@@ -118,6 +122,7 @@ class Ledger:
         return tier[-1]
 
     def _file(self, index: int, period: Period) -> None:
+        """Adds a period to a tier. If the tier is full, its oldest period moves to the next one."""
         (seconds, most), tier = _TIERS[index], self.tiers[index]
         if tier and period.began - tier[-1].began < seconds:
             tier[-1].absorb(period)

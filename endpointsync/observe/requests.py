@@ -1,8 +1,12 @@
-"""Has nginx count the requests that fail or go to removed pods, and collects the counts.
+"""Collects nginx's counts of the requests that fail or go to pods which Kubernetes has removed.
 
-Under a lease the workers know those pods from our entries. In shadow mode we *mark* them, in a dict
-that no pick reads. A mark stays true until its pod comes back, so only then is it deleted; when the
-dict is full, nginx forgets the marks that it has needed least.
+In enforce mode, nginx's workers know the removed pods from the addresses that the sidecar pushes.
+In shadow mode it pushes none, so this file tells nginx of each removed pod with a *mark*. Marks are
+in a shared dict of their own, which load balancing never reads. One call to nginx (`tally`) both
+sends marks and fetches the counts.
+
+A mark stays true until its pod comes back, so only then is it deleted. When the dict is full, nginx
+evicts the least recently used marks.
 """
 
 import asyncio
@@ -19,27 +23,31 @@ from endpointsync.observe.change import moved
 from endpointsync.observe.timeline import Timeline
 from endpointsync.support.timing import Alarm, paced
 
-_RENEW_SECONDS = 4  # marks.lua stops looking for marks 10 s after our last word
+_RENEW_SECONDS = 4  # nginx stops looking at the marks 10 s after our last call
 _RETRY_SECONDS = 1
-_TOTAL_SECONDS = 10  # between two looks at nginx's count of all requests
-_MOST_MARKS = 1000  # in one request
+_TOTAL_SECONDS = 10  # between two reads of nginx's count of all requests
+_MOST_MARKS = 1000  # in one call to nginx
 
 
 class Shadowed(NamedTuple):
-    but: frozenset[str]  # all backends, but for those of these namespaces
+    # Shadow mode applies to every backend except those in these namespaces.
+    but: frozenset[str]
 
     def has(self, service: str) -> bool:
         return service.partition("/")[0] not in self.but
 
 
 class _Marking(NamedTuple):
-    instance: str  # of nginx, which has our marks
+    instance: str  # identifies the start of nginx that has our marks
     backends: Shadowed
 
 
 class RequestCounter:
-    """`shadowed` says for now which backends are in shadow mode. `on_change` is called when
-    `is_marking` may have changed, and every few seconds."""
+    """Sends the marks and passes nginx's counts to the timeline.
+
+    `shadowed` returns the backends that are in shadow mode now, or None. `on_change` is called when
+    `is_marking` may have changed, and every few seconds.
+    """
 
     def __init__(
         self,
@@ -53,8 +61,10 @@ class RequestCounter:
         self._shadowed = shadowed
         self._on_change = on_change
         self._marking: _Marking | None = None
-        self._unsent: dict[str, float | None] = {}  # the time of each removal, or None to unmark
-        self._catalog = ""  # the post whose outdated peers have been marked
+        # By "backend peer", where a peer is "address:port": when the pod was removed, or None to
+        # delete its mark. A backend's name alone voids all its earlier marks.
+        self._unsent: dict[str, float | None] = {}
+        self._catalog = ""  # the controller's last update for which outdated peers were marked
         self._renewed_at = 0.0
         self._total: int | None = None
         self._total_read_at = -math.inf
@@ -66,13 +76,16 @@ class RequestCounter:
         return self._marking is not None
 
     def take(self, step: Step) -> None:
+        """Queues the marks for the pods that came or went when a backend was recomputed."""
         if not (self._marking and step.after and step.is_visible):
             return
         if not self._marking.backends.has(step.service):
             return
         before = step.before.listed if step.before else None
         if before is not None and step.after.listed is None:
-            self._unsent[step.backend] = time.time()  # we would not see its pods come back
+            # We no longer follow this backend, so we would not see its pods come back. Void its
+            # marks.
+            self._unsent[step.backend] = time.time()
         else:
             came, went = moved(before, step.after.listed)
             self._unsent |= {f"{step.backend} {peer}": None for peer in came}
@@ -80,7 +93,8 @@ class RequestCounter:
         self._alarm.set()
 
     def review(self) -> None:
-        """Call it after each reply of nginx."""
+        """Wakes `run` if there may be marks to send or counts to fetch. Call it after each reply
+        from nginx."""
         state = self._plane.nginx_state
         if self._marking or self._shadowed() or (state and state.tallies):
             self._alarm.set()
@@ -98,20 +112,24 @@ class RequestCounter:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def exchange(self) -> None:
-        await self._timeline.catch_up()  # or a pod could fail before it has come
+        # The timeline must first record which pods are new. Otherwise a failure of such a pod would
+        # not be recognised as one in its first seconds.
+        await self._timeline.catch_up()
         async with self._turn:
             try:
                 await self._send_all()
             except NginxError:
-                self._marking = None  # the pusher reports what is wrong with nginx
+                # The code that pushes addresses reports what is wrong with nginx.
+                self._marking = None
 
     async def read_total(self) -> None:
-        """nginx counts all requests anyway, so the total costs a request nothing."""
+        """Records how many requests nginx has served since the last call. nginx counts them anyway,
+        so this adds no work to a request."""
         self._total_read_at = time.monotonic()
         async with self._turn:
             total = await self._plane.channel.requests_taken()
         before, self._total = self._total, total
-        if before is not None and total is not None:  # a restart of nginx sets its count back
+        if before is not None and total is not None:  # a restart of nginx resets its count
             ledger = self._timeline.past.ledger(self._plane.holding)
             ledger.add_requests(max(0, total - before), time.monotonic())
 
@@ -153,7 +171,11 @@ class RequestCounter:
                 return
 
     async def _mark_outdated_peers(self, backends: Shadowed) -> None:
-        """Those that went before we began. nginx keeps the earlier time for all the others."""
+        """Marks the pods that the ingress controller lists and we do not.
+
+        This finds the pods that were removed before marking began. For a pod that has a mark
+        already, nginx keeps the earlier time.
+        """
         async for name, backend in paced(list(self._plane.snapshot.contested.items())):
             _, went = moved(backend.definition.peers, backend.summary.listed)
             for peer in went if backends.has(backend.service) else ():

@@ -1,4 +1,9 @@
-"""What was being measured when, and why not. Times are arguments: there is no clock here."""
+"""Records when the sidecar was measuring, and why it was not at other times.
+
+`history` and `report` show these *gaps*, so that nobody takes a time without data for a time
+without trouble. A *span* is a stretch of time with one `Coverage`. The caller passes the time as an
+argument.
+"""
 
 import enum
 import itertools
@@ -13,7 +18,7 @@ _MOST_SPANS = 1000
 class Gap(enum.StrEnum):
     NOT_STARTED = "not-started"
     RESTARTED = "restarted"
-    BLIND = "blind"
+    BLIND = "blind"  # the watches of the API server may have been stale
     PAUSED = "paused"
     OFF = "off"
     NO_NGINX = "no-nginx"
@@ -32,9 +37,9 @@ MEANING = {
 
 
 class Coverage(NamedTuple):
-    gap: Gap | None
+    gap: Gap | None  # None while everything is measured
     shadow: bool = False  # requests are counted for backends in shadow mode
-    enforce: bool = False  # and for those that we hold
+    enforce: bool = False  # requests are counted for backends that use the sidecar's addresses
 
 
 class Span(NamedTuple):
@@ -55,7 +60,7 @@ class Spans:
 
     def enter(self, coverage: Coverage, at: float) -> None:
         if self.present.gap is Gap.RESTARTED and coverage.gap is Gap.OFF:
-            at = self.starts[-1][0]  # nothing has started since
+            at = self.starts[-1][0]  # the sidecar restarted in mode off, so it was off all along
         self.starts.append((max(at, self.starts[-1][0]), coverage))
         if len(self.starts) > _MOST_SPANS:
             self.starts[:2] = [(-math.inf, Coverage(Gap.FORGOTTEN))]
@@ -68,7 +73,8 @@ class Spans:
                 yield Span(max(began, start), min(ended, end), coverage)
 
     def gaps(self, start: float, end: float, kept_since: float) -> list[tuple[float, float, Gap]]:
-        """Nothing from before `kept_since` is remembered."""
+        """Returns the start, end and cause of each gap between two times. The caller has no data
+        from before `kept_since`, so that time counts as FORGOTTEN."""
         found: list[tuple[float, float, Gap]] = []
         cut = min(max(start, kept_since), end)
         for began, ended, (gap, _, _) in (*self.between(start, cut), *self.between(cut, end)):

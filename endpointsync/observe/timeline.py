@@ -1,7 +1,13 @@
-"""What has happened to each backend, for `history`, `report`, `explain`, the metrics and the log.
+"""Records what happens to each backend, for `history`, `report`, `explain`, metrics and the log.
 
-It is fed through a bounded queue, and works in batches after the pushes have left. It outlives an
-engine, and its `Past` outlives the process.
+It has two inputs: a `Step` each time that the sidecar recomputes a backend, and a `Tally` with
+nginx's counts of failed requests. Steps wait in a bounded queue and are written in batches, so that
+recording them does not delay the push of new addresses to nginx.
+
+A *plane* is one of nginx's subsystems, http or stream. A *post* is an update from the ingress
+controller to nginx, and a *lag* is the time from a change of pods to the post that has it. The
+*engine* is the part of the sidecar that watches and pushes. A timeline survives a restart of the
+engine, and its `Past` is saved to a file to survive a restart of the process.
 """
 
 import asyncio
@@ -25,18 +31,18 @@ from endpointsync.observe.spans import Coverage, Gap, Spans
 from endpointsync.support import logs, metrics
 from endpointsync.support.timing import Alarm, clock_time, from_unix, paced
 
-FIRST_SECONDS = 10  # of a ready pod
+FIRST_SECONDS = 10  # a pod that fails this soon after turning ready was ready too early
 _BATCH_SECONDS = 0.1
 _LOGGED_PODS = 20
-_MOST_UNWRITTEN_BYTES = 4 << 20  # in a burst, the writing cannot wait
+_MOST_UNWRITTEN_BYTES = 4 << 20  # past this size, `take` writes steps at once
 
 
 @dataclass(slots=True)
 class Past:
-    journal: Journal
-    shadow: Ledger
-    enforce: Ledger
-    spans: Spans = field(default_factory=Spans)
+    journal: Journal  # the changes of pods
+    shadow: Ledger  # the counts for backends in shadow mode
+    enforce: Ledger  # the counts for backends that use the sidecar's addresses
+    spans: Spans = field(default_factory=Spans)  # when nothing was measured, and why
     lags: dict[str, Lag] = field(default_factory=dict)  # by plane
 
     @classmethod
@@ -51,11 +57,11 @@ class _Unwritten(NamedTuple):
     lag: Lag
     step: Step
     is_enforced: bool
-    is_late: bool  # we were blind, so it may have happened earlier
+    is_late: bool  # the watches may have been stale, so the change may have happened earlier
 
     @property
     def size(self) -> int:
-        """Roughly what it keeps alive: an old list, and the slice that has been replaced."""
+        """Estimates the bytes that it keeps alive: an old list, and the replaced slice."""
         return 1000 + 4 * len((self.step.before and self.step.before.listed) or "")
 
 
@@ -63,9 +69,9 @@ class Timeline:
     def __init__(self, past: Past) -> None:
         self.past = past
         self.failures = Failures()
-        self.unsaved = Alarm()
+        self.unsaved = Alarm()  # set when `past` has changed
         self._forecast, self._deploys = Forecast(), Deploys()
-        self._resumed: set[str] = set()  # the planes whose lag is that of the present engine
+        self._resumed: set[str] = set()  # the planes for which this engine has called `resume`
         self._unwritten = collections.deque[_Unwritten]()
         self._unwritten_bytes = 0
         self._allowance = Allowance()
@@ -75,15 +81,18 @@ class Timeline:
         return self.past.lags[plane] if plane in self._resumed else Lag()
 
     def interrupt(self, gap: Gap, at: float) -> None:
-        """No engine runs from this time on."""
+        """Records that no engine runs from time `at` on, for the reason `gap`."""
         self._resumed.clear()
         self.past.journal.watched_since = time.monotonic()
         if self.past.spans.present.gap is not Gap.NOT_STARTED or gap is Gap.OFF:
             self.cover(Coverage(gap), at)
 
     def resume(self, plane: str, catalog: str) -> None:
-        """Takes nginx's name for its last post. A lag from before a break goes on if that is the
-        same. Otherwise we cannot tell when it ended, and it counts as far as we have seen it."""
+        """Goes on measuring a plane's lags after a break. `catalog` identifies nginx's last post.
+
+        If that is the same post as before the break, the controller is still behind and the lags go
+        on. Otherwise we cannot tell when they ended, so they count only up to the break.
+        """
         if plane in self._resumed:
             return
         self._resumed.add(plane)
@@ -95,11 +104,13 @@ class Timeline:
                     self.past.ledger(was_enforcing).add_lags(service, lags, seen_until)
 
     def cover(self, coverage: Coverage, since: float) -> None:
+        """Records what is being measured from this time on."""
         if coverage != self.past.spans.present:
             self.past.spans.enter(coverage, since)
             self.unsaved.set()
 
     def take(self, plane: str, step: Step, is_enforced: bool) -> None:
+        """Queues a step. `is_enforced` is false if its backend is in shadow mode."""
         is_late = self.past.spans.present.gap is Gap.BLIND
         self._unwritten.append(unwritten := _Unwritten(self.lag(plane), step, is_enforced, is_late))
         self._unwritten_bytes += unwritten.size
@@ -108,6 +119,7 @@ class Timeline:
         self._alarm.set()
 
     def count(self, service: str, tally: Tally) -> None:
+        """Records the requests that one nginx worker has counted for one backend."""
         failures = [
             Failed(peer, kind, tries, from_unix(at))
             for key, (tries, at) in tally.failures.items()
@@ -147,6 +159,7 @@ class Timeline:
             await self.catch_up()
 
     async def catch_up(self) -> None:
+        """Writes all queued steps, and lets other tasks run in between."""
         if self._unwritten:
             self.unsaved.set()
         async for _ in paced(itertools.count()):
@@ -178,7 +191,7 @@ class Timeline:
         if step.after is None:
             settle(lag.end(name), step.at)
         elif step.wanted is None:
-            lag.end(name)  # we will not learn when the controller catches up
+            lag.end(name)  # the backend is left to the controller, so there is no list to wait for
         else:
             is_sample = step.is_change and not is_late
             settle(lag.note(name, service, step.wanted, is_sample, step.at), None)
