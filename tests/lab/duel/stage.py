@@ -173,8 +173,10 @@ class Stage:
         self.pause(seconds, seconds)
         yield
         self.tell_client(always=None)
-        # The last slow answers can still replace a session's cookie, which is no move of ours.
-        self.pause(seconds + _SESSION_SECONDS, seconds + _SESSION_SECONDS)
+        # A request that was cut off and retried takes twice as long. Its answer then replaces the
+        # cookie that its session has got meanwhile, and that move is the client's doing.
+        settling = 2 * seconds + _SESSION_SECONDS
+        self.pause(settling, settling)
         self.tell("answers are quick again")
         for pod in self.truth.pods:
             pod.working = _without(pod.working, began, time.monotonic())
