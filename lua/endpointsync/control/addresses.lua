@@ -1,4 +1,6 @@
--- Checks that a list has only the addresses of pods. peers.py must agree.
+-- Checks that a list from the sidecar has only addresses that a pod can have, so that no list can
+-- make nginx proxy to the node itself. A list is one string with spaces between its items, and a
+-- *peer* is "address:port". peers.py makes the same check in the sidecar.
 local ffi = require("ffi")
 local peers = require("cjson.endpointsync.pick.peers")
 
@@ -9,8 +11,8 @@ local bytes = ffi.new("uint8_t[16]")
 
 local _M = {}
 
--- The port, unless the address is no pod's. Loopback, unspecified and link-local addresses would
--- reach the node itself.
+-- Returns the peer's port, or a false value if its address is malformed, loopback, unspecified or
+-- link-local.
 local function port_of_pod(peer)
   local a, b, c, d, port = peer:match("^(%d%d?%d?)%.(%d%d?%d?)%.(%d%d?%d?)%.(%d%d?%d?):(%d+)$")
   if a then
@@ -26,7 +28,7 @@ local function port_of_pod(peer)
     and tonumber(port)
 end
 
--- The number of peers, or nil if one of them is not a pod's address and port.
+-- Returns the number of peers, or nil if one of them is not a pod's address and port.
 function _M.count_peers(list)
   local count = 0
   for _, peer in peers.each(list) do
@@ -39,7 +41,7 @@ function _M.count_peers(list)
   return count
 end
 
--- For a list of addresses without ports.
+-- Makes the same check for a list of addresses without ports, and returns true or false.
 function _M.are_pods(list)
   for _, address in peers.each(list) do
     if not port_of_pod(peers.join(address, 1)) then

@@ -1,18 +1,22 @@
--- A lasting connection for small pushes, because a new one costs more than the push does.
--- Each push is four hex digits of length and a body. Each reply is a line: a status and a body.
--- It ends when the controller posts, which tells the sidecar that it has a post to answer.
+-- Serves the *line*: a long-lived connection over which the sidecar sends small updates of pod
+-- addresses (*pushes*), because a new connection would cost more than such a push does. Each push
+-- is four hex digits of length and a body. Each reply is one line of text, with a status and a
+-- body.
+--
+-- The connection is closed when the ingress controller updates nginx's backends (a *post*). That is
+-- how the sidecar learns at once that it must compare its addresses with the controller's.
 local store = require("cjson.endpointsync.shared.store")
 
-local IDLE_MS = 3600 * 1000 -- nginx logs a time-out as an error
+local IDLE_MS = 3600 * 1000 -- long, because nginx logs a time-out as an error
 local CHECK_SECONDS = 0.1
-local MOST_PUSHES = 1000 -- a request's memory is freed only when it ends
+local MOST_PUSHES = 1000 -- the line is one request, whose memory nginx frees only when it ends
 
 local function serve(socket, push)
   for _ = 1, MOST_PUSHES do
     local length = tonumber((socket:receive(4) or ""):match("^%x+$") or "0", 16)
     local body = length > 0 and socket:receive(length)
     if not body or ngx.worker.exiting() then
-      return -- the new workers may have another dict
+      return -- after a reload, the new workers may have another dict than this one
     end
     local status, reply = push(body)
     socket:send(status .. " " .. reply .. "\n")
@@ -26,7 +30,8 @@ local function until_post_or_exit()
   until ngx.worker.exiting() or store.counter("posts") ~= posts
 end
 
--- Takes the request's raw socket, and returns when either side is done.
+-- Takes the request's raw socket, and a function that applies one push. Returns when the connection
+-- is to be closed.
 return function(socket, push)
   socket:settimeout(IDLE_MS)
   socket:send("HTTP/1.1 101 Switching Protocols\r\n\r\n")

@@ -1,5 +1,7 @@
--- Datagrams to the sidecar, through a socket in the shared volume. It listens only while ejection
--- is on. nginx's own sockets would log an error each time that it does not.
+-- Sends the sidecar a worker's reports of pods that may be dead, as datagrams to a Unix socket in
+-- the shared volume. The sidecar listens only while the ejection of dead pods is on. This file
+-- calls the C library, because nginx's own sockets would log an error each time that nobody
+-- listens.
 local ffi = require("ffi")
 local files = require("cjson.endpointsync.shared.files")
 
@@ -17,7 +19,8 @@ local descriptor = -1
 
 local _M = {}
 
--- Whether a sidecar listens. This sends nothing, and finds a new sidecar's socket.
+-- Returns whether a sidecar listens. This sends nothing. Calling it again finds the new socket of a
+-- sidecar that has restarted.
 function _M.connect()
   if descriptor < 0 then
     descriptor = ffi.C.endpointsync_socket(AF_UNIX, SOCK_DGRAM, 0)
@@ -25,7 +28,7 @@ function _M.connect()
   return ffi.C.endpointsync_connect(descriptor, address, ffi.sizeof(address)) == 0
 end
 
--- Never waits. Returns whether the text has been queued.
+-- Returns whether the kernel has queued the text. It never blocks the worker.
 function _M.send(text)
   return ffi.C.endpointsync_send(descriptor, text, #text, MSG_DONTWAIT) >= 0
 end

@@ -1,7 +1,12 @@
--- What became of an HTTP request, for `explain` and `report`. It changes none.
+-- Counts the HTTP requests that fail, or that go to a pod which Kubernetes has removed, for the
+-- `explain` and `report` commands. It runs in the log phase, and never changes a request.
 --
--- A request that succeeds at its first try only looks at the page. If its backend has had a failure
--- lately, it also leaves word that the backend answers.
+-- A *try* is one attempt to proxy a request to a pod. A backend is *held* if nginx uses the
+-- sidecar's addresses for it. In *shadow* mode it uses the ingress controller's, and the sidecar
+-- only names the removed pods in `marks`.
+--
+-- A request that succeeds at its first try usually costs only a look at `page`, shared memory that
+-- needs no lock. If its backend has had a failure lately, we also record that the backend answers.
 local backends = require("cjson.endpointsync.pick.backends")
 local marks = require("cjson.endpointsync.observe.marks")
 local page = require("cjson.endpointsync.shared.page")
@@ -20,7 +25,8 @@ local function split(text, separator)
   return parts
 end
 
--- One of nginx's variables has a value for each try, and a group of them for each location.
+-- Splits an $upstream_* variable into its value for each try. nginx starts a new group of values
+-- after an internal redirect, and `back` says how many groups before the last one to take.
 local function by_try(variable, back)
   local groups = split(ngx.var[variable] or "", " : ")
   return split(groups[#groups - back] or "", ", ")
@@ -35,7 +41,8 @@ local function kind_of_failure(status, header_time, bytes_sent)
   return status >= SERVER_ERROR and (bytes_sent == "0" and "refused" or "reset")
 end
 
--- `to_removed` says that a try went to a pod that Kubernetes had removed, as far as the pick knows.
+-- Counts a request from nginx's $upstream_* variables. `to_removed` says that our balancer knows
+-- that a try went to a removed pod. In shadow mode, the marks tell that.
 local function count(backend, is_held, to_removed, back)
   local statuses, slot = by_try("upstream_status", back), page.slot(backend)
   local header_times = by_try("upstream_header_time", back)
@@ -68,13 +75,15 @@ local function count(backend, is_held, to_removed, back)
   end
 end
 
+-- Returns the backend that serves the present request, which may be a canary.
 function _M.backend_name()
   local canary = ngx.var.proxy_alternative_upstream_name
   return canary ~= "" and canary or ngx.var.proxy_upstream_name
 end
 
--- A request that goes on to a custom error page never reaches the host's log function, and its
--- backend's name has been overwritten. This runs as the first peer for that page is picked.
+-- Counts the tries of a request that nginx has redirected to a custom error page. Its own
+-- location's log phase never runs, and its backend's name has been overwritten. So this is called
+-- in the balancer phase, and acts when the first pod for the error page is picked.
 function _M.before_try(ctx)
   local var = ngx.var
   if not ctx.balancer and (marks.in_shadow or page.has_lease()) and var.service_name
@@ -104,6 +113,7 @@ local function log_in_shadow(name, tried)
   end
 end
 
+-- The log phase. `ctx.endpointsync` is set if our balancer has handled the request.
 function _M.log(ctx)
   local request = ctx.endpointsync
   if request then

@@ -1,13 +1,18 @@
--- Tells the sidecar which peers may be dead. It decides nothing, and changes no request.
+-- Reports to the sidecar the pods that may be dead. The sidecar then checks them, and may *eject*
+-- them from their backends. This file decides nothing, and changes no request.
 --
--- A try makes its peer due for a report, and any answer from that peer cancels it. So a busy pod is
--- never reported, however slow it is. The stream host has no log phase, so there every peer that is
--- tried is reported, and the sidecar asks the kernel whether the connection has been made.
+-- A *try* is one attempt to proxy a request to a *peer*, a pod's "address:port". A try makes its
+-- peer due for a report a moment later, and any answer from that peer cancels the report. So a pod
+-- that keeps answering is never reported, however slow it is. For TCP and UDP, ingress-nginx has no
+-- log phase in which we could see an answer. So there every peer that is tried is reported, and the
+-- sidecar asks the kernel whether the connection has been made.
 --
--- While a pod is suspected, every worker reports its answers too: a full listen queue looks like a
--- lost node to the sidecar. And an ejected pod that has answered as a last resort is back.
+-- While a pod is suspected, every worker reports its answers too, because to the sidecar a pod with
+-- a full listen queue looks like one on a lost node. An ejected pod can still get a request that
+-- has no other pod left. If it answers, it is reported as "back".
 --
--- Tries are noted only while the sidecar listens, with or without a lease.
+-- Tries are noted whenever the sidecar listens, even while nginx uses the ingress controller's
+-- addresses.
 local guard = require("cjson.endpointsync.guard")
 local mailbox = require("cjson.endpointsync.observe.mailbox")
 local outcomes = require("cjson.endpointsync.observe.outcomes")
@@ -17,19 +22,21 @@ local upstream = require("ngx.balancer")
 
 local IS_STREAM = ngx.config.subsystem == "stream"
 local TICK_SECONDS = 0.1
-local PATIENCE_TICKS = IS_STREAM and 1 or 3
-local FAILED = 0 -- in place of a tick: report it at the next one
+local PATIENCE_TICKS = IS_STREAM and 1 or 3 -- how long a try may wait before it is reported
+local FAILED = 0 -- as a peer's due tick, has it reported at the next tick, as failed
 local MOST_LINES = 128 -- in a report
 local CLIENT_LEFT, BAD_GATEWAY, GATEWAY_TIMEOUT = 499, 502, 504
 
 local stock_set_peer = upstream.set_current_peer
 local timer
 local tick = 0
-local due, backend_of, answers = {}, {}, {} -- by peer
+-- By peer: the tick at which to report it, its backend's name, and the kind of answer to report.
+local due, backend_of, answers = {}, {}, {}
 
-local _M = { is_idle = true } -- whether no sidecar listens
+local _M = { is_idle = true } -- true while no sidecar listens
 
--- Reading variables would be most of what a request pays, so a name is kept while its peer is busy.
+-- Makes a peer due for a report. Reading the backend's name from nginx's variables would be most of
+-- this file's cost to a request, so the name is kept for as long as the peer has requests.
 local function mark(peer, at)
   due[peer] = at
   backend_of[peer] = at ~= FAILED and backend_of[peer] or outcomes.backend_name()
@@ -54,12 +61,15 @@ local function note_try(peer)
   end
 end
 
+-- Wraps ngx.balancer.set_current_peer, and so sees the tries of our balancer and of
+-- ingress-nginx's.
 local function set_peer(peer, port, host)
   guard.run("try", note_try, peer)
   return stock_set_peer(peer, port, host)
 end
 
--- The response's header, or the end of the request.
+-- Records how the request's last try has ended. Call it when the response's header comes, and at
+-- the end of the request.
 function _M.answered(ctx)
   local peer = ctx.endpointsync_peer
   if peer then
@@ -106,7 +116,7 @@ local function on_tick()
   guard.run("stranded", stranded.follow)
 end
 
--- Sets or removes the hook. Call it every second.
+-- Installs `set_peer` while a sidecar listens, and removes it otherwise. Call it every second.
 function _M.follow_sidecar()
   local listening = mailbox.connect()
   _M.is_idle = not listening

@@ -1,10 +1,14 @@
--- Counts for the sidecar. Each worker adds them up, and a timer leaves them in the dict, so that no
--- request takes a lock. channel.py says what a row has.
+-- Adds up one worker's counts of failed and misdirected requests, for the sidecar's reports. A
+-- timer moves them to the shared dict, from which the sidecar fetches them, so that no request has
+-- to take the dict's lock.
+--
+-- Each backend has a *row* of counts, whose fields are those of `Tally` in channel.py. `is_held` is
+-- true if the request used the sidecar's addresses, and false in shadow mode.
 local cjson = require("cjson.safe")
 local store = require("cjson.endpointsync.shared.store")
 
 local FLUSH_SECONDS = 0.2
-local MOST_FAILURES = 200 -- pods and kinds, between two flushes
+local MOST_FAILURES = 200 -- different pairs of pod and kind of failure, between two flushes
 
 local rows, failures, flush_is_due = {}, 0, false
 
@@ -30,7 +34,7 @@ end
 local function flush_soon()
   flush_is_due = flush_is_due or ngx.timer.at(FLUSH_SECONDS, flush)
   if not flush_is_due then
-    flush() -- an old worker gets no timer
+    flush() -- a worker that is shutting down gets no timer
   end
 end
 
@@ -40,8 +44,8 @@ function _M.add(backend, is_held, field, amount)
   flush_soon()
 end
 
--- Counts this request under the location that has served it, with the time at which it began. Only
--- nginx.conf decides the key, so no client can make the row grow.
+-- Counts the present request under the location that has served it, with the time at which it
+-- began. The key comes only from nginx.conf, so no client can make the row grow.
 function _M.add_by_location(backend, is_held, field)
   local row, var = row_of(backend, is_held), ngx.var
   local location = ("%s/%s %s %s"):format(var.namespace or "", var.ingress_name or "",
@@ -52,6 +56,7 @@ function _M.add_by_location(backend, is_held, field)
   flush_soon()
 end
 
+-- Records that a request for the backend has just succeeded.
 function _M.answered(backend, is_held)
   row_of(backend, is_held).answered_at = ngx.now()
   flush_soon()

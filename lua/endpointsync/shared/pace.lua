@@ -1,4 +1,6 @@
--- Lets a long job give way to requests. Call these only where yielding is allowed.
+-- Lets a long job in an nginx worker give way to requests. The job calls `breathe` often, which
+-- sleeps for a moment after each 2 ms of CPU time. Call these functions only where nginx allows Lua
+-- to yield, as in a timer.
 local SLICE_SECONDS = 0.002
 local STEP_KIB = 16
 local resumed = 0
@@ -12,7 +14,7 @@ function _M.breathe()
   end
 end
 
--- Runs the garbage collector to the end of a cycle.
+-- Runs the garbage collector to the end of a cycle, in small steps.
 function _M.collect()
   repeat
     _M.breathe()

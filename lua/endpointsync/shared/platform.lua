@@ -1,8 +1,10 @@
--- Our C declarations are right only where tests/ffi has run them. Elsewhere a wrong size or number
--- could crash nginx, so nothing may call one before `check` has passed.
+-- Checks that nginx runs on a CPU and a C library that we have tested. Our Lua calls C functions
+-- through the FFI, and its declarations are known to be right only where tests/ffi has run them.
+-- Elsewhere a wrong size or number could crash nginx, so nothing may call one before `check` has
+-- passed.
 local ffi = require("ffi")
 
--- Neither is called: each only tells which C library this is.
+-- Neither function is ever called. Which of them exists tells which C library this is.
 ffi.cdef([[
 void endpointsync_musl(void) asm("__dls3");
 void endpointsync_glibc(void) asm("gnu_get_libc_version");
@@ -20,7 +22,7 @@ local function has(symbol)
 end
 
 function _M.check()
-  -- musl comes first, because its layer for glibc programs has the other name too.
+  -- musl is tried first, because its compatibility layer for glibc programs has glibc's symbol too.
   local libc = has("endpointsync_musl") and "musl" or has("endpointsync_glibc") and "glibc"
   local name = table.concat({ ffi.os, ffi.arch, libc or "with an unknown C library" }, " ")
   if not COVERED[name] then
