@@ -1,7 +1,11 @@
--- The loader. The host requires "cjson.safe" before its balancer and looks here first, so this
--- file returns the real C module and arranges to attach once the balancer has loaded.
--- An error here would stop nginx: keep it tiny, and keep all else under pcall.
-local LUA_FILES, C_LIBRARIES = 2, 3
+-- Loads endpointsync into an unmodified ingress-nginx image. Our volume is mounted at
+-- /etc/nginx/lua/cjson, so when ingress-nginx's Lua requires "cjson.safe", it finds this file
+-- first. That happens before it loads its balancer module. This file returns the real cjson
+-- library, and arranges for our hooks to be attached once the balancer has loaded. If attaching
+-- fails, nginx runs as it does without endpointsync.
+--
+-- An error here would keep nginx from starting. So keep this file tiny, and all else under pcall.
+local LUA_FILES, C_LIBRARIES = 2, 3 -- indexes into package.loaders
 
 local function load_from(first_loader, name)
   for i = first_loader, #package.loaders do

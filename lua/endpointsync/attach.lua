@@ -1,4 +1,9 @@
--- The steps of attaching that HTTP and stream share. Raises if the host is not one that we know.
+-- Hooks our Lua into ingress-nginx's (the *host*), as far as that is the same for HTTP and stream.
+-- It adds the routes through which the sidecar controls us, opens our shared dict, and intercepts
+-- the timer in which each worker reads the ingress controller's updates of the backends (*posts*).
+--
+-- It raises if the host or the platform is not one that we know. We then stay *passive*: the host
+-- handles every request by itself.
 local backends = require("cjson.endpointsync.pick.backends")
 local flight = require("cjson.endpointsync.pick.flight")
 local host = require("cjson.endpointsync.host.balancer")
@@ -27,8 +32,9 @@ local function hook_into_posts(balancer, configuration, exports)
   posts.attach(balancer, every_second)
 end
 
--- `exports` names the functions that the host's balancer must have. `wrap_configuration` hooks into
--- the module that takes the controller's posts.
+-- `balancer` and `configuration` are the host's modules. `exports` names the functions that the
+-- first must have. `wrap_configuration` hooks into the second, which receives the controller's
+-- posts.
 return function(balancer, configuration, exports, wrap_configuration)
   assert(type(configuration.call) == "function", "unknown host: it exports no call")
   routes.open(configuration)

@@ -1,10 +1,12 @@
--- Every hook of ours runs under this guard, and does what the host would have done if it fails.
--- Each fault is counted, which makes the sidecar unhealthy. A worker logs one in ten seconds.
+-- Keeps an error in our Lua from failing a request. Every hook of ours runs under this guard, and
+-- if it fails, its caller falls back to what ingress-nginx does without endpointsync. Each error is
+-- counted in the shared dict, which makes the sidecar report itself unhealthy. A worker logs at
+-- most one error in ten seconds.
 local cjson = require("cjson.safe")
 
 local QUIET_SECONDS = 10
 
--- Not through store.lua, which may be what has failed.
+-- This does not go through store.lua, because that may be what has failed.
 local dict = ngx.shared["endpointsync_" .. ngx.config.subsystem]
 local logged_at = 0
 
@@ -18,7 +20,7 @@ function _M.report(hook, err)
   end
 end
 
--- Returns true and the first result of `action`, or false.
+-- Returns true and the first result of `action`, or false if it has raised. `hook` is for the log.
 function _M.run(hook, action, argument)
   local ok, result = pcall(action, argument)
   if ok then

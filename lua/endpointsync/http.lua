@@ -1,4 +1,10 @@
--- The hooks of the HTTP subsystem: the control routes, and the phases of a request.
+-- Hooks into ingress-nginx's Lua for HTTP. Each hook wraps one of its functions, and falls back to
+-- the original (`stock_...`) for a request that is not ours to handle.
+--
+-- On the status port, this adds the routes through which the sidecar controls us, and notes each
+-- update (*post*) from the ingress controller. For proxied requests, it lets request.lua choose the
+-- backend in the rewrite phase and the pod in the balancer phase. The header and log phases record
+-- how the request has ended.
 local attach = require("cjson.endpointsync.attach")
 local flight = require("cjson.endpointsync.pick.flight")
 local guard = require("cjson.endpointsync.guard")
@@ -9,7 +15,8 @@ local suspects = require("cjson.endpointsync.observe.suspects")
 local tries = require("cjson.endpointsync.pick.tries")
 
 local EXPORTS = { "init_worker", "rewrite", "balance", "log", "route_to_alternative_balancer" }
--- A sync posts its backends if they differ, and then its servers if those do.
+-- Each sync of the controller posts its backends if they have changed, and then its servers if
+-- those have. So either post can be the last of a sync.
 local POSTS = { ["/configuration/backends"] = true, ["/configuration/servers"] = true }
 local CREATED = 201
 
@@ -59,7 +66,7 @@ local function answered(ctx)
 end
 
 local function log(ctx)
-  answered(ctx) -- a client that has left gets no header
+  answered(ctx) -- if the client has left, the header phase has not run
   outcomes.log(ctx)
 end
 
@@ -75,7 +82,8 @@ local function hook_into_requests(balancer)
   function balancer.balance()
     local outcome = request.run("balance", try)
     if outcome == request.REFUSED then
-      return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE) -- or nginx would try its placeholder server
+      -- Without a pod set, nginx would try the placeholder server in its upstream block.
+      return ngx.exit(ngx.HTTP_SERVICE_UNAVAILABLE)
     elseif outcome ~= request.SENT then
       return stock_balance()
     end
@@ -86,7 +94,8 @@ local function hook_into_requests(balancer)
   end
 end
 
--- A pod has answered when its header comes. The log phase of a WebSocket may be hours later.
+-- A pod counts as having answered when its response header comes. The log phase would be too late:
+-- for a WebSocket it may come hours later.
 local function hook_into_headers(phases)
   local stock_header = type(phases) == "table" and phases.header
   if stock_header then

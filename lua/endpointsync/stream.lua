@@ -1,5 +1,9 @@
--- The hooks of the stream subsystem. Its control routes have a loopback listener of their own,
--- which speaks just enough HTTP for the sidecar.
+-- Hooks into ingress-nginx's Lua for TCP and UDP, which run in nginx's stream subsystem. It lets
+-- request.lua choose each connection's pod, and notes each update (*post*) from the ingress
+-- controller.
+--
+-- The stream subsystem shares no dict with HTTP, so the sidecar controls it through a loopback
+-- listener of its own. `serve` handles that, and speaks just enough HTTP for the sidecar.
 local attach = require("cjson.endpointsync.attach")
 local request = require("cjson.endpointsync.pick.request")
 local routes = require("cjson.endpointsync.control.routes")
@@ -47,7 +51,8 @@ local function hook_into_tries(balancer)
   function balancer.balance()
     local outcome = request.run("balance", request.try)
     if outcome == request.REFUSED then
-      return ngx.exit(ngx.ERROR) -- or nginx would try its placeholder server
+      -- Without a pod set, nginx would try the placeholder server in its upstream block.
+      return ngx.exit(ngx.ERROR)
     elseif outcome ~= request.SENT then
       return stock_balance()
     end
@@ -56,7 +61,7 @@ end
 
 function _M.attach(balancer)
   if not ngx.shared.endpointsync_stream then
-    return -- TCP and UDP are opt-in
+    return -- TCP and UDP are opt-in, and without our dict they are off
   end
   attach(balancer, require("tcp_udp_configuration"), { "init_worker", "balance" }, count_posts)
   hook_into_tries(balancer)

@@ -1,13 +1,17 @@
--- All that we assume about the host's balancer module. The host reaches its own functions through
--- locals, so wrapping exported names would intercept nothing: we replace its upvalues.
+-- Has all that we assume about the balancer module of ingress-nginx's own Lua (the *host*). The
+-- host calls its own functions through local variables, so wrapping its exported names would
+-- intercept nothing. We replace its upvalues instead.
 --
--- Its own table of balancers has only the controller's lists. It builds ours too, but we keep them.
+-- A *definition* is one backend as the ingress controller has sent it, and a *peer* is a pod's
+-- "address:port". The host keeps a table with a balancer object for each backend. Those only ever
+-- have the controller's peers, so they are always there to fall back to. We have the host build
+-- balancers for the sidecar's peers too, but keep them outside its table.
 local peers = require("cjson.endpointsync.pick.peers")
 local reseat = require("cjson.endpointsync.host.reseat")
 
 local IS_STREAM = ngx.config.subsystem == "stream"
 
-local slots = {}
+local slots = {} -- where each upvalue of the host is: its function and its index
 local route_to_canary
 
 local _M = {}
@@ -27,12 +31,12 @@ local function set(name, value)
   debug.setupvalue(slots[name].owner, slots[name].index, value)
 end
 
--- The host sometimes replaces this table, so it is never cached.
+-- Returns the host's table of balancers. The host sometimes replaces it, so it is never cached.
 local function balancers()
   return (select(2, debug.getupvalue(slots.balancers.owner, slots.balancers.index)))
 end
 
--- Raises, having changed nothing, unless the host has the interface that we know.
+-- Finds the host's internals. Raises, having changed nothing, if they are not as we know them.
 function _M.check(balancer, exports)
   for _, name in ipairs(exports) do
     assert(type(balancer[name]) == "function", "unknown host: it exports no " .. name)
@@ -44,19 +48,23 @@ function _M.check(balancer, exports)
   route_to_canary = balancer.route_to_alternative_balancer
 end
 
+-- Replaces three of the host's functions: its timer that looks for a new update from the
+-- controller, the JSON decoder which that uses, and the function that builds one backend's
+-- balancer.
 function _M.intercept(poll, decode, sync_backend)
   set("sync_backends", poll)
   set("cjson", setmetatable({ decode = decode }, { __index = require("cjson.safe") }))
   set("sync_backend", sync_backend)
 end
 
--- The host's own balancer for a backend.
+-- Returns the host's own balancer for a backend, which has the controller's peers.
 function _M.stock(name)
   return balancers()[name]
 end
 
--- Runs a function of the host, which must not yield, with a balancer of ours in its table.
--- Returns the result, and the balancer that is in that place afterwards.
+-- Runs a function of the host while our balancer takes the place of its own in its table. The
+-- function must not yield, or another request would see the swap. Returns the function's result,
+-- and the balancer that it has left in that place.
 local function lend(name, ours, action, argument)
   local table_of_host = balancers()
   local own = table_of_host[name]
@@ -67,7 +75,8 @@ local function lend(name, ours, action, argument)
   return result, ours
 end
 
--- The host brackets IPv6 addresses in place, so it gets new endpoints every time.
+-- Returns a copy of the definition with these peers. The host puts brackets around IPv6 addresses
+-- in place, so it must get new endpoint tables every time.
 local function with_peers(definition, list)
   local copy = {}
   for key, value in pairs(definition) do
@@ -77,18 +86,21 @@ local function with_peers(definition, list)
   return copy
 end
 
--- Brings the host's own balancer up to the controller's definition.
+-- Updates the host's own balancer to the controller's definition.
 function _M.sync_stock(definition)
   _M.sync_backend(with_peers(definition, peers.of(definition)))
 end
 
--- A balancer with the controller's rules and these peers. `previous` is updated, if it can be.
+-- Returns a balancer with the definition's settings and the peers in `list`, or nil if there are
+-- none. The host updates and returns `previous` if it can.
 function _M.build(definition, list, previous)
   if #list == 0 then
     return nil
   end
   local name = definition.name
-  if IS_STREAM and not previous then -- it brackets IPv6 only from the second call on
+  -- For TCP and UDP, the host brackets IPv6 addresses only when it updates a balancer, and not when
+  -- it creates one. So a new balancer is synced twice.
+  if IS_STREAM and not previous then
     previous = select(2, lend(name, nil, _M.sync_backend, with_peers(definition, list)))
   end
   local _, built
@@ -98,7 +110,7 @@ function _M.build(definition, list, previous)
   return built
 end
 
--- The backend that takes a share of this one's requests.
+-- Returns the name of the canary backend that takes a share of this one's requests, if any.
 function _M.canary_of(definition)
   local names = definition.alternativeBackends
   return type(names) == "table" and names[1] or nil
@@ -108,7 +120,8 @@ local function never()
   return false
 end
 
--- Whether the canary's rules select this request. A primary without a pod has no balancer.
+-- Asks the host whether the canary's rules select the present request. A primary backend without a
+-- pod has no balancer, so the host gets a stub for it.
 function _M.selects_canary(primary, name, canary)
   primary = primary or { alternative_backends = { name }, is_affinitized = never }
   return (lend(name, canary, route_to_canary, primary))

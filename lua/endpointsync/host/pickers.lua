@@ -1,16 +1,22 @@
--- The host's ways to balance, narrowed to the pods that `accepts(request, backend, peer, key)`.
--- The host offers only one pick, so this knows how its rings and sticky balancers are built. It
--- changes none of them. Accepting can start a pod's trial, so the first accepted pod is the pick.
+-- Picks a pod by each of the load-balancing methods of ingress-nginx's own Lua (the *host*), but
+-- only among the pods that the caller accepts. The host's balancers offer just one pick and cannot
+-- skip a pod. So this file knows how their hash rings and sticky sessions are built. It changes
+-- none of them.
+--
+-- A *peer* is a pod's "address:port", and `members` are the balancer's peers. The caller passes
+-- `accepts(request, backend, peer, key)`, where `key` is the request's hash key or cookie, or true
+-- for a session that is on that pod already. A true answer may count the request against that pod's
+-- limit, so the first pod that is accepted must be the pick.
 local peers = require("cjson.endpointsync.pick.peers")
 
 local MOST_RING_STEPS = 2000
-local SESSION_DRAWS = 50 -- the balanced mode draws at random and gives up after a few misses
+local SESSION_DRAWS = 50 -- the "balanced" affinity mode draws a new session's pod at random
 local ONE_IN = 4
 
 local _M = {}
 
--- In a random order. From a random start in the list's own, the pod after a run of refused ones
--- would get all their requests.
+-- Returns any accepted member, trying them in a random order. If it walked the list from a random
+-- start instead, the pod after a run of refused ones would get all their requests.
 local function any(members, accepts, request, backend, key)
   local moved = {}
   for left = #members, 1, -1 do
@@ -23,7 +29,8 @@ local function any(members, accepts, request, backend, key)
   end
 end
 
--- With subsets, a node of the ring stands for several peers, and any of them will do.
+-- With upstream-hash-by-subset, a node of the ring stands for several peers, and any of them will
+-- do.
 local function at_node(balancer, node, accepts, request, backend, key)
   if balancer.subsets then
     return any(peers.of({ endpoints = balancer.subsets[node] }), accepts, request, backend, key)
@@ -31,6 +38,7 @@ local function at_node(balancer, node, accepts, request, backend, key)
   return accepts(request, backend, node, key) and node
 end
 
+-- Walks the hash ring from the key's place to the first accepted peer.
 local function on_ring(balancer, key, accepts, request, backend)
   local ring, seen = balancer.instance, nil
   local node, index = ring:find(key)
@@ -53,7 +61,8 @@ end
 
 local function no_cookie() end
 
--- The host sets the cookie, if it is told that there is none and which pod it has drawn.
+-- Has the host set the session cookie for a pod that we have chosen. It does so if it finds no
+-- cookie and its own draw gives that pod, so we override those two methods for one call.
 local function start_session(balancer, peer, key)
   local told = { get_cookie = no_cookie, pick_new_upstream = function() return peer, key end }
   return setmetatable(told, { __index = balancer }):balance()
@@ -86,12 +95,13 @@ function PICKERS.plain(balancer, members, accepts, request, backend)
   return any(members, accepts, request, backend)
 end
 
--- The host scores only a request's last try. So a pod that fails at once keeps the best score, and
--- would get twice its share. It loses three of four wins, until it is given a request again.
+-- The host's EWMA scores only the last attempt of a request. So a pod that fails at once keeps the
+-- best score, and would get twice its share. After a failure, the pod therefore loses three of four
+-- picks that it wins, until it is given a request again.
 function PICKERS.ewma(balancer, members, accepts, request, backend)
   local peer = not request.tried and balancer:balance()
   if peer and backend.failed_at[peer] and math.random(ONE_IN) > 1 then
-    peer = balancer:balance() -- within a request, the host picks no peer twice
+    peer = balancer:balance() -- within one request, the host's EWMA picks no peer twice
   end
   if peer and accepts(request, backend, peer) then
     return peer
@@ -99,6 +109,7 @@ function PICKERS.ewma(balancer, members, accepts, request, backend)
   return any(members, accepts, request, backend)
 end
 
+-- Draws two pods at random, and prefers the one with fewer requests in flight.
 function PICKERS.least_busy(_, members, accepts, request, backend)
   if #members > 1 then
     local place = math.random(#members)
@@ -128,7 +139,9 @@ function PICKERS.sticky(balancer, members, accepts, request, backend)
   local key = balancer:get_cookie()
   local home = key and balancer.instance:find(key)
   if home and backend.view.early[home] and balancer.instance.npoints then
-    -- In the balanced mode an early pod has taken the cookie from the next pod on the ring.
+    -- The cookie leads to a pod that the ingress controller does not list yet. In the "balanced"
+    -- mode, that pod has taken the cookie over from the next pod on the ring, which is where the
+    -- session goes if the new pod is not accepted.
     return on_ring(balancer, key, accepts, request, backend), true
   elseif home and accepts(request, backend, home, true) then
     return home, true
@@ -136,7 +149,7 @@ function PICKERS.sticky(balancer, members, accepts, request, backend)
   return new_session(balancer, members, accepts, request, backend)
 end
 
--- Returns a peer, and whether the request's hash key or cookie has led to it.
+-- Returns a peer or nil, and whether the request's hash key or cookie has led to it.
 function _M.pick(balancer, members, accepts, request, backend)
   return PICKERS[backend.view.kind](balancer, members, accepts, request, backend)
 end
@@ -146,12 +159,13 @@ function _M.has_key(balancer, kind)
   return kind == "hash" or kind == "subsets" or kind == "sticky" and balancer:get_cookie() ~= nil
 end
 
--- The pod to which the host's own balancer leads this request's hash key or cookie.
+-- Returns the pod to which this balancer leads the request's hash key or cookie, if it has one.
 function _M.home(balancer, kind)
   local key = kind == "sticky" and balancer:get_cookie() or kind == "hash" and hash_key(balancer)
   return key and (balancer.instance:find(key))
 end
 
+-- Returns an accepted peer from the subset to which the request's hash key leads.
 function _M.in_own_subset(balancer, accepts, request, backend)
   return at_node(balancer, (balancer.instance:find(hash_key(balancer))), accepts, request, backend)
 end

@@ -1,10 +1,15 @@
--- How a worker takes in a post from the controller. The host's own timer and loop do the work, and
--- only the host decides when: its store may have lost the post, and a sync would then drop every
--- backend.
+-- Changes how a worker takes in a *post*: the ingress controller's update with the *definitions* of
+-- all backends. ingress-nginx's own Lua (the *host*) looks for a new post every second, decodes all
+-- of it and syncs every backend's balancer, which blocks the worker in a large cluster.
 --
--- Without a lease, and for TCP and UDP, all backends are decoded and rebuilt in one go, as in
--- stock. Otherwise only those that changed are decoded, in slices that give way to requests. The
--- host's own balancers for them stay *behind* until a request needs one, or the lease ends.
+-- While the sidecar has its *lease* (the time for which nginx trusts its addresses), most requests
+-- do not use the host's balancers. So we decode only the backends that have changed, in slices of
+-- time that give way to requests. The host's balancers for those stay *behind* until a request
+-- needs one, or the lease ends. Without a lease, and for TCP and UDP, the host does it all in one
+-- go, as usual.
+--
+-- The host's own timer and loop still do the work, and only the host decides when to read a post.
+-- Its dict may have lost the post, and a sync that we forced would then drop every backend.
 local cjson = require("cjson.safe")
 local guard = require("cjson.endpointsync.guard")
 local host = require("cjson.endpointsync.host.balancer")
@@ -14,14 +19,15 @@ local progress = require("cjson.endpointsync.host.progress")
 local splitter = require("cjson.endpointsync.host.splitter")
 local store = require("cjson.endpointsync.shared.store")
 
--- The stream host waits for DNS inside its sync, and counts on its next tick to run meanwhile.
+-- For TCP and UDP, the host waits for DNS inside its sync, and relies on the next tick of its timer
+-- running meanwhile. We skip ticks while we work in slices, so that is for HTTP only.
 local MAY_DEFER = ngx.config.subsystem == "http"
 
 local posted = {} -- the definitions in the last post that the host has read
-local by_name -- the same, once somebody has asked
+local by_name -- the same by name, built on first use
 local behind = {} -- the definitions that the host's own balancers lack, by name
 local is_deferred, is_caught_up = false, true
-local count = 0
+local count = 0 -- how many posts this worker has read
 local slicing -- the coroutine of the poll that is giving way, if there is one
 local every_second
 
@@ -33,7 +39,7 @@ local function between()
   end
 end
 
--- The host builds these itself, after a name lookup.
+-- The host resolves an ExternalName Service's name while it syncs, so we never defer that.
 local function is_external(definition)
   local service = definition.service
   return type(service) == "table" and type(service.spec) == "table"
@@ -58,6 +64,7 @@ function _M.is_caught_up()
   return is_caught_up
 end
 
+-- Updates the host's own balancer for one backend, if it is behind.
 function _M.catch_up(name)
   local definition = behind[name]
   if definition then
@@ -66,7 +73,8 @@ function _M.catch_up(name)
   end
 end
 
--- This is also the way back to stock after a fault, so it needs nothing of ours but a copy.
+-- Updates all of the host's balancers that are behind. This is also how we fall back after an error
+-- in our Lua, so it must depend on as little of our code as possible.
 function _M.catch_up_all()
   for name in pairs(behind) do
     _M.catch_up(name)
@@ -75,6 +83,8 @@ function _M.catch_up_all()
   is_caught_up = true
 end
 
+-- Decodes a post in slices, and notes the changed backends as behind. Returns nil if the post must
+-- be decoded in one go.
 local function defer(text)
   local definitions = MAY_DEFER and page.has_lease() and splitter.decode(text, between)
   if not definitions then
@@ -134,13 +144,15 @@ local function read_post()
   local before = count
   progress.around_poll(let_host_poll)
   if count ~= before and is_deferred and ngx.get_phase() == "timer" then
-    pace.collect() -- or copies of the post pile up, to be freed in one long stall
+    pace.collect() -- otherwise copies of the post pile up, and are freed in one long stall
   end
 end
 
+-- Takes the place of the host's timer function. If our code fails, the host's own runs after all.
 local function poll()
   guard.run("poll", every_second)
-  -- While a poll is giving way, this tick would have had to wait in stock too.
+  -- While an earlier tick is still working in slices, this one reads no post. Without us, it would
+  -- have had to wait for that work too.
   if not slicing and not guard.run("poll", read_post) then
     host.sync_backends()
     guard.run("poll", _M.catch_up_all)

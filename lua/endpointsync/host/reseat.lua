@@ -1,16 +1,20 @@
--- The host computes and sorts a whole hash ring when one pod has changed, which blocks a worker for
--- tens of milliseconds at 1,000 pods. This makes the same ring from the last one.
+-- Updates a consistent-hash ring in place when a backend's pods change. ingress-nginx's own Lua
+-- computes and sorts the whole ring again when one pod has changed, which blocks a worker for tens
+-- of milliseconds at 1,000 pods. This file makes the same ring from the last one: it drops the
+-- points of the nodes that have gone, and merges in those of the new ones.
 --
--- A ring has `npoints` sorted points in `points`, which has room for `size`. A point's `id` is the
--- place of its node in `ids`. The library still computes the points of the new nodes.
+-- The ring is a resty.chash object. It has `npoints` sorted points in the array `points`, which has
+-- room for `size`. A point's `id` is the index of its node in `ids`. The library still computes the
+-- points of the new nodes.
 local ffi = require("ffi")
 
-local FROM_NODES = 64
-local HEADROOM = 1.25 -- a rollout's default surge
+local FROM_NODES = 64 -- a smaller ring is left to the library
+local HEADROOM = 1.25 -- a grown array has room for a rollout's default surge of 25%
 
 local _M = {}
 
--- Drops the points of each node that has no new place. Returns how many are left.
+-- Renumbers the points by `new_place`, and drops those whose node has 0 there. Returns how many are
+-- left.
 local function compact(points, count, new_place)
   local kept = 0
   for i = 0, count - 1 do
@@ -21,7 +25,8 @@ local function compact(points, count, new_place)
   return kept
 end
 
--- From the top down, so that it needs no second array.
+-- Merges the sorted points of `added` into `points`. It fills the array from its end, so that it
+-- needs no second array.
 local function merge(points, count, added, first_place)
   local from = count - 1
   for i = added.npoints - 1, 0, -1 do
@@ -71,7 +76,8 @@ local function is_large_ring(ring)
     and type(ring.ids) == "table" and #ring.ids >= FROM_NODES
 end
 
--- Runs `build`, in which the host syncs this balancer. If that raises, discard it.
+-- Runs `build`, in which ingress-nginx syncs this balancer, with our `reinit` in place of the
+-- library's. If `build` raises, the ring may be half updated, and the caller must discard it.
 function _M.during(balancer, build)
   local ring = balancer and balancer.instance
   if not is_large_ring(ring) then

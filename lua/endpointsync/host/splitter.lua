@@ -1,5 +1,7 @@
--- Decodes the controller's list one backend at a time. A backend whose text is the same as in the
--- last list is not decoded again, and comes back as the very same table.
+-- Decodes the ingress controller's JSON array of backends one backend at a time. The controller
+-- sends all backends, often megabytes, to change one, and decoding that in one go blocks the
+-- worker's requests. Here a backend whose text is the same as in the last array is not decoded
+-- again. It comes back as the very same table, so the caller can tell by identity what has changed.
 local cjson = require("cjson.safe")
 local ffi = require("ffi")
 
@@ -38,7 +40,8 @@ local function read_piece(text, from, size)
   return definition and { size = size, definition = definition }
 end
 
--- Most objects end where the next name begins. If the text up to there decodes, that was its end.
+-- Decodes the backend that starts at `from`. Most end where the next '{"name":' begins, and if the
+-- text up to there decodes, the guess was right. Otherwise the slow `measure` finds the end.
 local function read_next(text, from)
   local guess = text:find('},{"name":"', from, true)
   return read_piece(text, from, guess and guess - from + 1)
@@ -55,12 +58,15 @@ function _M.forget()
   last_text, last_pieces = "", {}
 end
 
--- Returns nil unless the text is a valid list laid out as the controller does it: no spaces, and
--- each name first. `between` is called after each backend and may yield.
+-- Returns the decoded backends. Returns nil unless the text is a valid array laid out as the
+-- controller does it, without spaces and with each name first. `between` is called after each
+-- backend, and may yield.
 function _M.decode(text, between)
   local known = last_pieces
   local definitions, pieces, from = {}, {}, 2
-  last_pieces = {} -- they are moved to the new text below, and are of no use if that stops halfway
+  -- The loop moves each piece's offset to the new text. If it stops halfway, the offsets fit
+  -- neither text, so the pieces are kept only after a success.
+  last_pieces = {}
   if text:sub(1, 1) ~= "[" then
     return nil
   end

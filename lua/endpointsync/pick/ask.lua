@@ -1,5 +1,11 @@
--- Answers the questions that choose.lua cannot answer from a view: those about the host's
--- balancers, the present request and the other requests. choose.lua describes each.
+-- Gives choose.lua, which decides where a request goes, all that it needs beyond a backend's lists
+-- of pods: the picks of the load balancers, and what other requests have met. That keeps choose.lua
+-- free of nginx's state.
+--
+-- A *peer* is a pod's "address:port". A pod that the ingress controller does not list yet is on
+-- *trial* until it has answered once, and gets only a few requests at a time. A request that the
+-- trial turns away may go to a *stand-in*: a terminating pod that still serves, and that *stock*
+-- (ingress-nginx without endpointsync) would still use.
 local backends = require("cjson.endpointsync.pick.backends")
 local clock = require("cjson.endpointsync.shared.clock")
 local flight = require("cjson.endpointsync.pick.flight")
@@ -15,6 +21,7 @@ local _M = {
   in_flight = flight.count,
 }
 
+-- Picks an accepted pod from one `group` of the backend, "ready" or "last_resort".
 function _M.pick(request, backend, group, accepts)
   local balancer = backends.balancer(backend, group)
   if balancer then
@@ -22,17 +29,20 @@ function _M.pick(request, backend, group, accepts)
   end
 end
 
+-- With upstream-hash-by-subset, returns an accepted pod from the subset of the request's key.
 function _M.subset_mate(request, backend, accepts)
   local balancer = backend.view.kind == "subsets" and backends.any_balancer(backend)
   return balancer and pickers.in_own_subset(balancer, accepts, request, backend)
 end
 
+-- Whether a request of this worker has failed at this pod in the last half second.
 function _M.failed_lately(backend, peer)
   return clock.ms() - (backend.failed_at[peer] or -LATELY_MS) < LATELY_MS
 end
 
--- A hash key or a cookie goes only to the pod that stock has for it. If that pod left our list
--- before the pod on trial was born, the key has moved on already and must not move back.
+-- A request with a hash key or a cookie may go only to the pod that stock has for that key. If that
+-- pod left our list before the pod on trial became ready, the key has moved to another pod already,
+-- and must not move back.
 local function stand_in_for_key(backend, on_trial)
   posts.catch_up(backend.name)
   local stock = host.stock(backend.name)
@@ -44,8 +54,9 @@ local function stand_in_for_key(backend, on_trial)
   end
 end
 
--- The terminating pods take turns, and each gets at most the share of all requests that stock
--- gives it. Random picks would come in bursts, which a pod with few threads cannot take.
+-- Returns the next stand-in, or nil if this request gets none. The terminating pods take turns, and
+-- each gets at most the share of all requests that stock gives it. Random picks would come in
+-- bursts, which a pod with few threads cannot take.
 local function next_stand_in(backend)
   local stand_ins, view, on_trial = backends.stand_ins(backend), backend.view, 0
   if #stand_ins == 0 then
@@ -62,7 +73,9 @@ local function next_stand_in(backend)
   return turn > before and stand_ins[turn % #stand_ins + 1] or nil
 end
 
--- A new session gets no stand-in. Our ring lacks those pods, so its next request would move.
+-- Returns a stand-in for the pod `on_trial`, or nil. `keyed` says that a hash key or a cookie has
+-- led the request there. A new sticky session gets no stand-in: our hash ring lacks those pods, so
+-- the session's next request would go to another pod.
 function _M.stand_in(backend, on_trial, keyed)
   if keyed then
     return stand_in_for_key(backend, on_trial)

@@ -1,13 +1,29 @@
--- The pods that a covered request may use: the backend's list as it was at the change that covers
--- the request, and whatever the controller lists. This file is pure. pods.py has the formats.
+-- Computes the pods for a *covered* request: one that can be affected by a change of an Ingress or
+-- a Service which this worker has yet to load. Such a request must not reach a pod that is newer
+-- than the change, unless the ingress controller *lists* that pod. So it gets the backend's pods as
+-- they were at the change, and those that the controller lists. This file has no state.
+--
+-- The sidecar's *entry* for the backend has its ready *peers* ("address:port"), the resource
+-- version at which each was *born* (became ready), and the *removed* pods, each with the version at
+-- which it `left` and its `standing`:
+--   serving  the slices have it as terminating but serving, or on another port
+--   stopped  the slices have it as not serving
+--   kept     it has vanished from the slices while the Service is changing, and is still in the
+--            peers
+--   gone     it has left the slices
+--   taken    another pod has its address, so it must never be used
+--
+-- The change is given as two resource versions, the *cutoffs*. An unlisted pod counts only if it
+-- was born before `born_before`. A removed pod stays in full use only if it left from `left_from`
+-- on.
 local peers = require("cjson.endpointsync.pick.peers")
 
 local NO_RECORD = {}
 
 local _M = {}
 
--- From an entry: when each of its peers was `born`, and its `removed` pods in order and by peer.
--- `versions` has those of all these times that can decide something, the newest first.
+-- Parses an entry into `born`, by peer, and `removed`, both as an array and by peer. `versions` has
+-- each resource version at which a cutoff can change the result, the newest first.
 function _M.history(entry, is_listed)
   local born, removed, versions, births = {}, {}, {}, peers.list(entry.births)
   for i, peer in ipairs(peers.list(entry.peers)) do
@@ -37,7 +53,7 @@ local function count_from(versions, cutoff)
   return count
 end
 
--- A number that is the same for all cutoffs that give the same pods.
+-- Returns a cache key: cutoffs that have the same key give the same pods.
 function _M.key(history, born_before, left_from)
   local versions = history.versions
   return count_from(versions, born_before) * (#versions + 1) + count_from(versions, left_from)
@@ -51,12 +67,12 @@ local function addresses_of(list)
   return found
 end
 
--- Whether a pod that the controller does not list had come in before the change, and still serves.
+-- Whether a removed pod had become ready before the change, and still serves.
 function _M.served_before(pod, born_before)
   return pod and pod.standing == "serving" and pod.born > 0 and pod.born < born_before
 end
 
--- Returns the pods in full use, and those that are only the last resort.
+-- Returns the pods in full use, and the *last resort*: those for a request with no other pod left.
 function _M.pods(entry, history, listed, born_before, left_from)
   local ours, is_listed = peers.list(entry.peers), peers.set(listed)
   local full, spare, gone = {}, {}, {}
@@ -66,8 +82,9 @@ function _M.pods(entry, history, listed, born_before, left_from)
     end
   end
 
-  -- A pod that has left our list since the change stays in use, as it does in stock. One that the
-  -- controller lists on another port has moved there.
+  -- A pod that has left our list since the change stays in use, as it would without endpointsync.
+  -- But if the controller lists its address, the loop after this one decides, since the pod may be
+  -- listed on another port.
   local is_listed_address = addresses_of(listed)
   for _, pod in ipairs(history.removed) do
     if _M.served_before(pod, born_before) and pod.left >= left_from
@@ -76,8 +93,9 @@ function _M.pods(entry, history, listed, born_before, left_from)
     end
   end
 
-  -- The entry has no record of a listed pod if this worker has another post than the sidecar. We
-  -- then do not know who has that address, unless the slices have it.
+  -- Now the pods that the controller lists and we do not. The entry has no record of such a pod if
+  -- this worker and the sidecar have read different updates from the controller. Another pod may
+  -- have that address by now, so it is used only if the entry shows it in the Service's slices.
   local is_ready_address, is_used_address = addresses_of(ours), addresses_of(full)
   local is_last_resort = peers.set(peers.list(entry.last_resort))
   for _, peer in ipairs(listed) do
@@ -102,15 +120,16 @@ function _M.pods(entry, history, listed, born_before, left_from)
       return full, spare
     end
   end
-  -- None of them serves any more, so stock's other pods are at least as good.
+  -- None of the pods in full use serves any more, so the last resort is at least as good.
   for _, peer in ipairs(spare) do
     full[#full + 1] = peer
   end
   return full, {}
 end
 
--- Of the pods that a covered request would use, those that the controller lists and that still
--- serve although they are terminating. They stand in for early pods on trial.
+-- Of the pods that a covered request would use, returns those that the controller lists and that
+-- still serve although they are terminating. They take the requests that a new pod cannot have
+-- while it is on trial (trial.lua).
 function _M.stand_ins(entry, history, listed, left_from)
   local found, is_listed = {}, peers.set(listed)
   for _, peer in ipairs((_M.pods(entry, history, listed, 0, left_from))) do

@@ -1,10 +1,21 @@
--- Does a pending change cover this request? This file is pure. covers.py says what a change has.
+-- Matches a request against the changes of Ingresses and ConfigMaps that this worker has yet to
+-- load. A change *covers* the requests that nginx may treat differently once it has loaded it, and
+-- those must be kept from pods that are newer than the change. This file reads only its arguments.
 --
--- The answer is a *cutoff*: the resource version of the oldest change that covers the request, or
--- NONE. It costs a few lookups, however many changes there are.
+-- The sidecar describes each change (covers.py) by its resource version, `since`, and by any of:
+--   everything  it covers all requests
+--   ingresses   the requests that nginx serves through these Ingresses
+--   paths       the requests that a rule can take, as {server name, start of the path, rule's
+--               length}
+--   aliases     the requests for these hosts, while they have no server of their own
+--   plain_http  the requests without TLS to these servers
+--   backends    the requests for these canary, TCP or UDP backends
+--
+-- The changes are added to an *index*, so that a request costs a few lookups however many there
+-- are. The answer is a *cutoff*: the version of the oldest change that covers the request, or NONE.
 local NONE = math.huge
 local DOT = ("."):byte()
-local ANY_NAME = "*" -- stands for an alias that is a pattern
+local ANY_NAME = "*" -- stands for any host, in place of an alias that is a pattern
 
 local _M = { NONE = NONE }
 
@@ -20,10 +31,10 @@ end
 function _M.new_index()
   return {
     everything = NONE,
-    backends = {}, primaries = {}, -- the second is by the name of their canary
+    backends = {}, primaries = {}, -- `primaries` is by the name of their canary
     ingresses = false, -- by namespace and name
-    servers = false, -- by name: its `oldest` change, those of `plain_http`, and its `paths`
-    names = {}, has_wildcards = false, -- the hosts and aliases that may get another server
+    servers = false, -- by name; each has its `oldest` change, `plain_http` and `paths`
+    names = {}, has_wildcards = false, -- hosts and aliases that may get another server
   }
 end
 
@@ -71,8 +82,9 @@ function _M.add_backends(index, change, since)
   end
 end
 
--- A tree of a server's paths, with a level for each byte. Where the start of a path ends, `ends`
--- has that path's length and its change's version. Only servers with traffic get one.
+-- Returns a trie of a server's changed paths, with a level for each byte. At the node where the
+-- start of a path ends, `ends` has that rule's length and its change's version. The trie is built
+-- on first use, so only servers with traffic get one.
 local function tree_of(server)
   if not server.tree then
     local tree = {}
@@ -91,7 +103,10 @@ local function tree_of(server)
   return server.tree
 end
 
--- In nginx the longer path wins. The controller may add a slash to one, so one byte less counts.
+-- Lowers `cutoff` to the oldest change whose path matches the request's. In nginx the longer
+-- location wins, so a rule counts only if it is as long as the location that now serves the
+-- request. The ingress controller may add a slash to a location, so a rule that is one byte shorter
+-- counts too.
 local function by_path(node, path, from, var, cutoff)
   for at = from, #path + 1 do
     local ends = node.ends
@@ -116,8 +131,9 @@ local function from_hex(digits)
   return string.char(tonumber(digits, 16))
 end
 
--- $uri has chosen the location, unless a rewrite has replaced it since. So for an internal request
--- the path that the client has sent counts too, decoded as nginx does it.
+-- Matches the changes of the server that has the request. nginx has chosen the location by $uri,
+-- unless a rewrite has replaced $uri since. So for an internal request the path that the client has
+-- sent counts too, decoded as nginx does it. If that has "." or ".." segments, any change counts.
 local function on_own_server(server, var, is_internal, cutoff)
   if server.plain_http and var.scheme ~= "https" then
     cutoff = math.min(cutoff, server.plain_http)
@@ -146,7 +162,8 @@ local function on_future_servers(index, host, own_name, cutoff)
   return math.min(cutoff, index.names[ANY_NAME] or NONE)
 end
 
--- The host of an Ingress's rule, from nginx's name for its server. A wildcard has become a pattern.
+-- Returns the host of an Ingress's rule, given nginx's $server_name. The controller turns a
+-- wildcard host into a regular expression, and this turns it back.
 local hosts_of_patterns = {}
 local function rule_host(server_name)
   if server_name:sub(-1) ~= "$" then
@@ -157,9 +174,10 @@ local function rule_host(server_name)
   return hosts_of_patterns[server_name]
 end
 
--- `backend` has its `name`, that of its `canary` or false, and whether it `is_keyed`, that is
--- sticky or hashed. `var` has nginx's variables, and is false for TCP and UDP. `is_internal` tells
--- whether nginx has rewritten or redirected the request.
+-- Returns the request's cutoff. `backend` has its `name`, that of its `canary` or false, and
+-- whether it `is_keyed`, that is sticky or hashed. `var` has nginx's variables, and is false for
+-- TCP and UDP. The function `is_internal` tells whether nginx has rewritten or redirected the
+-- request.
 function _M.cutoff(index, backend, var, is_internal)
   local cutoff = math.min(index.everything, index.backends[backend.name] or NONE)
   cutoff = math.min(cutoff, index.primaries[backend.canary] or NONE)
@@ -173,7 +191,9 @@ function _M.cutoff(index, backend, var, is_internal)
   end
   local name, host = rule_host(var.server_name), var.host
   local server = index.servers[name]
-  if server and backend.is_keyed then -- or else a session would have a pod for each path
+  -- On a sticky or hashed backend, a change covers all paths of its server. Otherwise a session
+  -- could have one pod for the covered paths and another for the rest.
+  if server and backend.is_keyed then
     cutoff = math.min(cutoff, server.oldest)
   elseif server then
     cutoff = on_own_server(server, var, is_internal, cutoff)

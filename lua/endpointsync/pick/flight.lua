@@ -1,11 +1,14 @@
--- How many tries are in flight at each pod, over all workers: for trials and least-busy picks.
+-- Counts the *tries* (attempts to proxy a request) that are in flight at each pod, over all
+-- workers. Least-busy balancing uses the counts, and so does the limit on a new pod's first
+-- requests.
 --
--- A try is in flight until its response's header comes, so a long stream is no load. One that fails
--- goes on counting for some seconds, or a pod that fails fast would look idle.
+-- A try is in flight until its response's header comes, so a long stream does not count as load. A
+-- try that fails goes on counting for some seconds, or a pod that fails fast would look idle.
 --
--- The sums are in a dict, and each worker knows what it has added. If that is ever lost, because a
--- worker has died or a request has ended without any hook of ours, a new *era* begins: its sums
--- start at zero, and each worker adds what it has in flight.
+-- The sums are in a shared dict, and each worker knows what it has added. A sum stays too high if a
+-- worker dies, or if a request ends without running any hook of ours. When `audit` finds that, a
+-- new *era* begins: the sums get new keys and so start at zero, and each worker adds what it has in
+-- flight.
 local base = require("resty.core.base")
 local ffi = require("ffi")
 local guard = require("cjson.endpointsync.guard")
@@ -14,13 +17,15 @@ local store = require("cjson.endpointsync.shared.store")
 
 local sums = ngx.shared.endpointsync_trials -- absent in the stream subsystem
 
--- By the address of nginx's request, which outlasts a redirect. Only a request keeps its try alive.
+-- This worker's tries in flight, by the address of nginx's request, which stays the same after an
+-- internal redirect. The table is weak, so the try of a request that has ended unseen vanishes from
+-- it.
 local open = setmetatable({}, { __mode = "v" })
-local failed = {} -- by the second until which they count: how many each pod has
-local size = 0 -- of both
-local era, place -- this worker's
+local failed = {} -- failed tries: by the second at which they stop counting, and then by pod
+local size = 0 -- how many tries this worker has added, open and failed
+local era, place -- the era that this worker is in, and its index in the shared page
 
-local _M = { is_idle = true } -- whether this worker counts no try
+local _M = { is_idle = true } -- true while this worker counts no try
 
 local function pod_of(backend, peer)
   backend.pods = backend.pods or {}
@@ -37,7 +42,7 @@ end
 
 local function add(pod, amount)
   local sum = sums:incr(key_of(pod), amount, 0) or 1
-  if sum < 0 then -- a full dict has forgotten it
+  if sum < 0 then -- the dict was full, and has evicted the sum
     sums:incr(key_of(pod), -sum)
   end
   return sum
@@ -73,6 +78,7 @@ local function change(pod, amount)
   return add(pod, amount)
 end
 
+-- Stops counting the failed tries whose time is up at this second.
 local function forgive(second)
   local counts = failed[second]
   for pod, count in pairs(counts) do
@@ -82,7 +88,8 @@ local function forgive(second)
   failed[second] = nil
 end
 
--- It comes early when a reload makes this an old worker, which then gets no timer.
+-- At a reload, nginx runs the old worker's timers early. That worker gets no new timer, so `finish`
+-- then stops counting a failed try at once.
 local function on_timer(_, second)
   guard.run("flight", forgive, second)
 end
@@ -96,12 +103,12 @@ function _M.count(backend, peer)
   return sums:get(key_of(pod_of(backend, peer))) or 0
 end
 
--- The try that this request has in flight, if any.
+-- Returns the try that the present request has in flight, if any.
 function _M.present()
   return next(open) and open[this_request()]
 end
 
--- If it has failed, it counts for so many more seconds.
+-- Ends a try. For a failed one, `seconds` says how much longer it counts.
 function _M.finish(try, seconds)
   if open[try.at] ~= try then
     return
@@ -116,7 +123,8 @@ function _M.finish(try, seconds)
   open[try.at] = nil
 end
 
--- Returns the try, and how many the pod has with it. The caller must keep it with the request.
+-- Counts a new try. Returns it, and the pod's count including it. The caller must store the try
+-- with the request, or the garbage collector takes it.
 function _M.begin(backend, peer)
   local try = { at = this_request(), pod = pod_of(backend, peer), backend = backend, peer = peer }
   if open[try.at] then
@@ -127,7 +135,8 @@ function _M.begin(backend, peer)
   return try, sum
 end
 
--- Call it every second.
+-- Begins a new era if this worker has lost a try, or a worker has died with some. Call it every
+-- second.
 function _M.audit()
   local alive = 0
   each_own(function(_, count) alive = alive + count end)

@@ -1,5 +1,10 @@
--- Which Service a definition from the controller stands for. It carries a spec but no name, so the
--- identity is the cluster IP or, without one, the selector and ports. objects.py must agree.
+-- Checks that the sidecar's addresses for a backend (its *entry*) are those of the Service that the
+-- ingress controller means. Backend names collide: the Services a/b-c and a-b/c both give a-b-c-80,
+-- and a mix-up would send one tenant's requests to another's pods.
+--
+-- The controller's *definition* of a backend has the Service's spec, but not its name. So we
+-- compare the Service's *identity*: its cluster IP or, if it is headless, a digest of its selector
+-- and ports. objects.py must compute the same.
 local _M = {}
 
 local function spec_of(definition)
@@ -7,7 +12,8 @@ local function spec_of(definition)
   return type(service) == "table" and type(service.spec) == "table" and service.spec or nil
 end
 
--- nil if the definition is never ours to change: no Service, ExternalName or service-upstream.
+-- Returns nil for a backend that must stay with the controller: one without a Service, of type
+-- ExternalName, or with service-upstream, whose only endpoint is the cluster IP.
 local function identity_of(definition)
   local spec, endpoints = spec_of(definition), definition.endpoints or {}
   if not spec or spec.type == "ExternalName" then

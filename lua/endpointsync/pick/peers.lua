@@ -1,10 +1,12 @@
--- Peers, which are texts such as "192.0.2.1:80" and "[2001:db8::1]:80", and the lists of them.
--- The sidecar writes a list as one text with spaces, and the controller as an array of endpoints.
+-- Converts between the forms of a list of peers. A *peer* is a pod's address and port as one
+-- string, such as "192.0.2.1:80" or "[2001:db8::1]:80". The sidecar writes a list as one string
+-- with spaces, and the ingress controller as an array of endpoints, each with an `address` and a
+-- `port`.
 local BRACKET, SPACE = ("[ "):byte(1, 2)
 
 local _M = {}
 
--- Without the brackets that the host puts around an IPv6 address, in its own tables.
+-- Strips the brackets from an IPv6 address. ingress-nginx's Lua adds them to endpoints in place.
 local function bare(address)
   return address:byte() == BRACKET and address:sub(2, -2) or address
 end
@@ -13,7 +15,7 @@ function _M.join(address, port)
   return (address:find(":", 1, true) and "[" .. address .. "]" or address) .. ":" .. port
 end
 
--- The address and the port.
+-- Returns a peer's address and its port.
 function _M.split(peer)
   local colon = peer:find(":", peer:find("]", 1, true) or 1, true)
   return bare(peer:sub(1, colon - 1)), peer:sub(colon + 1)
@@ -29,12 +31,12 @@ local function next_item(text, from)
   end
 end
 
--- Iterates over the words of a text. LuaJIT compiles this, but not gmatch.
+-- Iterates over the words of a string. LuaJIT can compile this loop, but not one over gmatch.
 function _M.each(text)
   return next_item, text, 1
 end
 
--- The words of a text, which may be nil.
+-- Returns the words of a string as an array. nil gives an empty array.
 function _M.list(text)
   local list = {}
   for _, item in _M.each(text or "") do
@@ -51,7 +53,7 @@ function _M.set(list)
   return set
 end
 
--- The peers that the controller lists in a definition, or in any table with endpoints.
+-- Returns the peers of one of the controller's backends, or of any table with `endpoints`.
 function _M.of(definition)
   local list = {}
   for i, endpoint in ipairs(definition.endpoints or {}) do
@@ -60,7 +62,7 @@ function _M.of(definition)
   return list
 end
 
--- A list in the controller's form.
+-- Turns an array of peers into the controller's form.
 function _M.endpoints(list)
   local endpoints = {}
   for i, peer in ipairs(list) do

@@ -1,11 +1,16 @@
--- Releases the tries that wait on a pod which has been ejected for its silence. nginx sees each of
--- them fail, and its own rules decide on a retry.
+-- Frees the requests that wait on a dead pod, as after its node is lost. Such a pod sends no reset,
+-- so they would wait for nginx's time-outs. When the sidecar ejects a pod that does not answer, it
+-- *announces* the pod as *lost*, and each worker resets its own connections to it. nginx sees those
+-- fail, and its own rules decide on a retry.
 --
--- It touches only this worker's sockets to that address and port:
---  * one that is still connecting is reset at once;
---  * an established one is reset only if the pod's kernel does not answer ours: two retransmissions
---    or a keep-alive probe. So a pod that is there finishes its requests.
--- A reset is an error to nginx. After a shutdown, it could take a cut body for a whole one.
+-- A worker finds the sockets by going through its file descriptors, and touches only those to that
+-- address and port:
+--  * One that is still connecting is reset at once.
+--  * An established one is reset only if the pod's kernel does not answer ours, after two
+--    retransmissions or a keep-alive probe. So a pod that is alive finishes its requests.
+--
+-- We reset a connection because nginx sees that as an error. After a shutdown(), it could take a
+-- truncated body for a whole one.
 local clock = require("cjson.endpointsync.shared.clock")
 local ffi = require("ffi")
 local page = require("cjson.endpointsync.shared.page")
@@ -23,16 +28,19 @@ local SOCKET, TCP, PEER_NAME, TCP_INFO = 1, 6, 28, 11
 local AF_INET, AF_INET6 = 2, 10
 local ESTABLISHED, CONNECTING = 1, 2
 local RETRANSMISSIONS = 2
--- Each option's level, name and value: one probe now, and a second to answer it.
+-- The level, name and value of SO_KEEPALIVE, TCP_KEEPCNT, TCP_KEEPINTVL and TCP_KEEPIDLE. They make
+-- the kernel send one probe as soon as it can, and wait a second for the answer.
 local PROBING = { { SOCKET, 9, 1 }, { TCP, 6, 1 }, { TCP, 5, 1 }, { TCP, 4, 1 } }
-local WATCH_MS = 2000 -- after which a socket has its own options again
-local MOST_MISSES = 4096 -- descriptors in a row with no other end; the lowest are given out first
+local WATCH_MS = 2000 -- after this time, a socket gets its own options back
+-- The search ends after this many descriptors in a row that are not connected sockets. The kernel
+-- gives out the lowest free descriptor, so a later one is unlikely.
+local MOST_MISSES = 4096
 
-local NOWHERE = ffi.new("uint8_t[16]")
+local NOWHERE = ffi.new("uint8_t[16]") -- connecting to this AF_UNSPEC address resets a socket
 local bytes, size = ffi.new("uint8_t[32]"), ffi.new("unsigned[1]")
 local number = ffi.new("int[1]")
 
-local watched = {} -- by descriptor
+local watched = {} -- the sockets to lost pods, by descriptor
 local seen -- how many pods had been lost when we last looked
 
 local _M = {}
@@ -42,7 +50,7 @@ local function read(fd, level, name, into, length)
   return ffi.C.endpointsync_getsockopt(fd, level, name, into, size) == 0
 end
 
--- The port and the address of the other end, as they are sent.
+-- Returns the port and the address of a socket's other end as raw bytes, or a false value.
 local function other_end(fd)
   if not read(fd, SOCKET, PEER_NAME, bytes, 16) then
     return nil
@@ -54,7 +62,7 @@ local function other_end(fd)
   return family == AF_INET and ffi.string(bytes + 2, 6)
 end
 
--- Returns the values that they have had.
+-- Sets socket options, and returns their earlier values in the same form.
 local function set_options(fd, options)
   local before = {}
   for i, option in ipairs(options) do
@@ -76,7 +84,8 @@ local function find(lost)
   end
 end
 
--- Returns whether to go on watching it.
+-- Resets the socket if its pod is dead, or else has the kernel probe it. Returns whether to go on
+-- watching it.
 local function examine(fd, socket)
   if other_end(fd) ~= socket.pod or not read(fd, TCP, TCP_INFO, bytes, 8) then
     return false
@@ -94,7 +103,8 @@ local function examine(fd, socket)
   return false
 end
 
--- Takes the sidecar's message: the port and the address in hex. Returns whether it is that.
+-- Publishes a lost pod to all workers. The sidecar gives its port and address in hex. Returns false
+-- if the text is malformed.
 function _M.announce(hex)
   if (#hex ~= 12 and #hex ~= 36) or hex:find("%X") then
     return false
@@ -103,7 +113,7 @@ function _M.announce(hex)
   return true
 end
 
--- Call it several times a second.
+-- Looks for newly lost pods, and checks the watched sockets. Call it several times a second.
 function _M.follow()
   if seen ~= page.lost() then
     local last = page.lost()

@@ -1,4 +1,7 @@
--- Reads from nginx how a try has ended, and tells the trials and the counts of tries in flight.
+-- Works out from nginx's variables how a *try*, one attempt to proxy a request to a pod, has ended.
+-- It passes that to flight.lua, which counts the tries in flight at each pod, and to trial.lua. A
+-- new pod is on *trial* (in its backend's set `unproven`), and gets few requests, until it has
+-- answered once with a status below 499.
 local clock = require("cjson.endpointsync.shared.clock")
 local flight = require("cjson.endpointsync.pick.flight")
 local trial = require("cjson.endpointsync.pick.trial")
@@ -9,8 +12,9 @@ local IS_STREAM = ngx.config.subsystem == "stream"
 -- trial before the pause is recorded.
 local ERROR_SECONDS, TRIAL_ERROR_SECONDS = 4, 1
 local CLIENT_LEFT, BAD_GATEWAY, UNAVAILABLE = 499, 502, 503
-local SILENT_SECONDS = 1 -- after which a pod that has not accepted a connection has failed
--- nginx's variables grow with each try, and gRPC has no limit on tries.
+local SILENT_SECONDS = 1 -- a pod that has not accepted a connection for this long has failed
+-- nginx's $upstream_* variables grow with each try, and gRPC has no limit on tries. So after this
+-- many tries we no longer read them, and assume that the request has reached its pod.
 local MOST_TRIES_READ = 8
 
 local _M = {}
@@ -33,6 +37,7 @@ local function finish_own(request, has_answered)
   end
 end
 
+-- Whether the last try got a connection. If it did not, its $upstream_connect_time is "-".
 local function may_have_reached(request)
   return request.tries > MOST_TRIES_READ
     or not (ngx.var.upstream_connect_time or ""):find("%-[ ,:]*$")
@@ -45,7 +50,8 @@ local function was_ignored(request)
     and ngx.now() - ngx.req.start_time() >= SILENT_SECONDS
 end
 
--- A custom error page takes a request over with nothing but nginx's variables to tell of its tries.
+-- Ends the last try of a request that nginx has redirected to a custom error page. The redirect
+-- clears ngx.ctx, so only nginx's variables tell how that try has ended.
 function _M.redirected()
   local try = flight.present()
   if try and try.peer == (ngx.var.upstream_addr or ""):match("([^ ]+) : $") then
@@ -66,7 +72,8 @@ function _M.failed(request)
   request.failure, request.last = failure, false
 end
 
--- Call it at the response's header, and at the end of the request.
+-- Records how the request's last try has ended. Call it when the response's header comes, and at
+-- the end of the request.
 function _M.answered(ctx)
   local request = ctx.endpointsync
   local last = request and request.last
