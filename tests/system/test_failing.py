@@ -156,9 +156,9 @@ HALF_INSTALLED = {
     ),
     "protocol mismatch": (
         lambda mount: edit(
-            mount / "endpointsync/control/routes.lua", "PROTOCOL = 3", "PROTOCOL = 4"
+            mount / "endpointsync/control/routes.lua", "PROTOCOL = 4", "PROTOCOL = 5"
         ),
-        "speaks protocol 4, the sidecar 3",
+        "speaks protocol 5, the sidecar 4",
         "",
     ),
 }
