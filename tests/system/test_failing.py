@@ -103,7 +103,11 @@ def test_a_sidecar_that_cannot_take_over_lets_the_lease_end(lab, ingress, sideca
     until(lambda: "nginx answered 500" in sidecar.health())
     until(lambda: ingress.served(app.host) == {A})
     ingress.reload()
-    sidecar.acknowledged(app.backend, B)
+    until(lambda: sidecar.get("/healthz").status == 200)
+    sidecar.let_rules_load()  # the new workers may have rules from the time without a sidecar
+    app.set([A])
+    sidecar.acknowledged(app.backend, A)
+    assert ingress.served(app.host) == {A}
 
 
 def test_a_crashed_worker_comes_back_on_the_new_list(lab, ingress, sidecar, start):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -192,6 +193,21 @@ def test_a_client_that_gives_up_on_a_connect_fails_the_trial(lab, ingress, sidec
     sidecar.acknowledged(app.backend, B)
     until(has_failed)
     assert ingress.get(app.host).outcome == A
+
+
+def test_a_slow_upload_does_not_count_as_waiting_for_a_connect(lab, ingress, sidecar, start):
+    app = lab.app("web", [A], {"proxy-connect-timeout": 60})
+    start()
+    lab.pods.silence(B)
+    app.set([endpoint(A, DRAINING), B])
+    sidecar.acknowledged(app.backend, B)
+    with socket.create_connection(("127.0.0.1", ingress.port)) as client:
+        client.sendall(f"POST / HTTP/1.1\r\nHost: {app.host}\r\nContent-Length: 1\r\n\r\n".encode())
+        time.sleep(1.2)
+        client.sendall(b"x")
+    record = f'return ngx.shared.endpointsync_trials:get("%s {app.backend} {B}:8080")'
+    until(lambda: any(ingress.lua(record % "began")) and all(ingress.lua(IS_IDLE)))
+    assert not any(ingress.lua(record % "failures"))
 
 
 def test_a_backend_without_an_early_pod_takes_no_lock_for_trials(lab, ingress, sidecar, start):

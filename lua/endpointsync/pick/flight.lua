@@ -10,6 +10,7 @@
 -- new *era* begins: the sums get new keys and so start at zero, and each worker adds what it has in
 -- flight.
 local base = require("resty.core.base")
+local clock = require("cjson.endpointsync.shared.clock")
 local ffi = require("ffi")
 local guard = require("cjson.endpointsync.guard")
 local page = require("cjson.endpointsync.shared.page")
@@ -126,7 +127,10 @@ end
 -- Counts a new try. Returns it, and the pod's count including it. The caller must store the try
 -- with the request, or the garbage collector takes it.
 function _M.begin(backend, peer)
-  local try = { at = this_request(), pod = pod_of(backend, peer), backend = backend, peer = peer }
+  local try = {
+    at = this_request(), pod = pod_of(backend, peer), backend = backend, peer = peer,
+    began_ms = clock.ms(),
+  }
   if open[try.at] then
     _M.finish(open[try.at])
   end

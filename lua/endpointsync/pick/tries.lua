@@ -12,7 +12,7 @@ local IS_STREAM = ngx.config.subsystem == "stream"
 -- trial before the pause is recorded.
 local ERROR_SECONDS, TRIAL_ERROR_SECONDS = 4, 1
 local CLIENT_LEFT, BAD_GATEWAY, UNAVAILABLE = 499, 502, 503
-local SILENT_SECONDS = 1 -- a pod that has not accepted a connection for this long has failed
+local SILENT_MS = 1000 -- a pod that has not accepted a connection for this long has failed
 -- nginx's $upstream_* variables grow with each try, and gRPC has no limit on tries. So after this
 -- many tries we no longer read them, and assume that the request has reached its pod.
 local MOST_TRIES_READ = 8
@@ -47,7 +47,7 @@ end
 -- give up before nginx's own time-out would otherwise never end such a pod's trial.
 local function was_ignored(request)
   return request.flight and not may_have_reached(request)
-    and ngx.now() - ngx.req.start_time() >= SILENT_SECONDS
+    and clock.ms() - request.flight.began_ms >= SILENT_MS
 end
 
 -- Ends the last try of a request that nginx has redirected to a custom error page. The redirect
