@@ -75,13 +75,15 @@ def test_syncs_that_are_all_close_together_end_a_change_too(story):
     assert not story.pending
 
 
-def test_a_repeated_post_is_no_new_sync_but_shows_that_its_sync_had_not_ended(story):
+def test_a_repeated_post_is_no_new_sync(story):
     story.post("repeated")
     story.edit("web")
     for _ in range(15):
         story.post("repeated", after=10)
     assert story.pending == ["web"]
     story.post("next")
+    assert story.pending == ["web"]
+    story.post("another")
     assert not story.pending
 
 
