@@ -1,10 +1,16 @@
-"""Our lease on one plane of nginx, as far as nginx's replies show it.
+"""Tracks the sidecar's lease on one nginx subsystem (HTTP or stream), from nginx's replies.
+
+The *lease* is the time for which nginx uses the sidecar's pod lists (its *entries*) in place of the
+controller's. One *writer*, that is one run of the sidecar, has it at a time. A writer takes it with
+a *claim*, and renews it with each update that it sends (a *push*).
 
 Invariants:
  * The phase changes only by `_TRANSITIONS`. A cause that the table lacks changes nothing.
- * A writer's first claim may take a live lease over, so that a restart is invisible. Later ones
-   wait for it to end, so that two writers do not fence each other for ever.
-Times are arguments: there is no clock here.
+ * A writer's first claim may take over a live lease, so that a restart of the sidecar does not
+   affect traffic. Its later claims wait for the other's lease to end, or two writers would take the
+   lease from each other for ever.
+
+This file reads no clock: callers pass the time in.
 """
 
 import enum
@@ -63,7 +69,8 @@ class Lease:
         return self.phase is Phase.HOLDING and now < self._ends_at
 
     def observe(self, writer: str, seconds_left: float, asked_at: float) -> None:
-        """Takes the lease that a reply shows. Its time is counted from when we asked."""
+        """Notes the lease that a reply shows. Its time is counted from when we asked, so that we
+        never think that it lasts longer than it does."""
         alive = seconds_left > 0
         self.taken_by_other = alive and writer != self.writer
         self._ends_at = asked_at + seconds_left
@@ -77,6 +84,7 @@ class Lease:
         self._move(Cause.COMPARED)
 
     def doubt(self) -> None:
+        """Notes that nginx's entries may not be what we think, so that they are read again."""
         self._move(Cause.DOUBTED)
 
     def _move(self, cause: Cause) -> None:

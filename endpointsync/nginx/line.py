@@ -1,27 +1,38 @@
-"""A lasting connection to one worker, for small pushes. line.lua has the format."""
+"""The *line*: a lasting connection to one nginx worker, for small updates of pod lists (*pushes*).
+
+It saves each push a TCP connect. It opens with an HTTP request, to which nginx answers 101. After
+that, a push is its length in four hex digits and then its body, and a reply is one line of text
+with a status and a body. line.lua is the other end.
+
+nginx closes the line when the controller sends it new backends, among other reasons. That is how
+the sidecar hears of those at once.
+"""
 
 import asyncio
 from collections.abc import Callable
 from typing import cast
 
-MOST_BYTES = 4096  # the time that a larger push takes is not in its connection
+# Larger pushes get a connection of their own, as the connect is a small part of their time.
+MOST_BYTES = 4096
 
 Response = tuple[int, bytearray]
 
 
 class Line(asyncio.Protocol):
-    """Carries one push at a time, from when nginx has accepted the opening request."""
+    """Carries one push at a time. It can be used once `is_open` is true."""
 
     def __init__(self, opening: bytes, on_ended: Callable[[], None]) -> None:
         self.is_open = False
         self._opening = opening
-        self._on_ended = on_ended  # by nginx
+        self._on_ended = (
+            on_ended  # This callback runs when nginx ends an open line, not when we do.
+        )
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._answer: asyncio.Future[Response | None] | None = None
 
     def push(self, content: bytes) -> asyncio.Future[Response | None]:
-        """The future gets None if the connection ends first."""
+        """Sends a push. The future gets the reply, or None if the connection ends first."""
         assert self._transport
         self._answer = asyncio.get_running_loop().create_future()
         self._transport.write(b"%04x%b" % (len(content), content))

@@ -1,10 +1,17 @@
-"""Which entries go to nginx next, and which it has acknowledged.
+"""Decides which pod lists go to nginx next, and records which ones nginx has acknowledged.
+
+An *entry* is the sidecar's pod list for one backend. The *snapshot* has the entries that nginx
+should have, and `snapshot.pending` names the backends whose entry has changed. A *push* is one
+request that sends a batch of entries. nginx may *refuse* an entry, as invalid or for lack of room.
+That backend then uses the controller's addresses, and its entry is offered again every 5 s.
 
 Invariants:
- * `acknowledged` is what nginx is known to have. A name is UNSURE from when it is sent until the
-   reply.
- * A name leaves `snapshot.pending` only when nginx has its entry, or has refused it.
-Times are arguments: there is no clock here.
+ * `acknowledged` is what nginx is known to have. A backend's entry there is UNSURE from when it is
+   sent until the reply, so that it is sent again if the reply is lost.
+ * While the sidecar has the *lease*, under which nginx uses its entries, a backend leaves
+   `snapshot.pending` only when nginx has its entry or has refused it.
+
+This file reads no clock: callers pass the time in.
 """
 
 import math
@@ -17,30 +24,39 @@ from endpointsync.model.reasons import Reason
 from endpointsync.model.snapshot import LARGE_PEERS, REST_SECONDS_PER_PEER, Pending, Snapshot
 
 UNSURE = Entry("", (), "", "")
-# A push blocks a worker while it is checked, so a large change goes in pieces.
+# An nginx worker serves no request while it checks a push, so a large change goes in several.
 _MAX_ENTRIES = 250
 _MAX_BYTES = 128 * 1024
-# A rebuild blocks a worker for some microseconds a pod, so large backends share a budget: after a
-# push, each waits for the sum of these times over all that are waiting. Small ones never wait.
+# After a push, each worker rebuilds the backend's balancer, which blocks it for some microseconds
+# for each pod, and longer with a hash ring. So pushes of large backends are rate limited. Each has
+# a *share* of time in proportion to its pods, and after a push waits for the sum of the shares of
+# all large backends that are changing. Small backends never wait.
 _SECONDS_PER_HASHED_PEER = 150e-6
-_MOST_SHARED_SECONDS = 2  # that others can make it wait; a busy controller posts every 3.3 s
+# The longest that other backends can make one wait. It is less than the 3.3 s between the updates
+# of a busy controller.
+_MOST_SHARED_SECONDS = 2
 _RETRY_REFUSED_SECONDS = 5
-_NO_EVENT = Pending(revision=0)  # for a name that must be sent although it has not changed
+# This marks a backend whose entry must be sent although no event has changed it.
+_NO_EVENT = Pending(revision=0)
 
 
 class Batch(NamedTuple):
-    """The entries of one push. None removes an entry."""
+    """The entries of one push, by backend. None removes an entry. `revision` is the snapshot's
+    count of changes when the batch was made."""
 
     entries: dict[str, Entry | None]
-    wanted: dict[str, Entry | None]  # the snapshot's at that time, which a rejected one is not
+    # The snapshot's entries when the batch was made. They differ from `entries` only where nginx
+    # has rejected the wanted entry, and the push removes the old one instead.
+    wanted: dict[str, Entry | None]
     revision: int
     sent_at: float
 
 
 class Outbox:
-    """The difference between the snapshot and nginx, cut into pushes.
+    """Tracks the difference between the snapshot and nginx, and cuts it into pushes.
 
-    `on_settled` is given the names that have been acknowledged, or have turned out to need no push.
+    `on_settled` is given the backends whose entries nginx has acknowledged, or which have turned
+    out to need no push.
     """
 
     def __init__(self, snapshot: Snapshot, on_settled: Callable[[Iterable[str]], None]) -> None:
@@ -48,47 +64,58 @@ class Outbox:
         self.refused: dict[str, Reason] = {}
         self._snapshot = snapshot
         self._on_settled = on_settled
-        self._under_way: dict[str, tuple[Entry | None, Entry | None]] = {}  # before and after
+        # For each backend in the push that has no reply yet, its entry before and after that push.
+        self._under_way: dict[str, tuple[Entry | None, Entry | None]] = {}
         self._not_before: dict[str, float] = {}
-        self._shares: dict[str, float] = {}  # of the budget, for each large backend that is busy
+        # The share, in seconds, of each large backend that is changing.
+        self._shares: dict[str, float] = {}
         self._retry_at = -math.inf
 
     def possible(self, name: str) -> tuple[Entry | None, ...]:
-        """The entries of which nginx has one, with None for no entry. Empty if we cannot tell."""
+        """Returns the entries that nginx may have for a backend: one, or two during a push. None
+        stands for no entry. The result is empty if we cannot tell."""
         entries = self._under_way.get(name) or (self.acknowledged.get(name),)
         return () if any(entry is UNSURE for entry in entries) else entries
 
     def start_from(self, found: Mapping[str, Entry | None]) -> None:
-        """Takes all that nginx has. None stands for an entry that is dead but takes up room."""
+        """Starts over from the entries that were read from nginx, and queues every difference.
+
+        None stands for an entry from a lapsed lease, which nginx ignores but still stores.
+        """
         self.acknowledged = {name: entry or UNSURE for name, entry in found.items()}
         self._under_way = {}
         self.refused.clear()
-        for name in (*self._snapshot.backends, *found):  # our own go first, then the leftovers
+        # Backends that exist are queued first, and then the leftovers that must be removed.
+        for name in (*self._snapshot.backends, *found):
             entry = self._snapshot.entry(name)
             if entry == self.acknowledged.get(name):
-                self._acknowledge(name, entry)  # the snapshot's copy, so that only one is stored
+                # The two are equal. Keeping the snapshot's object saves the memory of the other.
+                self._acknowledge(name, entry)
             else:
                 self._snapshot.pending.setdefault(name, _NO_EVENT)
 
     def discard_pending(self, now: float) -> None:
-        """For when we have no lease. `start_from` finds every difference again."""
+        """Empties the queue, for when we have no lease and push nothing. After the next claim,
+        `start_from` finds every difference again."""
         self._on_settled(self._snapshot.pending)
         self._snapshot.pending.clear()
         self._end_delays(now)
 
     def put_off(self, name: str, until: float) -> None:
+        """Keeps a backend's entry from being pushed before `until`."""
         self._not_before[name] = until
 
     def next_due(self) -> float:
-        """When a change that has been put off may go."""
+        """Returns when the first change that has been put off may be pushed."""
         waiting = (at for name, at in self._not_before.items() if name in self._snapshot.pending)
         return min(waiting, default=math.inf)
 
     def heartbeat(self, now: float) -> Batch:
+        """Returns a batch without entries, whose push only renews the lease."""
         return Batch({}, {}, self._snapshot.revision, now)
 
     def take(self, now: float) -> Batch:
-        """The entries that are due, which the caller must send."""
+        """Returns the entries that are due. The caller must send them, as they are now UNSURE."""
         self._queue_refused(now)
         self._end_delays(now)
         entries, in_step = self._collect()
@@ -108,14 +135,16 @@ class Outbox:
         return Batch(entries, wanted, self._snapshot.revision, now)
 
     def leaves_outdated(self, batch: Batch) -> bool:
-        """Whether nginx will still have an outdated entry that is only waiting for room."""
+        """Whether nginx will still have an outdated entry after this batch, because the batch was
+        full. Entries that have been put off on purpose do not count."""
         return any(
             name in self.acknowledged and name not in batch.entries and name not in self._not_before
             for name in self._snapshot.pending
         )
 
     def accept(self, batch: Batch, no_room: Collection[str], now: float) -> list[Pending]:
-        """Takes nginx's acknowledgement. Returns the changes that are now in effect."""
+        """Notes that nginx has accepted a push, apart from the entries in `no_room`. Returns the
+        changes that are now in effect."""
         landed = []
         for name, entry in batch.entries.items():
             change = self._snapshot.pending.pop(name)
@@ -123,7 +152,8 @@ class Outbox:
             if name not in no_room and entry == batch.wanted[name]:
                 self.refused.pop(name, None)
                 landed.append(change)
-            if self._snapshot.entry(name) != batch.wanted[name]:  # it has changed on the way
+            # The entry has changed again while the push was under way.
+            if self._snapshot.entry(name) != batch.wanted[name]:
                 self._snapshot.pending[name] = Pending(batch.revision + 1, batch.sent_at)
             if entry:
                 self._space_out(name, entry, now)
@@ -149,14 +179,16 @@ class Outbox:
                 self._snapshot.pending.setdefault(name, _NO_EVENT)
 
     def _collect(self) -> tuple[dict[str, Entry | None], list[str]]:
-        """As many pending entries as fit in a push, and the pending names that need none."""
+        """Returns as many pending entries as fit in a push, and the pending backends for which
+        nginx has the right entry already."""
         entries: dict[str, Entry | None] = {}
         in_step = []
         size = 0
         for name in self._snapshot.pending:
             entry = self._snapshot.entry(name)
             if self.refused.get(name) is Reason.REJECTED and name in self.acknowledged:
-                entry = None  # the one that nginx had before must go
+                # nginx has rejected the new entry, so its outdated one must be removed.
+                entry = None
             if entry == self.acknowledged.get(name):
                 in_step.append(name)
             elif name not in self._not_before:
@@ -173,6 +205,7 @@ class Outbox:
             self.acknowledged.pop(name, None)
 
     def _space_out(self, name: str, entry: Entry, now: float) -> None:
+        """Applies the rate limit to a backend that has just been pushed, if it is large."""
         count = peers.size(entry.peers)
         backend = self._snapshot.backends.get(name)
         if backend and count >= LARGE_PEERS:
