@@ -1,7 +1,11 @@
-"""Keeps the timeline's past on the volume, for the next worker or container.
+"""Saves the data behind `history` and `report` on the shared volume, so that it survives a restart.
 
-The file's modification time is the last at which it was complete, and a gap begins there. Its times
-are of the monotonic clock, so it is good for one boot of the node.
+The *timeline* records what happens to the backends, and its *past* is the part that is saved. While
+nothing changes, the file is touched every few seconds. So its modification time is the last time at
+which it was known to be complete, and the next sidecar records a *gap* from then on: a time about
+which it knows nothing.
+
+The times in the file are of the monotonic clock, so it is valid only until the node reboots.
 """
 
 import asyncio
@@ -18,10 +22,11 @@ from endpointsync.observe.timeline import Past, Timeline
 from endpointsync.support import logs, version
 from endpointsync.support.timing import Ration, from_unix
 
-MOST_BYTES = 8 * MIB  # the journal, the ledgers and the lags have limits that add up to less
+# A larger file is not loaded. The parts of the timeline have limits that add up to less.
+MOST_BYTES = 8 * MIB
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 _CPU_SHARE, _LONGEST_REST_SECONDS = 0.003, 30
-_GATHER_SECONDS = 1  # so that a burst of changes is one write
+_GATHER_SECONDS = 1  # The wait before a write, so that a burst of changes is saved in one.
 _TOUCH_SECONDS, _RETRY_SECONDS = 5, 600
 _FORMAT = TypeAdapter(tuple[Past], config=ConfigDict(ser_json_inf_nan="constants"))
 
@@ -31,6 +36,7 @@ def _path(settings: Local) -> Path:
 
 
 def _head() -> bytes:
+    """Returns the file's first line, which names our version and this boot of the node."""
     boot = _BOOT.read_text().strip() if _BOOT.exists() else ""
     return orjson.dumps([version.full(), boot], option=orjson.OPT_APPEND_NEWLINE)
 
@@ -45,6 +51,7 @@ def _read(path: Path) -> Past:
 
 
 def load(settings: Local) -> Timeline:
+    """Returns the saved timeline, or an empty one if the file is missing or cannot be used."""
     path = _path(settings)
     try:
         complete_at = min(from_unix(path.stat().st_mtime), time.monotonic())
@@ -59,7 +66,7 @@ def load(settings: Local) -> Timeline:
 
 
 def _write(path: Path, past: Past) -> None:
-    """Whole or not at all."""
+    """Writes a new file and renames it, so that a crash cannot leave half a file."""
     path.parent.mkdir(exist_ok=True)
     with path.with_suffix(".new").open("wb") as draft:
         draft.write(_head())
@@ -68,6 +75,7 @@ def _write(path: Path, past: Past) -> None:
 
 
 async def keep(settings: Local, timeline: Timeline) -> None:
+    """Saves the timeline after it has changed, and rests between writes to save CPU."""
     path, ration = _path(settings), Ration(_CPU_SHARE, _LONGEST_REST_SECONDS)
     while True:
         await timeline.catch_up()
@@ -80,7 +88,7 @@ async def keep(settings: Local, timeline: Timeline) -> None:
             await asyncio.sleep(_RETRY_SECONDS)
             continue
         while not timeline.unsaved.is_set():
-            with contextlib.suppress(OSError):  # the next write tells
+            with contextlib.suppress(OSError):  # If the volume is broken, the next write logs that.
                 path.touch()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(timeline.unsaved.wait(), _TOUCH_SECONDS)
