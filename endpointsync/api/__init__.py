@@ -1,1 +1,2 @@
-"""What an operator is told: health, status, metrics and the routes that serve them."""
+"""The sidecar's HTTP server, which answers health checks, Prometheus, preStop hooks and commands
+such as `status`. routes.py has the routes, and the other files build their answers."""

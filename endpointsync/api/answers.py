@@ -1,4 +1,9 @@
-"""What the routes' handlers share."""
+"""Helpers that the handlers of the sidecar's HTTP routes share.
+
+A *backend* is one port of one Service, as nginx knows it. A *plane* holds the backends of one nginx
+subsystem, http or stream. Its `catalog_id` is empty until the sidecar has read from nginx which
+backends the ingress controller has configured.
+"""
 
 import difflib
 import ipaddress
@@ -24,6 +29,11 @@ def plane_of(sidecar: Sidecar, name: str) -> Plane | None:
 
 
 def unknown(sidecar: Sidecar, name: str, request: web.Request) -> web.Response:
+    """Returns the error for a backend that was not found.
+
+    It is a 503 until the backends have been read, because the name may be right, and a 404 after
+    that. Only a caller on loopback gets similar names, because they reveal other tenants' Services.
+    """
     if not sidecar.planes or not all(plane.catalog_id for plane in sidecar.planes):
         return as_json({"error": f"no backends are known: {health.problem(sidecar)}"}, 503)
     message = f"nginx has no backend {name!r}; names are <namespace>-<service>-<port>"

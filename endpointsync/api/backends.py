@@ -1,4 +1,10 @@
-"""The document behind /backends."""
+"""Builds the answer to /backends: a row for each nginx backend that passes the caller's filters.
+
+A backend is one port of one Service. The sidecar ("ours", kept in the backend's `entry`) and the
+ingress controller (in its `definition`) each have a list of its pods. The state is `held` if nginx
+uses the sidecar's list, `observed` if that list is only measured, and `controller` if the sidecar
+leaves the backend alone. A *plane* is nginx's http or stream subsystem.
+"""
 
 from collections.abc import Mapping
 
@@ -12,14 +18,16 @@ from endpointsync.model import peers
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support.timing import paced
 
-MOST_ROWS = 5000  # in one answer, because the command that reads it shares our memory limit
+# The limit for one answer. The command that reads it runs under the sidecar's memory limit.
+MOST_ROWS = 5000
 STATES = ("held", "observed", "controller")
 _SWITCHES = ("empty", "failing", "differing")
 _SWITCH = TypeAdapter(bool)
 
 
 def read_filters(query: Mapping[str, str]) -> dict[str, str]:
-    """A switch that is off is left out of the result. Raises ValueError."""
+    """Returns the filters in a query string. A true-or-false filter that is false is left out of
+    the result. Raises ValueError for an invalid value."""
     filters = {"namespace": query.get("namespace", ""), "state": query.get("state", "")}
     if filters["state"] not in ("", *STATES):
         raise ValueError(f"state must be one of {', '.join(STATES)}")
@@ -60,6 +68,8 @@ def _passes(row: Document, filters: Mapping[str, str]) -> bool:
     if row["service"]:
         is_inside = row["service"].startswith(f"{namespace}/")
     else:
+        # No Service is confirmed, so only the backend's name shows its namespace. A stream
+        # backend's name starts with "tcp-" or "udp-".
         is_inside = row["backend"][4 if row["plane"] == "stream" else 0 :].startswith(
             namespace + "-"
         )
@@ -77,6 +87,8 @@ async def listing(sidecar: Sidecar, found: list[Found], filters: Mapping[str, st
     rows, matching, total = [], 0, 0
     async for each in paced(sorted(found, key=lambda each: each.name)):
         snapshot = each.plane.snapshot
+        # Other tasks run during this loop, so a backend may be gone by now. A departed one has been
+        # removed by the controller, and is kept only for workers from before a reload.
         if each.name in snapshot.backends and each.name not in snapshot.departed:
             total += 1
             if _passes(row := _row(sidecar, each), filters):

@@ -1,4 +1,4 @@
-"""One finding of `doctor`."""
+"""Defines the result of one check of `endpointsync doctor`, which examines an installation."""
 
 from typing import NamedTuple
 
@@ -11,4 +11,6 @@ class Check(NamedTuple):
 
 
 def check(name: str, problem: str, fine: str, fix: str) -> Check:
+    """Returns a failed check with its `fix` if there is a `problem`, and otherwise a passed check
+    with `fine` as its detail."""
     return Check(name, "failed", problem, fix) if problem else Check(name, "ok", fine)

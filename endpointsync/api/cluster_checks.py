@@ -1,4 +1,13 @@
-"""The checks of `doctor` that need the API server. The sidecar makes them, as it has the client."""
+"""Makes the checks of `endpointsync doctor` that need the API server: the ingress controller's
+flags and version, the RBAC permissions, and the snippets in the controller's ConfigMap.
+
+The sidecar normally makes them for the command, at /cluster-checks, because it has already loaded
+the Kubernetes client, which takes much memory.
+
+*Rules* are the objects that decide how nginx treats a request: Ingresses, their Secrets and the
+controller's ConfigMaps. The sidecar watches them so that, with the setting `rules_first`, it can
+keep requests from new pods until nginx has loaded a changed rule.
+"""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -12,10 +21,17 @@ from endpointsync.model.objects import Kind
 from endpointsync.nginx import channel
 from endpointsync.nginx.snippets import has_include, include_line
 
+# The oldest and newest releases of ingress-nginx that pass the version check.
 _OLDEST, _NEWEST = (1, 9), (1, 15)
 
 
 async def _permissions(api: Api, scopes: list[Scope], settings: Settings) -> AsyncIterator[Check]:
+    """Tries to list and to watch each kind that the sidecar needs.
+
+    A failure for Services or EndpointSlices (`gives_lists`) fails the check. So does one for
+    Ingresses or ConfigMaps, unless `rules_first` is off. The sidecar can do without IngressClasses
+    and Secrets, so those give at most a warning.
+    """
     fix = "run under the controller's ServiceAccount; with a scoped one, see WATCH_NAMESPACE"
     for scope in scopes:
         kind, problem = scope.kind, ""
@@ -42,6 +58,7 @@ async def _permissions(api: Api, scopes: list[Scope], settings: Settings) -> Asy
 
 
 def _rules(found: Controller) -> Iterator[Check]:
+    """Warns if the sidecar does not know which ConfigMap is the controller's."""
     if not (found.configmap or found.has_no_configmap):
         watched = [each.namespace for each in found.configmaps if each.kind is Kind.CONFIGMAP]
         detail = "the controller's --configmap is not known, so " + (
@@ -54,6 +71,8 @@ def _rules(found: Controller) -> Iterator[Check]:
 
 
 async def _snippets(api: Api, found: Controller, settings: Settings) -> AsyncIterator[Check]:
+    """Checks that the controller's ConfigMap includes our nginx configuration, in http-snippet and,
+    if TCP and UDP are set up, in stream-snippet."""
     namespace, _, name = (found.configmap or "").partition("/")
     try:
         if not name:
@@ -87,7 +106,11 @@ def _controller(found: Controller) -> Iterator[Check]:
 
 
 async def examine(settings: Settings, needs_secrets: bool = False) -> dict[str, Any]:
-    """Uses a client of its own, so that it takes no connection from the watches."""
+    """Runs all the checks. The result also has the URL of nginx's status port, which the
+    controller's flags may have moved.
+
+    It uses an API client of its own, so that it takes no connection from the sidecar's watches.
+    """
     checks: list[Check] = []
     nginx_url, api = settings.nginx_url, Api()
     try:

@@ -1,4 +1,14 @@
-"""Why a backend fails requests, in a sentence: its pods are missing, held back or failing."""
+"""Says in one sentence why a backend fails requests: it has no ready pod, its ready pods are held
+back, or its pods fail. `explain`, `backends`, `status` and the metrics use the result.
+
+A backend is one port of one Service, and a *peer* is a pod's "address:port". The backend's `entry`
+has the sidecar's list of peers, and its `definition` has the ingress controller's. A backend that
+is `Left` to the controller has no entry. A *plane* is nginx's http or stream subsystem.
+
+While nginx has yet to load a changed Ingress, ConfigMap or Service, the requests that the change
+affects (*covers*) may not use pods that became ready after it. Those pods are *withheld*, or held
+back, and a `Hold` describes them.
+"""
 
 import collections
 import math
@@ -16,10 +26,12 @@ from endpointsync.nginx.plane import Plane
 from endpointsync.observe.failures import Failed, Failures
 
 EMPTY, WITHHELD = "empty", "withheld"
-_ENOUGH_PODS = 10  # that have failed in a row, for a larger backend to count as failing
+# A larger backend counts as failing once this many of its pods have failed since its last success.
+_ENOUGH_PODS = 10
 _NO_PORT = "the slice has no usable port for this backend"
 _OUTDATED = "Kubernetes has removed what nginx still uses, and the controller has yet to catch up"
-# By kind: what one pod does, what several do, and what it points to if all do.
+# For each kind of failure: the wording for one pod, the wording for several, and the likely cause
+# if all pods fail in that way.
 _WORDS = {
     "refused": (
         "refuses connections",
@@ -42,13 +54,18 @@ _WORDS = {
 
 class Diagnosis(NamedTuple):
     cause: str  # EMPTY, WITHHELD, or the commonest kind of failure
-    is_total: bool  # it is empty, or no request has succeeded since each of its pods failed one
+    # True if the backend has no pod to use, or if all its pods (or _ENOUGH_PODS) have failed since
+    # the last request that succeeded. For WITHHELD, this is about the covered requests only.
+    is_total: bool
     sentence: str
 
 
 def why_left_out(
     endpoint: Endpoint, each: Slice, target: Target | Reason | None, options: Options
 ) -> str:
+    """Says why an endpoint of the EndpointSlice `each` is not in the backend's list, or returns ""
+    if nothing keeps it out. `target` is the Service's port, or the reason why there is none to
+    use."""
     if not resolve.counts(each, options):
         return "the slice's name does not start with the Service's"
     if endpoint.state is not State.READY:
@@ -91,7 +108,11 @@ def _pods(failing: int, total: int, is_total: bool) -> str:
 def why_failing(
     failed: list[Failed], in_use: set[str], answered_at: float, cause: str = ""
 ) -> Diagnosis | None:
-    """`cause` takes the place of the guess that the kind of failure suggests."""
+    """Sums up the recent failures of the peers in `in_use`. Returns None if they have had none.
+
+    `failed` has the newest failure first, and `answered_at` is when a request last succeeded. If
+    all pods fail, the sentence ends with `cause`, or else with a guess from the kind of failure.
+    """
     last = {each.peer: each for each in reversed(failed) if each.peer in in_use}
     in_a_row = {peer: each for peer, each in last.items() if each.at > answered_at}
     if not last:
@@ -110,7 +131,8 @@ def why_failing(
 
 
 def _why_withheld(hold: Hold, backend: Backend, failures: Failures) -> Diagnosis | None:
-    """None unless the requests that a pending change covers have no pod that works."""
+    """Returns a diagnosis if the requests that the change covers have no pod that works, because
+    the older pods are all gone or all failing. Otherwise it returns None."""
     name, ready = backend.definition.name, peers.as_set(backend.summary.listed or "")
     pods = _pods(len(hold.withheld), len(ready), is_total=False)
     is_or_are = "is" if len(hold.withheld) == 1 else "are"
@@ -119,11 +141,13 @@ def _why_withheld(hold: Hold, backend: Backend, failures: Failures) -> Diagnosis
         f"{pods} {is_or_are} ready, but held back from {requests}"
         f" until nginx has loaded {hold.label}"
     )
-    if not hold.in_use:  # a canary then leaves those requests to its primary
+    # No older pod is left. A canary then passes the requests to its primary, so none of them fails.
+    if not hold.in_use:
         sentence = f"{cause}, and no older pod is left"
         return None if backend.definition.canary else Diagnosis(WITHHELD, True, sentence)
     failed = [each for each in failures.recent(name, time.monotonic()) if each.at >= hold.seen_at]
-    # An answer to a request that is not covered says nothing about pods that it cannot have used.
+    # If the covered requests and the others use different pods, a success may have come from one of
+    # the new pods. It then does not show that the older pods work, so it is ignored.
     is_apart = not hold.is_total and ready.isdisjoint(hold.in_use)
     answered_at = -math.inf if is_apart else failures.answered_at(name)
     found = why_failing(failed, set(hold.in_use), answered_at)
@@ -133,7 +157,7 @@ def _why_withheld(hold: Hold, backend: Backend, failures: Failures) -> Diagnosis
 
 
 def diagnose(plane: Plane, name: str, failures: Failures) -> Diagnosis | None:
-    """None if all is well, as far as we know."""
+    """Says what is wrong with a backend, or returns None if the sidecar knows of nothing."""
     backend = plane.snapshot.backends[name]
     if isinstance(backend.state, Left):
         if backend.state.reason is Reason.NO_SERVICE:
@@ -149,6 +173,7 @@ def diagnose(plane: Plane, name: str, failures: Failures) -> Diagnosis | None:
             return found
     elif not backend.definition.peers:
         return Diagnosis(EMPTY, True, "its pods are ready, but the controller has yet to list them")
+    # nginx reports failed requests only for HTTP.
     if name not in failures or plane.snapshot.stream:
         return None
     in_use = set(plane.in_use(name) or entry.usable)

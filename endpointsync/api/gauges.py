@@ -1,4 +1,10 @@
-"""The metrics that are read from the sidecar's state at each scrape."""
+"""Computes the Prometheus metrics that describe the sidecar's present state, anew at each scrape.
+
+A *plane* is nginx's http or stream subsystem, and a backend is one port of one Service. The ingress
+controller *posts* its lists of pods to nginx at the end of each sync. nginx uses the sidecar's
+lists instead for as long as the sidecar renews its *lease*. A ready pod is *withheld* until nginx
+has loaded a changed *rule*, such as an Ingress, and *ejected* while it accepts no connection.
+"""
 
 import collections
 import math
@@ -13,8 +19,9 @@ from endpointsync.api.diagnosis import EMPTY, diagnose
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 
+# The limits on the series of `backends_waiting` and `backend_failing`, for each plane.
 _MOST_AWAITED, _MOST_FAILING = 20, 100
-# name: (meaning, labels). A name that ends in _total is a counter that nginx keeps.
+# Each metric's help text and labels. A name that ends in _total is a counter that nginx keeps.
 _FAMILIES = {
     "info": ("The version and the mode, or paused.", ["version", "mode"]),
     "healthy": ("Whether nothing keeps nginx from following the cluster.", []),
@@ -68,7 +75,9 @@ class Gauges(Collector):
             return
         for kind, watcher in sidecar.engine.watchers.items():
             yield "watch_age_seconds", [kind.plural], now - watcher.proven_at
-        # In a quiet cluster, an edit that a reload has followed may stay unproven for days.
+        # These series exist only while some edit is newer than nginx's last reload. An edit from
+        # before the reload is probably loaded, but in a quiet cluster the proof of that can take
+        # days, and its age would grow all that time.
         unloaded = report.maybe_unloaded(sidecar) if report.unloaded_rule(sidecar) else None
         for each in unloaded["changes"] if unloaded else ():
             yield "rule_unloaded_seconds", [each["object"]], each["age_seconds"]
@@ -101,7 +110,8 @@ class Gauges(Collector):
                 yield "lua_errors_total", [plane.name], reply.errors
 
     def _failing(self, plane: Plane) -> Iterator[tuple[str, list[str], float]]:
-        """Those with pods come first, as a cluster can have many that are empty on purpose."""
+        """Yields the number of failing backends, and a series for each up to the limit. Empty
+        backends come last, because a cluster can have many that are empty on purpose."""
         names = plane.snapshot.backends.keys() - plane.snapshot.departed.keys()
         found = ((name, diagnose(plane, name, self._sidecar.timeline.failures)) for name in names)
         failing = [(d.cause == EMPTY, name, d.cause) for name, d in found if d and d.is_total]

@@ -1,4 +1,14 @@
-"""Whether our view of the cluster is fresh and nginx has all of it, and if not, why."""
+"""Decides whether the sidecar is healthy, and if not, gives the first reason as a sentence.
+
+Healthy means that its watches of the API server are current and, in enforce mode, that nginx uses
+its lists of pods. /healthz, the metrics and most commands show the result.
+
+The *engine* is the part of the sidecar that watches and pushes, and it is None while the sidecar is
+idle, as in mode off. A *plane* is nginx's http or stream subsystem. A plane has a `catalog_id` once
+it has read the ingress controller's backends from nginx. It is `holding` while it has the *lease*,
+the time for which nginx trusts the sidecar's lists. Its backends are `doubted` if the controller
+has sent pods that the watches do not explain, until a check shows that the watches are current.
+"""
 
 import asyncio
 import time
@@ -8,11 +18,14 @@ from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 
+# How long /healthz waits for nginx to acknowledge the changes that are on their way.
 _SETTLE_SECONDS = 1.0
-_LUA_FAULT_SECONDS = 30  # for which one counts
+# How long the sidecar stays unhealthy after an error in its Lua module.
+_LUA_FAULT_SECONDS = 30
 
 
 def _view_problem(engine: Engine) -> str:
+    """Says why the cached Services and EndpointSlices may be out of date, or returns ""."""
     for kind, watcher in engine.watchers.items():
         if watcher.error:
             return watcher.error
@@ -50,7 +63,8 @@ def _plane_problem(plane: Plane, enforcing: bool) -> str:
 
 
 def problem(sidecar: Sidecar) -> str:
-    """Empty if all is well, apart from changes that are on their way."""
+    """Returns why the sidecar is unhealthy, or "" if it is healthy. A change that is still on its
+    way to nginx does not count as a problem."""
     if sidecar.paused:
         return "paused"
     if sidecar.engine is None:
@@ -66,7 +80,12 @@ def problem(sidecar: Sidecar) -> str:
 
 
 async def settled_problem(sidecar: Sidecar) -> str:
-    """Like problem(), but also waits for nginx to acknowledge every change made before the call."""
+    """Like problem(), but also waits for nginx to acknowledge every change made before the call.
+
+    A change can be waiting for its push (`pending`), for its backend to be recomputed (`due`), or
+    for a debounce to end (`postponed`). The table of changed Ingresses and ConfigMaps can be
+    waiting for a push too (`owes_changes`).
+    """
     planes = sidecar.engine.planes if sidecar.engine and sidecar.settings.mode == "enforce" else []
     goals = {plane: plane.snapshot.revision for plane in planes}
     asked_at = time.monotonic()

@@ -1,4 +1,10 @@
-"""From a host, or a host and a path, to the backends that the Ingresses name for it."""
+"""Finds the nginx backends that serve a host, or a host and a path, so that an operator can give a
+URL to `explain`, `backends` and `history`. If there is none, it says why.
+
+It imitates nginx's choice of server and location from the cached Ingresses. No request depends on
+it. `what` is the operator's text, as "host" or "host/path", and a `Route` is one path of an
+Ingress.
+"""
 
 import difflib
 import time
@@ -9,8 +15,10 @@ from endpointsync.model.objects import Kind
 from endpointsync.model.rules import Ingress, Route
 from endpointsync.runtime.engine import Engine
 
+# The most Ingresses that one message names.
 _MOST_NAMED = 5
-_MOST_COMPARED = 2000  # hosts, in the search for a misspelt one
+# The most hosts that are compared in the search for a misspelt one.
+_MOST_COMPARED = 2000
 
 
 def _ingresses(engine: Engine) -> list[Ingress]:
@@ -19,7 +27,8 @@ def _ingresses(engine: Engine) -> list[Ingress]:
 
 
 def _server(ingresses: list[Ingress], host: str) -> str | None:
-    """The host in the Ingresses whose rules nginx uses for this one."""
+    """Returns the Ingress host whose nginx server takes requests for `host`, or None. The exact
+    name wins over a wildcard, and either may be a server-alias."""
     for wanted in (host, "*." + host.partition(".")[2]):
         if any(wanted in each.hosts for each in ingresses):
             return wanted
@@ -39,8 +48,12 @@ def _matches(route: Route, path: str) -> bool:
 
 
 def _for_path(routes: list[Route], path: str, is_regex: bool) -> list[Route]:
-    """The longest path wins. A tenant's regular expression is never run here, so each whose
-    literal start fits is a candidate, down to the first path that is literal as a whole."""
+    """Returns the routes that may serve a path. An Exact path wins, and otherwise the longest.
+
+    With `is_regex`, the host's paths are regular expressions. Tenants write those, so the sidecar
+    never runs them. Instead, each route whose literal start fits the path is a candidate, unless a
+    longer route is wholly literal and so is sure to match.
+    """
 
     def may_match(route: Route) -> bool:
         if is_regex:
@@ -88,7 +101,7 @@ def _with_classes(found: list[tuple[Ingress, Route]]) -> str:
 
 
 def why_unknown(engine: Engine, what: str) -> str:
-    """For a host that leads to no backend in nginx."""
+    """Says why a host, or a host and a path, leads to no backend in nginx."""
     if error := engine.rules.watchers[Kind.INGRESS].error:
         return error
     host, everyones, served = what.partition("/")[0], _ingresses(engine), _served(engine)

@@ -1,4 +1,10 @@
-"""The document behind /history."""
+"""Builds the answer to /history: the pods that came and went in a period, and when the ingress
+controller caught up with each change by sending it to nginx.
+
+The changes come from the sidecar's *journal*, which has a limited size. A *gap* is a time for which
+the record is incomplete, as when the sidecar was restarting, or was *blind*: its watches of the API
+server may have been stale. A *peer* is a pod's "address:port".
+"""
 
 import heapq
 import math
@@ -14,12 +20,14 @@ from endpointsync.observe.change import Change, pods
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support.timing import clock_time
 
-MOST_CHANGES = 2000  # in one answer, because the command that reads it shares our memory limit
+# The limit for one answer. The command that reads it runs under the sidecar's memory limit.
+MOST_CHANGES = 2000
 _MOST_GAPS = 20
 
 
 def gaps(sidecar: Sidecar, period: Period, kept_since: float) -> Document:
-    """The parts of the period that an answer does not cover: the longest, in their order."""
+    """Returns the longest gaps of the period in order of time, and the number of shorter ones. The
+    caller has no records from before `kept_since`, so that time is a gap too."""
     found = sidecar.timeline.past.spans.gaps(period.start, period.end, kept_since)
     longest = heapq.nlargest(_MOST_GAPS, found, key=lambda each: each[1] - each[0])
     rows = [
@@ -45,7 +53,10 @@ def _pods(lines: str) -> list[Document]:
 def _row(
     service: str, change: Change, behind: dict[str, float], blind: list[tuple[float, float]]
 ) -> Document:
+    """Describes one change. `behind` says for each backend since when the controller has been
+    behind on it, and `blind` has the start and end of each time in which the sidecar was blind."""
     caught_up = change.caught_up_at
+    # A change that was seen while blind may have happened at any time since the blindness began.
     earliest = next((began for began, ended in blind if began <= change.at <= ended), None)
     return {
         "time": clock_time(change.at),
@@ -65,6 +76,9 @@ def _row(
 
 
 def _concerns(what: str, names: set[str]) -> Callable[[str, Change], bool]:
+    """Returns a filter for the changes that the caller has asked about. `names` are the backends to
+    which `what` leads now. A Service or backend that is gone still matches by its own name."""
+
     def names_the_address(_: str, change: Change) -> bool:
         lines = f"{change.came}\n{change.went}".strip()
         return what in lines and any(peers.address_of(each.peer) == what for each in pods(lines))
@@ -75,7 +89,8 @@ def _concerns(what: str, names: set[str]) -> Callable[[str, Change], bool]:
 
 
 def history(sidecar: Sidecar, what: str, period: Period) -> Document | None:
-    """None if neither the present nor the past has `what`."""
+    """Returns the changes that concern `what`, or all changes if it is empty. Returns None if
+    `what` matches neither a present backend nor any change in the journal."""
     journal, (since, until, _) = sidecar.timeline.past.journal, period
     found = search.with_relatives(search.find(sidecar, what)) if what else []
     concerns = _concerns(what, {each.name for each in found})

@@ -1,4 +1,8 @@
-"""The period that `since` and `until` name. Clock times without a zone are UTC, as ours are."""
+"""Parses the `since` and `until` of /history and /report into a period.
+
+Each may be an age such as "15m", a time of day such as "14:02", or an RFC 3339 time. A time without
+a zone is in UTC, like the times that the sidecar prints.
+"""
 
 import contextlib
 import re
@@ -15,7 +19,7 @@ _DAY = timedelta(days=1)
 
 
 class Period(NamedTuple):
-    """On the monotonic clock."""
+    """A span of time on the monotonic clock, which the sidecar's records use."""
 
     start: float
     end: float
@@ -23,7 +27,8 @@ class Period(NamedTuple):
 
 
 def _moment(name: str, text: str, now: datetime) -> datetime:
-    """A time of day is the last one that has come."""
+    """Parses the parameter `name`. A time of day means today, or yesterday if it is still to
+    come."""
     with contextlib.suppress(ValueError, OverflowError):
         if clock := _CLOCK.fullmatch(text):
             hour, minute, second = map(int, clock.groups("0"))
@@ -39,13 +44,15 @@ def _moment(name: str, text: str, now: datetime) -> datetime:
 
 
 def parse(since: str, until: str, usual: timedelta) -> Period:
-    """Without `since`, it has the `usual` length. Raises ValueError."""
+    """Returns the period, which ends now at the latest. Without `since`, it has the `usual` length.
+    Raises ValueError for a time that cannot be read, or a start after the end."""
     now, monotonic = datetime.fromtimestamp(time.time(), UTC), time.monotonic()
     since, until = unquote(since).upper(), unquote(until).upper()
     end = _moment("until", until, now) if until else now
     start = _moment("since", since, now) if since else min(end, now) - usual
     if _CLOCK.fullmatch(until) and end < start and end + _DAY - start < _DAY / 2:
-        end += _DAY  # later today
+        # At 14:10, "since 14:00 until 14:30" means 14:30 today, though it was read as yesterday.
+        end += _DAY
     if start > min(end, now):
         raise ValueError(f"since is {start.isoformat(timespec='seconds')}, after until or now")
     first, last = (monotonic - (now - each).total_seconds() for each in (start, min(end, now)))

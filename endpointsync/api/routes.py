@@ -1,4 +1,12 @@
-"""The health endpoint. Routes that can show pod addresses answer only callers on loopback."""
+"""The sidecar's HTTP server, with a handler for each route.
+
+/livez, /healthz, /metrics and /wait answer anyone who can reach the port. The other routes serve
+commands such as `status`. They list pod addresses, so they answer only callers on loopback.
+
+The *engine* is the part of the sidecar that watches and pushes, and it is None while the sidecar is
+idle, as in mode off. The *timeline* records past changes and failures. `what` is the operator's
+name for some backends: a backend, a host or URL, "namespace/service" or a pod's address.
+"""
 
 import asyncio
 import ipaddress
@@ -73,6 +81,7 @@ class Routes:
         try:
             address = self._sidecar.settings.health_addr
             await web.TCPSite(runner, *address).start()
+            # The commands always call on loopback, so the server must listen there too.
             if not (ipaddress.ip_address(address.host).is_loopback or address.host == "0.0.0.0"):
                 await web.TCPSite(runner, "127.0.0.1", address.port).start()
             logs.info("serving health", address=str(address))
@@ -82,6 +91,8 @@ class Routes:
 
     @web.middleware
     async def _catch_up(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Has the timeline record its queued changes first, so that the answer includes them. The
+        health checks and /wait do not read the timeline, so they are not delayed."""
         if request.path not in ("/livez", "/healthz", "/wait"):
             await self._sidecar.timeline.catch_up()
         return await handler(request)
@@ -136,12 +147,16 @@ class Routes:
 
     async def report(self, request: web.Request) -> web.Response:
         if engine := self._sidecar.engine:
+            # nginx's latest counts are fetched first, so that the report reaches up to now.
             await engine.request_counter.exchange()
             await engine.request_counter.read_total()
         await self._sidecar.timeline.catch_up()
         return as_json(summary.summary(self._sidecar, _period(request, timedelta(hours=1))))
 
     def _unknown(self, what: str, request: web.Request) -> web.Response:
+        """Returns the error for a `what` that matches nothing, worded for the kind of name that it
+        seems to be. A plane (http or stream) has a `catalog_id` once its backends have been
+        read."""
         engine = self._sidecar.engine
         if engine and all(plane.catalog_id for plane in engine.planes):
             if search.as_address(what):

@@ -1,4 +1,10 @@
-"""From what an operator knows to backends: a name, a URL, `namespace/service` or an address."""
+"""Finds the nginx backends that an operator means, for `explain`, `backends` and `history`.
+
+The operator's text, `what`, is a backend's name, a host or URL, "namespace/service" or a pod's
+address. A backend is one port of one Service, and a *plane* is nginx's http or stream subsystem. A
+backend's `definition` has the ingress controller's list of pods, and its `entry` has the sidecar's.
+Its `binding` names its Service, once the sidecar has confirmed which one that is.
+"""
 
 import ipaddress
 import re
@@ -22,8 +28,8 @@ class Found(NamedTuple):
 
 
 def clean(what: str) -> str:
-    """As it may have been pasted. Of a URL, the host and the path stay, and of an address or a
-    host with a port, only the address or the host."""
+    """Normalises text that may have been pasted. It drops quotes, a URL's scheme, query and
+    fragment, a port and a host's final dot, and returns the rest in lower case."""
     what = re.sub(r"^https?://|[?#].*", "", what.strip().strip("\"'").lower())
     what, _, path = what.partition("/")
     if with_port := re.fullmatch(r"\[(.+)\](?::\d+)?|([^:]+):\d+", what):
@@ -39,6 +45,8 @@ def as_address(what: str) -> str | None:
 
 
 def _by_address(plane: Plane, address: str) -> list[str]:
+    """Returns the backends that have the address in either list, or in an EndpointSlice of their
+    Service, where the pod need not be ready."""
     cache = plane.snapshot.cache
     services = {
         each.service
@@ -60,7 +68,8 @@ def _by_address(plane: Plane, address: str) -> list[str]:
 
 
 def _by_service(plane: Plane, service: str) -> list[str]:
-    """Also the backends that we leave to the controller, and so have bound to no Service."""
+    """Returns the backends of "namespace/service". A backend without a confirmed Service counts if
+    its name fits, so that the operator can learn why the sidecar leaves it to the controller."""
     stem = re.compile(rf"((tc|ud)p-)?{re.escape(service.replace('/', '-'))}-[^-]+")
     return [
         name
@@ -78,7 +87,8 @@ def _in_plane(plane: Plane, what: str) -> list[str]:
 
 
 def find(sidecar: Sidecar, what: str) -> list[Found]:
-    """Primaries come before canaries. `what` has been through `clean`."""
+    """Returns the backends that `what` names, with canaries last. Pass `what` through `clean`
+    first. It is tried as a host only if it matches nothing else."""
     found = [Found(plane, name) for plane in sidecar.planes for name in _in_plane(plane, what)]
     if sidecar.engine and not (found or as_address(what)):
         http, names = sidecar.planes[0], hosts.backends(sidecar.engine, what)

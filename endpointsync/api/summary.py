@@ -1,4 +1,18 @@
-"""The document behind /report: the sums of a period, with shadow and enforce mode apart."""
+"""Builds the answer to /report: what the ingress controller's lag has cost in a period.
+
+The *lag* is the time that the controller takes to send (*post*) a change of pods to nginx. The
+counts come from two *ledgers*: one for shadow mode, in which the sidecar only measures, and one for
+enforce mode, in which nginx uses the sidecar's lists. The answer has each as a *part*, and their
+sum.
+
+ * A *removed* pod is one that Kubernetes no longer calls ready.
+ * A new pod is *held back* until nginx has loaded a changed Ingress, ConfigMap or Service. `waits`
+   counts how often a backend began to hold pods back.
+ * A *cold* pod has failed a request in its first seconds of being ready.
+ * A *span* is a stretch of time in which the sidecar measured in the same way. One with a *gap* was
+   not measured in full.
+ * A *plane* is nginx's http or stream subsystem.
+"""
 
 import time
 
@@ -17,7 +31,8 @@ _MOST_NAMED = 10
 
 
 def _requests(sums: Sums, is_counted: bool, is_estimated: bool) -> Document:
-    """Null is not zero: it says that nothing was counted."""
+    """Returns the counts of requests. A count is None if nothing was measured, so that nobody reads
+    that as "no request failed"."""
     is_counted = is_counted or bool(sums.sent or sums.errors)
     return {
         "requests_to_removed_pods": sums.sent if is_counted else None,
@@ -35,7 +50,8 @@ def _part(sums: ledger.Period, is_counted: bool, is_estimated: bool) -> Document
         risks = {"cold_pods": each.cold_pods, "waits": each.waits}
         return {
             "changes": each.changes,
-            "deploys": max(each.deploys, each.deploys_held_back),  # one may predate the period
+            # A deploy that was held back in this period may have begun before it.
+            "deploys": max(each.deploys, each.deploys_held_back),
             "deploys_held_back": each.deploys_held_back,
             **_requests(each, is_counted, is_estimated),
             **risks,
@@ -50,6 +66,8 @@ def _part(sums: ledger.Period, is_counted: bool, is_estimated: bool) -> Document
 
 
 def _risks(sidecar: Sidecar, shadow: ledger.Period) -> Document:
+    """Names the cold pods, and the Services whose pods would have been held back, in shadow mode.
+    These are what the operator should look at before enforcing."""
     cold = [
         f"{service.partition('/')[0]}/{each.peer if each.pod == NO_NAME else each.pod}"
         for service, change in sidecar.timeline.past.journal.since(shadow.began)
@@ -71,7 +89,9 @@ def summary(sidecar: Sidecar, period: Period) -> Document:
     timeline, now = sidecar.timeline, time.monotonic()
     shadow, enforce = (timeline.past.ledger(each).between(*period[:2]) for each in (False, True))
     planes = sidecar.planes if period.is_open else []
-    for plane in planes:  # a Service that is still waiting may be the most affected
+    # The ledgers get a lag only when the controller has caught up. A Service that is still waiting
+    # may be the most affected, so its lag so far is added here.
+    for plane in planes:
         lag = timeline.lag(plane.name)
         for name, at in lag.behind.items():
             part = enforce if name in plane.snapshot.backends and plane.enforces(name) else shadow

@@ -1,12 +1,22 @@
-"""Whether to enforce, as a paragraph that stands alone. `fleet` asks this of its totals too.
+"""Writes the last paragraph of `report`, which advises whether to go from shadow to enforce mode.
 
-In those totals, a figure is None if a replica of an older version does not give it.
+In shadow mode the sidecar only measures, and in enforce mode nginx uses its lists of pods. A report
+has a *part* with the figures of each mode. The paragraph repeats the figures that it rests on, so
+that it can be pasted alone.
+
+A *removed* pod is one that Kubernetes no longer calls ready. A new pod is *held back* until nginx
+has loaded a changed Ingress, ConfigMap or Service. A *cold* pod turned ready too soon, and failed
+requests in its first seconds. Enforcing sends requests to such a pod earlier, which is its risk.
+
+`fleet report` passes in the totals of all replicas. There, a figure is None if a replica of an
+older version does not give it.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-_COLD_POD_REQUESTS = 3  # that a pod which is ready too soon fails on each replica, roughly
+# Roughly how many requests a cold pod fails on each replica in enforce mode.
+_COLD_POD_REQUESTS = 3
 
 
 def _count(number: int, noun: str) -> str:
@@ -14,7 +24,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def preventable(part: Any) -> int | None:
-    """Of the requests that failed on removed pods, those for which we had a ready pod."""
+    """Counts the requests that failed on removed pods although the sidecar had a ready pod for
+    them. Returns None if the figures for that are missing."""
     remaining = part.get("failed_while_held_back"), part.get("failed_while_empty")
     return None if None in remaining else part["failed_on_removed_pods"] - sum(remaining)
 
@@ -30,6 +41,8 @@ def _period(report: Any) -> str:
 
 
 def _remaining(part: Any, were: str) -> str:
+    """Words the failures that enforcing does not prevent. `were` is the verb, such as "would have
+    been"."""
     reasons = []
     if held_back := part["failed_while_held_back"]:
         deploys = f"{part['deploys_held_back']:,} of {_count(part['deploys'], 'deploy')}"
@@ -84,8 +97,11 @@ def _advice(shadow: Any, cold_pods: int) -> str:
 
 
 def verdict(report: Any, cold_pods: int) -> str:
-    """`cold_pods` counts a pod that was ready too soon once for each replica that has seen it
-    fail, because the failures that it is weighed against are summed over the replicas too."""
+    """Returns the paragraph for a report.
+
+    `cold_pods` must count a cold pod once for each replica that has seen it fail, because it is
+    weighed against failures that are summed over the replicas too.
+    """
     shadow, enforce = report["shadow"], report["enforce"]
     if shadow["failed_on_removed_pods"] is not None:
         return " ".join([_advice(shadow, cold_pods), _period(report), *_forecast(shadow)])

@@ -1,9 +1,17 @@
-"""One task that looks at nginx's lists for all callers of /wait. It exists only while one waits.
+"""Runs one task that examines nginx's backends for all callers of /wait, while any is waiting.
 
-The planes tell it which backends have changed. In a *round* it examines each of those once, for all
-addresses together, and then gives each waiter the result. Invariants:
+Each caller (a *waiter*) asks about one pod address, in one backend or in all. The *planes*, nginx's
+http and stream subsystems, tell the task which backends have changed. In a *round* it examines each
+of those once, for all addresses together, and then gives each waiter its result.
+
+A *finding* says how one backend uses those addresses. A *doubt* is a reason why the sidecar cannot
+be sure of that. A plane is *holding* while it has the *lease*, the time for which nginx uses the
+sidecar's lists of pods in place of the ingress controller's.
+
+Invariants:
+
  * A waiter's result rests only on findings that were made after it arrived.
- * No result is given from a round during which the preconditions has changed.
+ * No result is given from a round during which the preconditions have changed.
 """
 
 import asyncio
@@ -18,15 +26,17 @@ from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support.timing import Alarm, paced
 
-_NO_ENGINE_SECONDS = 0.25  # between looks while there is no running plane to wake us
+# How often the task polls while a plane is missing or not running, and so cannot wake it.
+_NO_ENGINE_SECONDS = 0.25
 
 
 class Preconditions(NamedTuple):
-    """What is true of all backends. When it changes, no earlier finding counts."""
+    """The state on which all findings depend. When it changes, they are all made anew."""
 
     planes: tuple[Plane, ...]
     holding: tuple[bool, ...]
-    doubt: str  # why we can vouch for no backend
+    # A doubt that concerns every backend, or "".
+    doubt: str
     is_off: bool
 
 
@@ -34,9 +44,12 @@ class Observation(NamedTuple):
     """What a round has found for one waiter."""
 
     preconditions: Preconditions
-    uses: dict[str, Use]  # by backend, of those that know the address
-    doubts: dict[str, str]  # by backend, of those and the one that the waiter has named
-    backend_exists: bool  # the one that it has named
+    # How each backend that the waiter has asked about uses its address, if that backend has it.
+    uses: dict[str, Use]
+    # The doubts about the backend that the waiter has named or, without one, about those in `uses`.
+    doubts: dict[str, str]
+    # Whether the waiter has named a backend, and that was found.
+    backend_exists: bool
 
 
 class Waiter:
@@ -57,7 +70,8 @@ def _doubt(sidecar: Sidecar) -> str:
             return "the controller's backends have not been read"
         if plane.taken_by_other:
             return "another writer holds the lease"
-        # `pause` ends the lease behind our back, so nginx may have dropped our lists already.
+        # The command `pause` ends the lease directly in nginx. So nginx may already be back on the
+        # controller's lists while the sidecar still takes the lease to be its own.
         if plane.pusher.lease.ours and (sidecar.paused or not plane.holding):
             return "the lease is beginning or ending"
     return "our view of the cluster may be stale" if sidecar.engine.stale else ""
@@ -76,7 +90,8 @@ class Checker:
         self._alarm = Alarm()
         self._preconditions: Preconditions | None = None
         self._changed: set[str] = set()
-        self._findings: dict[str, Finding] = {}  # of backends that are named or know an address
+        # The findings of the backends that a waiter has named, or that have a waiter's address.
+        self._findings: dict[str, Finding] = {}
 
     @contextlib.contextmanager
     def serving(self, waiter: Waiter) -> Iterator[None]:
@@ -92,7 +107,8 @@ class Checker:
             while True:
                 began = time.monotonic()
                 if await self._round():
-                    await asyncio.sleep(time.monotonic() - began)  # at most half of our time
+                    # Resting for as long as the round took leaves half of the time to other tasks.
+                    await asyncio.sleep(time.monotonic() - began)
                 await self._alarm.sleep(self._seconds_to_next_look())
         finally:
             self._preconditions = None  # a restart begins afresh
@@ -112,7 +128,8 @@ class Checker:
         return max(0, min(times) - time.monotonic()) if times else None
 
     async def _round(self) -> bool:
-        """Returns whether there was anything to do."""
+        """Examines the backends that are due, and updates the waiters. Returns whether there was
+        anything to do."""
         preconditions = _preconditions(self._sidecar)
         waiters = list(self.waiters)
         newcomers = [waiter for waiter in waiters if waiter.seen is None]
@@ -144,7 +161,12 @@ class Checker:
         return True
 
     def _take_due(self, named: set[str | None], newly_named: set[str | None]) -> set[str]:
-        """The backends to examine. Among the names, None stands for all."""
+        """Returns the backends to examine now, and drops the findings that no waiter needs.
+
+        `named` has the backends that the waiters ask about. `newly_named` has those of the waiters
+        that need fresh findings, which are examined even if they have not changed. In both, None
+        stands for every backend.
+        """
         changed, self._changed = self._changed, set()
         now = time.monotonic()
         for name, finding in list(self._findings.items()):

@@ -1,4 +1,11 @@
-"""Waiting on this replica: when a caller has what it asked for, and what it is told if not."""
+"""Waits until this replica's nginx has a pod's address in or out, as a caller of /wait has asked.
+
+One `Checker` task examines the backends for all callers, and gives each an `Observation` whenever
+its result changes. This file decides whether that is what the caller wants, and words the error if
+the time runs out. A *doubt* is a reason why the sidecar cannot be sure which pods nginx uses, and
+no wait succeeds while there is one. A *plane* is nginx's http or stream subsystem, and has a
+`catalog_id` once its backends have been read.
+"""
 
 import asyncio
 import time
@@ -10,7 +17,8 @@ from endpointsync.api.waiting.query import Query, WaitError
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.runtime.supervise import supervise
 
-_FIRST_LOOK_SECONDS = 3  # even a caller with a timeout of 0 waits for one round
+# Even a caller with a timeout of 0 waits up to this long for its first observation.
+_FIRST_LOOK_SECONDS = 3
 _OBSTACLES = {
     Position.IN: "nginx sends it requests",
     Position.EJECTED: "it is ejected, and may be back",
@@ -25,12 +33,18 @@ class NoSuchBackend(Exception):
 
 
 class Success(NamedTuple):
-    backends: list[str]  # those that have had the address during the wait
+    # The backends that have had the address at some time during the wait.
+    backends: list[str]
     remaining: frozenset[str]  # the traffic that it may get although it is out
 
 
 def _obstacle(query: Query, seen: Observation, is_local: bool) -> str:
-    """Why the address is not yet as the caller wants it, or nothing."""
+    """Says why the address is not yet as the caller wants it, or returns "" if it is.
+
+    "out" means out of every backend that was asked about. "in" means in at least one, and clearly
+    in or out in the others. Only a caller on loopback is told the name of a backend that it did not
+    give.
+    """
 
     def in_backend(name: str, text: str) -> str:
         return f"{text} ({name})" if is_local and query.backend is None else text
@@ -49,6 +63,8 @@ def _obstacle(query: Query, seen: Observation, is_local: bool) -> str:
 
 
 def _failure(query: Query, seen: Observation, obstacle: str) -> Exception:
+    """Returns the error for a wait that has timed out. If there was no obstacle and the backend
+    exists, the wait failed because no backend ever had the address."""
     planes = seen.preconditions.planes
     if not planes or not all(plane.catalog_id for plane in planes):
         return WaitError(503, f"no backends are known: {seen.preconditions.doubt}")
@@ -75,7 +91,7 @@ class Here:
         self._running: tuple[Checker, asyncio.Task[None]] | None = None
 
     async def wait(self, query: Query, is_local: bool) -> Success:
-        """Raises WaitError or NoSuchBackend."""
+        """Returns once the address is as the query wants it. Raises WaitError or NoSuchBackend."""
         if self._running is None:
             checker = Checker(self._sidecar)
             self._running = checker, asyncio.create_task(supervise("wait", checker.run))

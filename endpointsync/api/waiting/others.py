@@ -1,4 +1,8 @@
-"""Waiting on the other replicas. Each is asked about itself alone, so no call goes further."""
+"""Asks the sidecars of the other ingress-nginx replicas to confirm a call of /wait?replicas=all.
+
+This runs once the pod's address is in or out on this replica. It calls /wait on each other replica
+without `replicas=all`, so that replica answers only for itself and passes the call on to nobody.
+"""
 
 import asyncio
 import os
@@ -14,10 +18,14 @@ from endpointsync.config.local import Address
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs
 
-_MOST_CONNECTIONS = 512  # for all callers together; the rest queue
+# The limit for all callers together. Further calls to replicas wait for a free connection.
+_MOST_CONNECTIONS = 512
 _MOST_BYTES = 16 * 1024
-_GRACE_SECONDS = 2  # after the timeout, for a replica's answer to arrive
+# How long after the caller's timeout a replica's answer may still arrive.
+_GRACE_SECONDS = 2
 _RETRY_SECONDS = 0.5
+# The kinds of traffic that a pod may still get although it is out: requests that have no ready pod
+# left to try, and its sticky sessions.
 _KINDS = ("last-resort", "sticky")
 _PROBLEMS = {
     404: "does not know the backend",
@@ -28,10 +36,12 @@ _PROBLEMS = {
 
 
 class ReplicaReply(NamedTuple):
-    """One replica's. Without a problem, it has confirmed."""
+    """What one replica has answered. If `problem` is empty, it has confirmed."""
 
-    problem: str = ""  # in our own words, since a replica's may name pods and backends
-    detail: str = ""  # for local callers and the log
+    # Any caller sees this, so it is a fixed text. The replica's own may name pods and backends.
+    problem: str = ""
+    # Only callers on loopback and the log get this.
+    detail: str = ""
     remaining: frozenset[str] = frozenset()
     is_final: bool = True  # asking again would not help
 
@@ -45,7 +55,8 @@ class Confirmed(NamedTuple):
 
 
 async def _get(replica: Address, parameters: dict[str, str]) -> tuple[int, bytes]:
-    """Uses no proxy and follows no redirect."""
+    """Calls /wait on a replica, and reads at most _MOST_BYTES of its answer. It uses no proxy and
+    follows no redirect, so the call goes to that replica and nowhere else."""
     async with (
         aiohttp.ClientSession(auto_decompress=False, timeout=aiohttp.ClientTimeout()) as session,
         session.get(f"http://{replica}/wait", params=parameters, allow_redirects=False) as response,
@@ -57,6 +68,8 @@ async def _get(replica: Address, parameters: dict[str, str]) -> tuple[int, bytes
 
 
 def _understand(query: Query, status: int, body: bytes) -> ReplicaReply:
+    """Interprets a replica's answer. A 200 counts only if it repeats the address and the state,
+    because another program may be listening on that port."""
     try:
         document = orjson.loads(body)
         if status != 200:
@@ -94,7 +107,11 @@ class Others:
         self._connections = asyncio.Semaphore(_MOST_CONNECTIONS)
 
     async def wait(self, query: Query, deadline: float, is_local: bool) -> Confirmed:
-        """Follows replicas that come and go meanwhile. Raises WaitError."""
+        """Returns once every other replica has confirmed. Raises WaitError otherwise.
+
+        The replicas are looked up again after each round of calls, so a new one is asked too, and
+        one that has gone no longer counts.
+        """
         answers: dict[Address, ReplicaReply] = {}
         replicas = self._finder.find()
         while True:
@@ -114,7 +131,9 @@ class Others:
             replicas = self._finder.find()
 
     async def _ask(self, replica: Address, query: Query, deadline: float) -> ReplicaReply:
-        # This replica has accepted the address, and the pod may be gone before another looks.
+        # This replica has already accepted the address. By the time another one looks, the pod may
+        # be gone from its slices, and without `known` that replica would refuse the address as
+        # unknown.
         parameters = {"address": query.address, "state": query.state, "known": "true"}
         if query.backend is not None:
             parameters["backend"] = query.backend

@@ -1,4 +1,5 @@
-"""What a caller of /wait asks for."""
+"""Parses the query string of /wait, with which a caller waits until nginx has taken a pod's address
+out of its backends, or put it in. An invalid parameter raises a WaitError with status 400."""
 
 import ipaddress
 import math
@@ -12,7 +13,7 @@ _LONGEST_SECONDS = 600
 
 
 class WaitError(Exception):
-    """The answer to a call that has not succeeded. `fields` go beside the message."""
+    """Ends a call of /wait with this HTTP status. `fields` go into the JSON beside the message."""
 
     def __init__(self, status: int, message: str, **fields: object) -> None:
         super().__init__(message)
@@ -26,8 +27,9 @@ class Query(NamedTuple):
     state: str  # "in" or "out"
     seconds: float
     all_replicas: bool
-    # An address that no backend has is out of all of them, but it is more likely the wrong one.
-    # So it counts as out only if the caller has given both it and the backend, or says `known`.
+    # Whether some backend must have had the address during the wait. An address that none has is
+    # out of them all, but it is more likely a wrong one, such as the kubelet's. So it counts as out
+    # only if the caller has given both the address and the backend, or `known=true`.
     must_be_known: bool
 
 
@@ -61,7 +63,11 @@ def _choice(parameters: Mapping[str, str], name: str, *allowed: str) -> str | No
 
 
 def parse(parameters: Mapping[str, str], caller: str) -> Query:
-    """Only an absent parameter has a default: an empty one is usually an unset variable."""
+    """Returns the query. `caller` is the client's IP address, and the default for `address`.
+
+    Only an absent parameter gets its default, because an empty one usually comes from an unset
+    variable in the caller's script.
+    """
     is_explicit = "backend" in parameters and "address" in parameters
     is_vouched_for = _choice(parameters, "known", "true") is not None
     return Query(

@@ -1,7 +1,9 @@
-"""Which pods are the other replicas. Nothing that a caller sends has any part in that.
+"""Finds the other ingress-nginx replicas, whose sidecars /wait?replicas=all must ask.
 
-They are the pods of our own Service: one in our pod's namespace whose slices have our pod. If some
-of those lead to our health port, as the one in manifests/wait does, the others do not count.
+They come from the cached EndpointSlices alone, so a caller cannot make the sidecar connect to an
+address of its choice. They are the pods of the Services in this pod's namespace that include this
+pod. If some of those Services lead to the sidecar's health port, as the one in manifests/wait does,
+the other Services are ignored.
 """
 
 import ipaddress
@@ -26,13 +28,18 @@ from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 
 _MOST_REPLICAS = 256
+# DRAINING is a pod that is terminating but still serves.
 _SERVING = (State.READY, State.DRAINING)
-_REUSE_SECONDS = 1  # finding a namespace's Services means walking those of the whole cluster
+# How long the names of the namespace's Services are reused. Finding them means going through the
+# Services of the whole cluster.
+_REUSE_SECONDS = 1
 
 
 class Replicas(NamedTuple):
-    others: dict[Address, str]  # those that Kubernetes sends traffic to, with their names
-    not_serving: int  # the rest, which are not asked
+    # The sidecar's address and the pod's name, for each other replica that still serves.
+    others: dict[Address, str]
+    # The number of replicas that do not serve, and are not asked.
+    not_serving: int
 
 
 def _is_us(endpoint: Endpoint, pod: Pod) -> bool:
@@ -42,21 +49,24 @@ def _is_us(endpoint: Endpoint, pod: Pod) -> bool:
 
 
 def _targets(services: list[list[Slice]], pod: Pod, port: int) -> list[tuple[Slice, int]]:
-    """The slices of our own Services, each with the port at which its sidecars listen."""
+    """Returns the slices of the Services that include this pod, each with the port at which the
+    sidecars in it listen. `port` is this sidecar's health port."""
     to_health_port: list[tuple[Slice, int]] = []
     to_other_ports: list[tuple[Slice, int]] = []
     for slices in services:
         ours = [each for each in slices if any(_is_us(e, pod) for e in each.endpoints)]
         names = {p.name for each in ours for p in each.ports if p.number == port}
         for each in slices if ours else ():
-            # A replica without the sidecar lacks the named port, and must still be asked.
+            # A replica without the sidecar lacks the named port. It is asked on our own port
+            # number, so that it fails the wait and is not silently skipped.
             theirs = next((p.number for p in each.ports if p.name in names and p.number), port)
             (to_health_port if names else to_other_ports).append((each, theirs))
     return to_health_port or to_other_ports
 
 
 def _others(targets: list[tuple[Slice, int]], pod: Pod, own: Address) -> Replicas:
-    """A pod with two addresses counts once, with the one in the family that we listen in."""
+    """Lists the other pods in the slices. A dual-stack pod counts once, with its address in the IP
+    family in which this sidecar listens."""
     pods: dict[int | str, tuple[Endpoint, str, int]] = {}
     for each, port in targets:
         for endpoint, name, _ in each.named():
@@ -81,7 +91,8 @@ class Finder:
         self._listed_at = -math.inf
 
     def find(self) -> Replicas:
-        """Raises WaitError if we cannot tell."""
+        """Returns the other replicas. Raises WaitError if the list might be incomplete, because a
+        wait could then succeed while a replica still uses the pod."""
         engine = self._sidecar.engine
         if engine is None or engine.stale:
             raise WaitError(503, "the replicas are not known: our view of the cluster may be stale")

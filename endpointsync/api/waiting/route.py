@@ -1,4 +1,10 @@
-"""The route /wait. docs/waiting.md describes it."""
+"""Handles /wait, which answers once nginx has taken a pod's address out, or put it in.
+
+A preStop hook calls it, so that its pod keeps serving until nginx no longer picks it. The handler
+waits on this replica (`Here`) and then, with `replicas=all`, on the other ingress-nginx replicas
+(`Others`). Any pod may call, so only a caller on loopback is told which backends had the address.
+docs/waiting.md has the parameters and the answers.
+"""
 
 import time
 
@@ -35,7 +41,8 @@ class WaitRoute:
         deadline = time.monotonic() + query.seconds
         self._waiters += 1
         try:
-            # This replica comes first, so that a wrong address or backend troubles no other.
+            # This replica comes first, so that a call with a wrong address or backend fails here
+            # and puts no load on the others.
             here = await self._here.wait(query, is_local)
             rest = (
                 await self._others.wait(query, deadline, is_local) if query.all_replicas else None
