@@ -1,9 +1,9 @@
 """Works out which requests a change of an Ingress or a ConfigMap (a *rule*) can affect.
 
 A change *covers* the requests that nginx may treat differently once it has loaded the change. Until
-then, those requests are kept from newer pods. Stock ingress-nginx applies rules and pods from one
-snapshot. So if an app gets an allow list and then a pod, no request for that app may reach the pod
-before nginx has loaded the list.
+then, those requests are kept from the pods that became ready after the change. Stock ingress-nginx
+applies rules and pods from one snapshot. So if an app gets an allow list and then a pod, no request
+for that app may reach the pod before nginx has loaded the list.
 
 The answer follows from the old and the new version of the one object. What depends on other
 Ingresses is left to nginx, which knows the server and the location of each request (covers.lua), or
@@ -19,7 +19,7 @@ from endpointsync.model.rules import Ingress, Route, Rule, StreamPorts
 
 CATCH_ALL = "_"  # nginx's name for the server of the rules without a host
 ANY_NAME = "*"  # stands for any host name, in place of an alias that is a pattern
-ANY_LENGTH = 1 << 30  # as a rule's length, makes the rule win over every location
+ANY_LENGTH = 1 << 30  # as the length in a `Path`, makes that path win over every location
 _LONGEST_START = 64
 # The text with which every match of a regular expression starts. It ends before the first special
 # character other than a dot, and before a character that may be left out or repeated.
@@ -27,9 +27,9 @@ _LITERAL_START = re.compile(r"(?:[\w/~%@:,;=&!.-](?![?*{]))*", re.ASCII)
 _PLAIN_GROUP = re.compile(r"(?<!\\)\([^()\[\\]*\)")
 _PLAIN_ALIAS = re.compile(r"(\*\.)?[\w-][\w.-]*", re.ASCII)
 
-# A path of a rule: the nginx server's name, the text with which a request's path must start, and
-# the length of the rule's path. In the text, a dot stands for any character. A longer path wins in
-# nginx, so a request that is served by a longer location is not covered.
+# A path of an Ingress: the nginx server's name, the text with which a request's path must start,
+# and the length of the Ingress's path. In the text, a dot stands for any character. A longer path
+# wins in nginx, so a request that is served by a longer location is not covered.
 Path = tuple[str, str, int]
 
 
@@ -39,15 +39,16 @@ class Cover:
 
     everything: bool = False
     ingresses: Collection[str] = ()  # nginx serves the request through one of these Ingresses
-    # The request matches one of these paths. Or its host is the server name in one of them, and a
-    # wildcard, an alias or the catch-all still serves that host.
+    # The request matches one of these paths. Or one of them names its host, and nginx has no server
+    # for that host yet. The new server will then take all of the host's requests from the wildcard,
+    # alias or catch-all that serves them now.
     paths: Collection[Path] = ()
     aliases: Collection[str] = ()  # its host is one of these names, and has no server of its own
     plain_http: Collection[str] = ()  # it came without TLS, to one of these servers
     backends: Collection[str] = ()  # it goes to one of these canaries, or TCP or UDP backends
     # The change only moves requests between the canaries in `backends` and their primary backends.
-    # The other fields then select the primaries' requests, which may use new pods, but also keep
-    # using the terminating ones.
+    # The other fields then select the primaries' requests. Those keep using the terminating pods,
+    # as they would in stock. They may use new pods too, unless the canary has the full weight.
     is_canary_share: bool = False
     routed_to: Collection[str] = ()  # the backends behind `paths`; used only in reports
 
@@ -111,8 +112,9 @@ def all_of(versions: Collection[Ingress]) -> Cover:
 def _of_edit(old: Ingress, new: Ingress) -> Cover:
     """Covers an edit that cannot change whether the controller accepts the Ingress.
 
-    If the edit changes a setting that guards the paths, all of the Ingress's paths are covered.
-    Otherwise only those that differ are. A setting for a whole server covers all of its hosts.
+    If the edit changes a setting that can restrict or rewrite requests, such as an allow list, or a
+    canary's share, all of the Ingress's paths are covered. Otherwise only the paths that differ
+    are. A setting for a whole nginx server covers every path on the Ingress's hosts.
     """
     is_guarding = (
         old.own_paths != new.own_paths
@@ -150,10 +152,11 @@ def _of_ingress(versions: list[Ingress]) -> Cover:
 
 
 def with_any_primary(cover: Cover) -> Cover:
-    """Widens a cover to every request, for when a canary with the full weight gets a primary.
+    """Widens a cover to every request. It is for a change that may attach a canary with the full
+    weight to another *primary*, the backend from which a canary takes its requests.
 
-    The canary will take the requests on every host of that primary's backend, and nothing tells
-    which backend that is.
+    The canary will take the requests on every host that uses that primary, and the change does not
+    tell which backend the primary is.
     """
     return replace(cover, everything=True)
 

@@ -10,7 +10,8 @@ can reach us seconds before the event of an Ingress that was written first.
 
 A *peer* is "address:port". A pod is *born* in a backend when we first see its address, port and uid
 ready there. An entry has a birth as "version.uid", such as "5120.3fa9", and a removed pod as
-"peer,standing,left,birth". *Listed* means in the controller's last update (its *post*).
+"peer,standing,left,birth". *Our list* is the peers that the sidecar gives nginx for the backend.
+*Listed* means in the controller's last update of nginx (its *post*).
 """
 
 import enum
@@ -41,7 +42,7 @@ class Removed(NamedTuple):
 
     standing: Standing
     left: int  # the version at which it left the list
-    born: int  # 0 if it may be used only while the controller lists it
+    born: int  # the version of its birth, or 0 if it may be used only while the controller lists it
     uid: int
     others: frozenset[_Holder] | None = None  # the other Services' pods at its address when it left
 
@@ -63,8 +64,9 @@ class Moment(NamedTuple):
     slices: Sequence[Slice]
     listed: str  # the controller's peers
     version: int  # the resource version to record for a pod that comes or goes now
-    # The Service differs from the post, or has no slices. Kubernetes then deletes or rebuilds the
-    # slices while their pods go on serving, so a ready pod that vanishes from them stays in use.
+    # The Service is gone, has no slices, or differs from the copy in the controller's last post.
+    # Kubernetes then deletes or rebuilds the slices while their pods go on serving, so a ready pod
+    # that vanishes from them stays in use.
     keeps: bool
     # If false, the Service or its slices lack the backend's port, so they give no list.
     has_port: bool
@@ -143,7 +145,8 @@ def _has_taken(peer: str, pod: Removed, other: Endpoint, where: Slice, moment: M
     if not is_another or not where.ports:
         return is_another
     # Pods with hostNetwork share the node's address. So a pod on another port does not displace
-    # ours while our slices or the controller still have ours, and stock goes on using it too.
+    # ours while our slices or the controller still have ours. Without endpointsync, nginx would
+    # go on using ours too.
     port = int(peer.rpartition(":")[2])
     return any(each.number == port for each in where.ports) or not (
         pod.in_slices or peers.has(moment.listed, peer)

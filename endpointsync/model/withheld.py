@@ -44,10 +44,11 @@ class Hold(NamedTuple):
 
 
 def _covered_list(entry: Entry, listed: str, born_before: float, left_from: float) -> list[str]:
-    """Returns the pods in full use for a covered request. covered.lua must agree.
+    """Returns the pods over which covered requests are balanced. covered.lua must agree.
 
     Pods that the controller does not list count only if they were born before the resource version
-    `born_before`. Pods that have left the list count only if they did so from `left_from` on.
+    `born_before`. Pods that have left the sidecar's list, such as terminating ones, count only if
+    they left at the version `left_from` or later.
     """
     is_listed, removed = peers.as_set(listed), pods.read(entry).removed
     listed_addresses = set(map(peers.address_of, is_listed))
@@ -72,7 +73,7 @@ def _covered_list(entry: Entry, listed: str, born_before: float, left_from: floa
 
 
 def _fallback(entry: Entry, listed: str) -> list[str]:
-    """Returns the pods for a covered request that has none in full use. covered.lua must agree."""
+    """Returns the pods to fall back on if `_covered_list` gives none. covered.lua must agree."""
     removed = pods.read(entry).removed
     spare = [peer for peer in listed.split() if peer in removed]
     gone = [peer for peer in spare if removed[peer].standing is not Standing.TAKEN]
@@ -100,8 +101,8 @@ class _Index:
         self.everything: list[Change] = []
         self.by_backend = collections.defaultdict[str, list[Change]](list)
         self.by_server = collections.defaultdict[str, list[tuple[Change, Path | None]]](list)
-        # For each wildcard server and the catch-all, the oldest change that may take a host from
-        # it.
+        # For each wildcard server and the catch-all, the oldest change that may move one of the
+        # hosts that it serves to another server.
         self.beneath: dict[str, Change] = {}
         self.wildcards: list[Change] = []  # changes that name a wildcard host or alias
 
@@ -154,12 +155,13 @@ class Holds:
     ) -> Hold | None:
         """Returns what the pending changes do to this backend's requests, or None if nothing.
 
-        For a canary, `primaries` are the backends from which it takes requests. If the entry has a
-        cutoff, which stands for a pending change of the Service, `cutoff_at` is when we saw that.
+        For a canary, `primaries` are the backends from which it takes requests. `entry.cutoff` is
+        the resource version of a pending change of the Service, if there is one, and `cutoff_at` is
+        when the sidecar saw that change.
         """
         name, listed = definition.name, definition.peers
         if peers.are_same(entry.peers, listed) and not (entry.draining or entry.ejected):
-            return None  # nginx checks no request for a list that is the controller's
+            return None  # the controller lists the same pods, so nginx holds none back
         found = sorted(self._covering(definition, primaries), key=lambda each: each.edit.since)
         if not (found or entry.cutoff):
             return None

@@ -13,9 +13,12 @@
 --   gone     it has left the slices
 --   taken    another pod has its address, so it must never be used
 --
+-- A pod is *in full use* if it gets its normal share of the requests, and is not only a fallback.
+--
 -- The change is given as two resource versions, the *cutoffs*. An unlisted pod counts only if it
--- was born before `born_before`. A removed pod stays in full use only if it left from `left_from`
--- on.
+-- was born before `born_before`. A removed pod stays in full use only if it left at `left_from` or
+-- later. The two differ only after a change of a canary's share, which keeps the removed pods of
+-- the canary's primary backend in use, but does not hold its new pods back.
 local peers = require("cjson.endpointsync.pick.peers")
 
 local NO_RECORD = {}

@@ -5,8 +5,8 @@
 -- The sidecar describes each change (covers.py) by its resource version, `since`, and by any of:
 --   everything  it covers all requests
 --   ingresses   the requests that nginx serves through these Ingresses
---   paths       the requests that a rule can take, as {server name, start of the path, rule's
---               length}
+--   paths       the requests that these paths of an Ingress can match, each as {server name, the
+--               text with which the path starts, the length of the whole path}
 --   aliases     the requests for these hosts, while they have no server of their own
 --   plain_http  the requests without TLS to these servers
 --   backends    the requests for these canary, TCP or UDP backends
@@ -31,7 +31,9 @@ end
 function _M.new_index()
   return {
     everything = NONE,
-    backends = {}, primaries = {}, -- `primaries` is by the name of their canary
+    -- `backends` is by the backend's name. `primaries` covers the backends from which a changed
+    -- canary takes requests, and is by that canary's name.
+    backends = {}, primaries = {},
     ingresses = false, -- by namespace and name
     servers = false, -- by name; each has its `oldest` change, `plain_http` and `paths`
     names = {}, has_wildcards = false, -- hosts and aliases that may get another server
@@ -83,7 +85,7 @@ function _M.add_backends(index, change, since)
 end
 
 -- Returns a trie of a server's changed paths, with a level for each byte. At the node where the
--- start of a path ends, `ends` has that rule's length and its change's version. The trie is built
+-- start of a path ends, `ends` has that path's length and its change's version. The trie is built
 -- on first use, so only servers with traffic get one.
 local function tree_of(server)
   if not server.tree then
@@ -104,9 +106,9 @@ local function tree_of(server)
 end
 
 -- Lowers `cutoff` to the oldest change whose path matches the request's. In nginx the longer
--- location wins, so a rule counts only if it is as long as the location that now serves the
--- request. The ingress controller may add a slash to a location, so a rule that is one byte shorter
--- counts too.
+-- location wins, so a changed path counts only if it is at least as long as the location that now
+-- serves the request. The ingress controller may add a slash to a location, so a path that is one
+-- byte shorter counts too.
 local function by_path(node, path, from, var, cutoff)
   for at = from, #path + 1 do
     local ends = node.ends
