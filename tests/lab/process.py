@@ -85,10 +85,15 @@ def _state(pid):
     return "Z"
 
 
-def _halt(pid):
-    """Stops each process before it lists its children, or a reloading nginx would fork more."""
+def suspend(pid):
+    """On a busy machine, a process's other threads run on until one has taken the signal."""
     send(pid, signal.SIGSTOP)
     until(lambda: _state(pid) not in "RS", step=0.002)
+
+
+def _halt(pid):
+    """Stops each process before it lists its children, or a reloading nginx would fork more."""
+    suspend(pid)
     return [pid, *(each for child in children(pid) for each in _halt(child))]
 
 

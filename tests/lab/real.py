@@ -12,7 +12,7 @@ from tests.lab import UPSTREAM, nginx, web
 from tests.lab.apps import CLASS, App, address
 from tests.lab.cluster import path, write_kubeconfig
 from tests.lab.ingress import NAMESPACE, Ingress
-from tests.lab.process import Process, children, descendants, frozen, send, title, until
+from tests.lab.process import Process, children, descendants, frozen, send, suspend, title, until
 from tests.lab.sidecar import account
 
 _MOUNT = "/etc/nginx/lua/cjson"
@@ -141,7 +141,7 @@ class RealIngress(Ingress):
 
     def _signal(self, number):
         for pid in children(self.process.pid):
-            send(pid, number)
+            suspend(pid) if number == signal.SIGSTOP else send(pid, number)
 
     def _apply_freedom(self):
         self._signal(signal.SIGCONT if self.free else signal.SIGSTOP)
