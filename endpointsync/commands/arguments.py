@@ -1,4 +1,9 @@
-"""The commands and their arguments. `module` names what runs each, in this folder or in tools/."""
+"""Declares the commands of `endpointsync` and their arguments.
+
+The parser also sets `module`, the name of the module that runs the chosen command. That is in this
+folder or, for `fleet` and `helm-values`, in tools/. `fleet` is here only to appear in the help,
+because it has a parser of its own.
+"""
 
 import argparse
 import importlib
@@ -12,7 +17,7 @@ TIMES = "how long ago, such as 90s, 15m or 1d; a time in UTC, such as 14:02; or 
 _PATH_PART = r"[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = r"([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(:\d+)?"
 _IMAGE = rf"({_REGISTRY}/)?{_PATH_PART}(/{_PATH_PART})*(:\w[\w.-]{{0,127}})?(@\w+:[0-9a-f]{{32,}})?"
-# name: (module, summary, example)
+# For each command: the module that runs it, its summary, and the arguments of its example.
 _COMMANDS = {
     "run": ("run", "run the sidecar", ""),
     "started": ("started", "the startup probe: exits 0 once the sidecar has loaded", ""),
@@ -68,7 +73,8 @@ def _timeout(text: str) -> float:
 
 
 def _image(text: str) -> str:
-    """A name with a variable is left to the template that it goes into."""
+    """Checks the name of a container image. A name with a template's variable, as in ${TAG}, passes
+    unchecked, because its final text is not known yet."""
     if re.search(r"\$\{|\{\{", text) or re.fullmatch(_IMAGE, text, re.ASCII):
         return text
     raise argparse.ArgumentTypeError(
@@ -78,6 +84,7 @@ def _image(text: str) -> str:
 
 
 def add_filters(backends: argparse.ArgumentParser) -> None:
+    """Adds the filters that `backends` and `fleet backends` share."""
     backends.add_argument("--state", choices=("held", "observed", "controller"), type=str.lower)
     for flag, those in (
         ("--empty", "without a ready pod"),
@@ -88,6 +95,7 @@ def add_filters(backends: argparse.ArgumentParser) -> None:
 
 
 def _questions(commands: dict[str, argparse.ArgumentParser]) -> None:
+    """Adds the arguments of the commands that only ask the sidecar and print its answer."""
     for name in ("status", "doctor", "diff", "backends", "explain", "history", "report"):
         commands[name].add_argument(
             "--json", dest="as_json", action="store_true", help="print JSON"

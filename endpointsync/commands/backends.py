@@ -1,4 +1,10 @@
-"""`endpointsync backends`: a table of them."""
+"""`endpointsync backends`: asks the running sidecar for nginx's backends, and prints them as a
+table.
+
+A backend is one port of one Service. Its row has the number of pods in the sidecar's list (`ours`,
+which is None if the sidecar has no list for it) and in the ingress controller's. `fleet backends`
+uses the same headings and cells.
+"""
 
 import asyncio
 from collections.abc import Iterator

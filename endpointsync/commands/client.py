@@ -1,4 +1,4 @@
-"""Asking the running sidecar, and printing an answer."""
+"""Lets a command ask the running sidecar over HTTP, and print the answer as text or JSON."""
 
 import ipaddress
 import json
@@ -12,6 +12,9 @@ from endpointsync.support import loopback
 
 
 async def ask(settings: Local, route: str, seconds: float = 10, **query: str) -> Any:
+    """Calls one of the sidecar's routes and returns its JSON. Raises CommandError unless a 200
+    comes within `seconds`. It always calls on loopback, because most routes refuse other
+    callers."""
     host, port = settings.health_addr
     host = host if ipaddress.ip_address(host).is_loopback else "127.0.0.1"
     request = f"GET /{route}?{urlencode(query, errors='replace')} HTTP/1.0\r\n\r\n".encode()
@@ -30,5 +33,7 @@ def show(document: Any, as_json: bool, render: Callable[[Any], Iterable[str]]) -
     if as_json:
         print(json.dumps(document, indent=2))
         return
-    for line in render(document):  # text from the cluster must not drive the terminal
+    # Control characters are escaped, so that text from the cluster cannot send commands to the
+    # operator's terminal.
+    for line in render(document):
         print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line).rstrip())

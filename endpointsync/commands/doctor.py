@@ -1,4 +1,15 @@
-"""`endpointsync doctor`: checks each part of an installation, and gives the fix for a failure."""
+"""`endpointsync doctor`: checks each part of an installation, and gives the fix for a failure.
+
+It runs in the sidecar's container, and works even if the sidecar is down. It checks, in this order,
+the volume that is shared with the ingress controller, the cluster (flags, RBAC and snippets), the
+Lua module inside nginx, and the sidecar's own status. It exits 1 if a check has failed, but not for
+a warning.
+
+A *plane* is nginx's http or stream subsystem. The Lua module is *attached* in a worker once it has
+hooked into ingress-nginx's balancer, and is *passive* if it has loaded but could not do so. With
+*rules first*, a ready pod is *withheld* from requests until nginx has loaded a changed Ingress or
+ConfigMap.
+"""
 
 import asyncio
 import fcntl
@@ -23,9 +34,12 @@ from endpointsync.nginx import channel
 from endpointsync.nginx.channel import Channel, NginxError
 from endpointsync.runtime import memory
 
-_CLIENT_BYTES = 48 * MIB  # what loading the Kubernetes client takes
-_CLUSTER_SECONDS = 120  # for several requests that may each time out
+# The memory that it takes to load the Kubernetes client.
+_CLIENT_BYTES = 48 * MIB
+# The cluster's checks make several requests to the API server, and each may time out.
+_CLUSTER_SECONDS = 120
 _INIT = "run `endpointsync install` in an init container, from this image and on this volume"
+# The fix for each cause of a failed request to the Lua module.
 _NGINX_FIXES = {
     "unreachable": "check that nginx runs, and ENDPOINTSYNC_NGINX_URL against its --status-port",
     "absent": "mount the volume in the controller at /etc/nginx/lua/cjson (under /chroot in the"
@@ -50,6 +64,8 @@ _STREAM_FIX = (
 
 
 def _mount(settings: Local) -> Iterator[Check]:
+    """Checks that `install` has filled the shared volume with this version's files, that `pause`
+    can write its file there, and that the stream port is set up if there is one."""
     directory, files = settings.lua_dir, lua_files()
     needed = [*files, "token", "lock", "http.conf"]
     missing = [name for name in needed if not os.access(directory / name, os.R_OK)]
@@ -82,6 +98,8 @@ async def _attachment(plane: str, url: str, settings: Local) -> Check:
 
 
 def _allow_list(status: Any) -> Iterator[Check]:
+    """Names the allowed namespaces in which the sidecar has no backend. It fails only if that is
+    true of all of them, because the sidecar then changes no traffic at all."""
     if idle := status["idle_namespaces"]:
         detail = f"matches {idle_namespaces(status)}"
         nothing = detail if idle == status["allowed_namespaces"] else ""
@@ -108,6 +126,7 @@ def _withheld(status: Any) -> Iterator[Check]:
 
 
 def _conflicts(status: Any) -> Iterator[Check]:
+    """Warns of each setting in the ConfigMap endpointsync that overrides one in the pod spec."""
     for each in status["settings"]:
         if each["overrides"] is not None:
             fix = (
@@ -141,7 +160,12 @@ def _sidecar(status: Any) -> list[Check]:
 
 
 async def _cluster_without_the_sidecar(settings: Local) -> Any:
-    """This takes much memory, so doctors go one by one, and only if there is room."""
+    """Makes the cluster's checks in this process, for when the sidecar does not answer.
+
+    That loads the Kubernetes client, which could push the container over its memory limit. So a
+    lock lets only one `doctor` do it at a time, and it skips the checks if too little memory is
+    left.
+    """
     fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)  # until this process ends
     container = memory.Container.read()
     if container and container.room() < _CLIENT_BYTES:
@@ -155,7 +179,8 @@ async def _cluster_without_the_sidecar(settings: Local) -> Any:
 
 async def _examine(settings: Local) -> list[Check]:
     try:
-        await ask(settings, "status")  # so that a hung sidecar does not cost the longer wait
+        # This call has a short timeout, so a hung sidecar shows before the long wait of the next.
+        await ask(settings, "status")
         cluster = await ask(settings, "cluster-checks", _CLUSTER_SECONDS)
         sidecar = _sidecar(await ask(settings, "status"))
     except CommandError as error:

@@ -1,4 +1,13 @@
-"""`endpointsync explain`: how backends came by their lists."""
+"""`endpointsync explain`: prints which pods nginx uses for a backend, why, and what has failed.
+
+The running sidecar computes the answer, and this file turns it into text, also for `fleet`. A
+*story* is the answer for one backend, which is one port of one Service. The document is the first
+story, and has those of other matching backends under `also`. A replica of an older version may lack
+a field, so the newer ones are read with `get`.
+
+A *peer* is a pod's "address:port". "Our list" is the sidecar's list of peers, as opposed to the
+ingress controller's, and the *generations* are its recent versions.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -39,6 +48,9 @@ def _lists(story: Any) -> Iterator[str]:
 
 
 def _slices(story: Any) -> Iterator[str]:
+    """Lists the endpoints of each EndpointSlice: "+" for one that is in our list, and "-" with the
+    reason for one that is left out."""
+
     def named(address: str) -> str:
         names = story["pods"].get(address, {})
         return f"  ({' on '.join(filter(None, names.values()))})" if names else ""

@@ -1,4 +1,10 @@
-"""`endpointsync history`: the pods that came and went, and when the controller caught up."""
+"""`endpointsync history`: prints the pods that came and went, and when the controller caught up.
+
+The running sidecar keeps the history, and this file turns it into text, also for `fleet`. The
+ingress controller has *caught up* with a change once it has sent it to nginx too, and until then
+the change is `awaited`. The sidecar is *blind* while its watches of the API server may be stale, so
+it may see a change late.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -19,6 +25,8 @@ def catching_up(change: Any) -> str:
 
 
 def change_lines(change: Any, controller: str) -> Iterator[str]:
+    """Yields a heading for one change, and a line for each pod. `controller` is the text that says
+    when the controller caught up."""
     facts = []
     if change["ready"] is not None:
         facts.append(f"{change['ready']} ready" if change["ready"] else "EMPTY")

@@ -1,4 +1,13 @@
-"""`pause` and `resume`. A pause needs neither the API server nor a working sidecar."""
+"""`endpointsync pause` and `resume`: the emergency stop for one replica, and its end.
+
+nginx uses the sidecar's lists of pods only while the sidecar holds a *lease*. `pause` leaves a file
+on the shared volume, which keeps the sidecar from taking the lease. It then tells nginx directly to
+end the lease in each *plane* (http and stream), so nginx returns to the ingress controller's lists
+at once. That needs neither the API server nor a working sidecar. `resume` deletes the file.
+
+The controller's lists may be old, so `pause` also says what the change means for traffic. An
+*ejected* pod is one that the sidecar has left out because it accepts no connection.
+"""
 
 import asyncio
 import contextlib
@@ -11,10 +20,12 @@ from endpointsync.nginx import channel
 from endpointsync.nginx.channel import Channel, NginxError
 
 _RESUME_SECONDS = 5
-_ASK_SECONDS = 2  # the sidecar may be hung
+# This is short because the sidecar may be hung, which can be the reason for the pause.
+_ASK_SECONDS = 2
 
 
 async def _release(url: str, settings: Local) -> str:
+    """Tells nginx to end the lease. Returns the error, or "" on success."""
     try:
         await Channel(url, settings.lua_dir).call("release", {})
     except NginxError as error:
@@ -26,7 +37,9 @@ async def _pause(settings: Local) -> list[str]:
     problems = {
         plane: await _release(url, settings) for plane, url in channel.urls(settings).items()
     }
-    if problems["http"]:  # the sidecar may have learnt another status port from the pod
+    # The controller's flags may have moved nginx's status port. The sidecar has read them from the
+    # pod, so it may know the right URL.
+    if problems["http"]:
         with contextlib.suppress(CommandError):
             url = (await ask(settings, "status", _ASK_SECONDS))["nginx_url"]
             problems["http"] = await _release(url, settings)
@@ -34,7 +47,7 @@ async def _pause(settings: Local) -> list[str]:
 
 
 async def _consequences(settings: Local, verb: str) -> list[str]:
-    """What it means to be on the controller's lists."""
+    """Says which backends return to older lists under a pause. `verb` is "fell" or "would fall"."""
     try:
         diff = await ask(settings, "diff", _ASK_SECONDS)
     except CommandError as error:
@@ -79,7 +92,8 @@ def pause(settings: Local, dry_run: bool) -> int:
         show(asyncio.run(_dry_run(settings)), False, iter)
         return 0
     try:
-        pause_file(settings).touch()  # first, or the sidecar would claim the lease straight back
+        # The file must exist before the lease ends, or the sidecar would take a new one at once.
+        pause_file(settings).touch()
     except OSError as error:
         raise CommandError(f"cannot record the pause in ENDPOINTSYNC_LUA_DIR: {error}") from error
     if problems := asyncio.run(_pause(settings)):
@@ -90,6 +104,8 @@ def pause(settings: Local, dry_run: bool) -> int:
 
 
 async def _resumed(settings: Local) -> str:
+    """Waits a few seconds for nginx to have the sidecar's lists again, and returns what to
+    print."""
     deadline = time.monotonic() + _RESUME_SECONDS
     while True:
         try:

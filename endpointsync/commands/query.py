@@ -1,4 +1,16 @@
-"""`status` and `diff`: ask the running sidecar, and show its answer."""
+"""`endpointsync status` and `diff`: ask the running sidecar, and print its answer.
+
+`status` shows the sidecar's health and settings. `diff` shows where its lists of pods ("ours")
+differ from the ingress controller's. `doctor` and `fleet` reuse the wording here. `fleet` may pass
+in the answer of an older replica, so the newer fields are read with `get`.
+
+ * A *plane* is nginx's http or stream subsystem, and a *peer* is a pod's "address:port".
+ * A plane is *holding* while it has the *lease*, the time for which nginx trusts our lists.
+ * A backend is *held* if nginx uses our list, and *observed* if that list is only measured.
+ * The controller's *pace* says whether it is keeping up, slow, stuck or idle.
+ * A ready pod is *withheld* until nginx has loaded a changed *rule*, such as an Ingress.
+ * An *ejected* pod is ready, but left out because it accepts no connection.
+"""
 
 import asyncio
 import collections
@@ -25,7 +37,8 @@ def _named(title: str, reasons: dict[str, str]) -> Iterator[str]:
 
 
 def comparison(plane: Any) -> str:
-    """What we know of the controller's lists. An older replica gives `fleet` no pace."""
+    """Says in one line whether the controller's lists agree with ours, or how far behind they
+    are."""
     counts, pace = plane["backends"], plane.get("controller_pace")
     if not plane["comparable"]:
         return "unknown: we cannot see both nginx and the cluster"
@@ -41,6 +54,7 @@ def comparison(plane: Any) -> str:
     idle = "idle: " * (pace == Pace.IDLE)
     if not counts["held"] + counts["observed"]:
         return f"{idle}no backend to compare"
+    # The controller is not behind, so these lists differ because of an option such as ejection.
     if plane["differing"]:
         return (
             f"{idle}up to date; {text.count(plane['differing'], 'list')} of ours differ on purpose"
@@ -49,14 +63,18 @@ def comparison(plane: Any) -> str:
 
 
 def unloaded(status: Any) -> str:
-    """The edits that nginx may not have loaded, in one line. It is empty unless one of them has
-    come since the last reload, or the controller is late with pods."""
+    """Names the edited objects that nginx may not have loaded, in one line.
+
+    The line is empty unless one of the edits has come since the last reload, or the controller is
+    slow or stuck. Otherwise nginx very probably has them all.
+    """
     found = status.get("maybe_unloaded")
     is_late = {Pace.SLOW, Pace.STUCK} & {
         e.get("controller_pace") for e in status["planes"].values()
     }
     if not found:
-        rule = status["unloaded_rule"]  # an older replica knows only this one
+        # An older replica gives only the oldest edit since the last reload.
+        rule = status["unloaded_rule"]
         return f"nginx may not have loaded {rule['object']} or later changes" if rule else ""
     if not (status["unloaded_rule"] or is_late):
         return ""
@@ -66,7 +84,7 @@ def unloaded(status: Any) -> str:
 
 
 def failing_withheld(status: Any) -> str:
-    """Empty unless requests fail on some backend while we hold its ready pods back."""
+    """Names the backends whose requests fail while their ready pods are withheld, or returns ""."""
     names = [n for plane in status["planes"].values() for n in plane.get("failing_withheld", ())]
     return f"requests fail while ready pods are held back: {text.some(names, 5)}" if names else ""
 
@@ -76,10 +94,12 @@ def health(status: Any) -> str:
 
 
 def is_well(status: Any) -> bool:
+    """Whether `status` exits 0. This is stricter than /healthz, which ignores withheld pods."""
     return status["healthy"] and not failing_withheld(status)
 
 
 def setting(each: Any) -> str:
+    """Describes a setting, where it comes from, and the value in the pod spec that it overrides."""
     hidden = "" if each["overrides"] is None else f", over the pod spec's {each['overrides']}"
     has_all = each["name"].endswith("NAMESPACES") and "all" in each["value"].split(",")
     hint = f"; {ALL_IS_A_NAME}" * has_all

@@ -1,4 +1,14 @@
-"""`endpointsync report`: what the controller's lag has cost in a period, to paste into a ticket."""
+"""`endpointsync report`: prints what the controller's lag has cost, as text to paste into a ticket.
+
+The *lag* is the time that the ingress controller takes to send nginx a change of pods. The running
+sidecar computes the figures, and this file words them, also for `fleet`. They come in two *parts*:
+one for the time in shadow mode, in which the sidecar only measures, and one for enforce mode, in
+which nginx uses the sidecar's lists. A figure that is None was not measured.
+
+A *removed* pod is one that Kubernetes no longer calls ready. A new pod is *held back* until nginx
+has loaded a changed Ingress, ConfigMap or Service. A *cold* pod has failed a request in its first
+seconds of being ready.
+"""
 
 import asyncio
 import textwrap
@@ -23,6 +33,7 @@ def _row(label: str, value: str) -> str:
 
 
 def _named(figure: str, names: list[str], is_cut: bool) -> str:
+    """Adds names to a figure, in brackets. `is_cut` says that there are more than those given."""
     return figure + f" ({', '.join(names)}{', and others' * is_cut})" * bool(names)
 
 

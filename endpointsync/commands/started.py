@@ -1,7 +1,8 @@
-"""`endpointsync started`: the startup probe. It asks nothing of the API server, nginx or a port.
+"""`endpointsync started`: the sidecar's startup probe, which exits 0 once the sidecar has loaded.
 
-A sidecar that has loaded with valid variables locks the shared volume's directory. Unlike a file,
-a lock cannot outlive it.
+A sidecar that has loaded with valid settings takes a lock on the shared volume's directory, and the
+probe tests for that lock. A file would stay behind after a crash, but a lock ends with its process.
+The probe needs no port, and does not depend on the API server or nginx.
 """
 
 import contextlib
@@ -13,7 +14,9 @@ from endpointsync.commands import CommandError
 
 
 def announce(directory: Path) -> bool:
-    """Returns whether this process has the lock now. It keeps it until it ends."""
+    """Tries to take the lock for the sidecar, and returns whether it has. The process then keeps
+    the lock until it ends. The caller must try again after a failure, because a probe may have had
+    the lock just then."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as unless_locked:
         descriptor = os.open(directory, os.O_RDONLY)
         unless_locked.callback(os.close, descriptor)

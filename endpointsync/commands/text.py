@@ -1,4 +1,5 @@
-"""Pieces of the commands' text."""
+"""Formats what several commands print: rows, tables, counts, durations and some shared
+sentences."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +25,8 @@ def ago(seconds: float | None) -> str:
 
 
 def moment(time: str) -> str:
-    """One of the sidecar's times, which are in UTC, as a date and a time of day."""
+    """Turns one of the sidecar's RFC 3339 times, which are in UTC, into a date and a time of
+    day."""
     return time.removesuffix("+00:00").replace("T", " ")
 
 
@@ -41,6 +43,8 @@ def unhealthy(problem: str) -> Iterator[str]:
 
 
 def gaps(document: Any) -> Iterator[str]:
+    """Lists the times for which an answer of `history` or `report` has no complete data, and
+    why."""
     for each in document["gaps"]:
         span = f"{moment(each['since'])} to {moment(each['until'])} ({duration(each['seconds'])})"
         yield f"Not covered: {span}: {each['meaning']}"
@@ -49,17 +53,22 @@ def gaps(document: Any) -> Iterator[str]:
 
 
 def some(names: Sequence[str], most: int, left_out: int = 0) -> str:
-    """The first of the names, and how many more there are."""
+    """Joins the first `most` names, and says how many more there are. `left_out` counts further
+    names that the caller does not have."""
     more = len(names[most:]) + left_out
     return ", ".join(names[:most]) + f" and {more:,} more" * bool(more)
 
 
 def ejection(in_effect: bool, since: str, meaning: str) -> str:
+    """Describes a pod that is left out because it accepts no connection. `in_effect` is false if
+    nginx still uses the pod, as in shadow mode."""
     return f"{'is out' if in_effect else 'would be out'} since {since}: {meaning}"
 
 
 def withheld(found: Any, in_effect: bool) -> list[tuple[str, str]]:
-    """The titles and details of the lines that say what a pending change does to a backend."""
+    """Returns the titles and details of the lines about a change, such as an edit of an Ingress,
+    that nginx has yet to load. They say which new pods are kept from which requests until then, and
+    which removed pods stay in use."""
     requests = found["requests"]
     lines = [
         ("withheld" if in_effect else "would be withheld", " ".join(found["pods"])),

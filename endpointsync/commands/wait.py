@@ -1,4 +1,8 @@
-"""`endpointsync wait`."""
+"""`endpointsync wait`: waits until nginx has taken a pod's address out, or put it in.
+
+The running sidecar does the waiting, in its route /wait. This file calls that and prints the
+result. If the wait fails, `ask` raises the sidecar's error, and the command exits 1.
+"""
 
 import asyncio
 

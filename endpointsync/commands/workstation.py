@@ -1,4 +1,6 @@
-"""Sends an operator to `fleet` who runs one of the pod's commands on their own machine."""
+"""Points an operator to `endpointsync fleet` if they run a command such as `status` on their own
+machine. Such a command asks the sidecar in its own pod, while `fleet` reaches the pods through
+kubectl."""
 
 import asyncio
 import os
@@ -9,13 +11,15 @@ from endpointsync.config.local import PREFIX, Local
 
 
 def _is_outside_a_pod(settings: Local) -> bool:
-    """The kubelet gives every container the API server's address."""
+    """Whether there is neither the sidecar's volume nor KUBERNETES_SERVICE_HOST, which the kubelet
+    sets in every container."""
     has_volume = f"{PREFIX}LUA_DIR" in os.environ or os.path.isdir(settings.lua_dir)
     return not has_volume and not os.environ.get("KUBERNETES_SERVICE_HOST")
 
 
 def refuse_without_a_sidecar(settings: Local, command: str) -> None:
-    """A sidecar may answer outside a pod too, through `kubectl port-forward`."""
+    """Raises CommandError if this is not a pod and no sidecar answers. It asks first, because a
+    sidecar may answer outside a pod too, through `kubectl port-forward`."""
     if _is_outside_a_pod(settings):
         try:
             asyncio.run(ask(settings, "status"))
