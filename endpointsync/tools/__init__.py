@@ -1,1 +1,2 @@
-"""What runs on a workstation. The sidecar never imports it."""
+"""The commands that run on an operator's own machine: `fleet` and `helm-values`. The sidecar never
+imports them."""

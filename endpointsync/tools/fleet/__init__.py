@@ -1,6 +1,9 @@
 """`endpointsync fleet`: runs a command on every replica through kubectl, and merges the answers.
 
-It runs on the operator's machine, and reads none of the sidecar's settings.
+A *replica* is one ingress-nginx pod. `fleet` lists those pods, runs the command in each one's
+sidecar with `kubectl exec`, and prints one result. It exits 1 if a replica gives no answer, is not
+well, or disagrees with the others. It runs on the operator's machine, and reads none of the
+sidecar's settings.
 """
 
 import contextlib
@@ -22,7 +25,8 @@ def main(argv: list[str], program: str = "endpointsync fleet") -> int:
         found = replicas.find(kubectl, options.namespace, options.selector)
         replies = asking.ask_all(kubectl, found, words, options.timeout, understands)
     except CommandError as error:
-        with contextlib.redirect_stdout(sys.stderr):  # kubectl's errors may quote the cluster
+        # kubectl's errors may quote text from the cluster, so `show` escapes control characters.
+        with contextlib.redirect_stdout(sys.stderr):
             show([f"endpointsync: {error}"], False, iter)
         return 1
     except KeyboardInterrupt:
@@ -33,5 +37,5 @@ def main(argv: list[str], program: str = "endpointsync fleet") -> int:
 
 
 def plugin() -> int:
-    """The program `kubectl-endpointsync`."""
+    """The entry point of `kubectl-endpointsync`, which offers `fleet` as a kubectl plugin."""
     return main(sys.argv[1:], "kubectl endpointsync")

@@ -1,4 +1,5 @@
-"""The command line of `fleet`, and the one that each replica gets."""
+"""Parses the command line of `endpointsync fleet`, and builds the one that it runs in the sidecar
+of each ingress-nginx pod (each *replica*)."""
 
 import argparse
 
@@ -7,7 +8,7 @@ from endpointsync.config.duration import parse_timeout
 
 _LONGEST_TIMEOUT = 3600
 _WHAT = "a host, namespace/service, a pod's address or a backend"
-# command: (summary, the example's arguments)
+# For each command: its summary, and the arguments of its example.
 _COMMANDS = {
     "status": ("show each replica's mode and health", ""),
     "doctor": ("check each replica's installation, and give the fix for each failure", ""),
@@ -22,8 +23,8 @@ _COMMANDS = {
 
 
 def _name(text: str) -> str:
-    """kubectl takes an empty value for its default, so an unset shell variable could hit the
-    wrong cluster."""
+    """Refuses a value that is empty or looks like a flag. kubectl treats an empty value as its
+    default, so an unset shell variable could otherwise send the command to the wrong cluster."""
     if not text.strip() or text.startswith("-"):
         raise argparse.ArgumentTypeError("must not be empty or start with a dash")
     return text
@@ -41,8 +42,11 @@ def _seconds(text: str) -> float:
 
 
 def _common() -> argparse.ArgumentParser:
-    """As in kubectl, these may come before or after the command. They have no defaults here,
-    since the command's would overwrite what came before it."""
+    """Returns a parser for the flags that, as in kubectl, may come before or after the command.
+
+    They have no defaults here, because the command's own parser would then overwrite a flag that
+    came before the command with its default. `parse` supplies the defaults.
+    """
     parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     parser.add_argument(
         "-n", "--namespace", type=_name, help="the controller's (default: the context's)"
@@ -98,6 +102,8 @@ def parse(argv: list[str], program: str) -> argparse.Namespace:
 
 
 def for_replica(options: argparse.Namespace) -> list[str]:
+    """Returns the arguments for `endpointsync` in a sidecar. `--of` becomes `--namespace` there,
+    because in `fleet` that flag already names the controller's namespace."""
     words = [options.command]
     if what := getattr(options, "what", None):
         words.append(what)

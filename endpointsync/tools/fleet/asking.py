@@ -1,4 +1,5 @@
-"""Running one command in every sidecar's container."""
+"""Runs one `endpointsync` command in the sidecar of every ingress-nginx pod (every *replica*), with
+`kubectl exec` and in parallel. A replica that fails does not keep the others from answering."""
 
 import contextlib
 import json
@@ -14,12 +15,13 @@ from endpointsync.support import version
 from endpointsync.tools.fleet.kubectl import Kubectl, complaint
 from endpointsync.tools.fleet.replicas import SIDECAR, Replica
 
-_AT_ONCE = 32  # each is a kubectl process on the operator's machine
+# How many replicas are asked at a time. Each takes a kubectl process on the operator's machine.
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Has either an answer or a failure."""
+    """The result from one replica: either its answer, or the reason why there is none."""
 
     replica: Replica
     answer: Any = None  # a JSON object, or the text of `pause` and `resume`
@@ -29,9 +31,11 @@ class Reply:
 def _answer(
     done: subprocess.CompletedProcess[str], words: list[str], understands: Callable[[Any], bool]
 ) -> Any:
+    """Returns the answer in a command's output, or None if it has none that can be used."""
     if "--json" in words:
         with contextlib.suppress(ValueError):
-            # Whatever the exit status: `status` and `doctor` exit 1 to say what their JSON says.
+            # The exit status is ignored, because `status` and `doctor` exit 1 when their JSON
+            # reports a problem, and that is still an answer.
             if understands(answer := json.loads(done.stdout)):
                 return answer
     elif done.returncode == 0 and done.stdout.strip():
@@ -46,6 +50,9 @@ def ask_all(
     seconds: float,
     understands: Callable[[Any], bool],
 ) -> list[Reply]:
+    """Returns a reply for each replica, in the same order. `words` are the command's arguments,
+    `seconds` is the timeout of each kubectl, and `understands` tests whether JSON has a shape that
+    can be merged."""
     ours = version.full()
 
     def run(replica: Replica, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -53,7 +60,8 @@ def ask_all(
         return kubectl.run(["exec", *where, "--", "endpointsync", *arguments], seconds)
 
     def other_version(replica: Replica) -> str:
-        """It may lack a command, or answer in another shape."""
+        """Returns a hint to add to a failure if the replica runs another version, since it may then
+        lack the command or answer in another shape."""
         with contextlib.suppress(CommandError):
             theirs = run(replica, "--version").stdout.strip()
             if re.fullmatch(r"\d+\.\d\S*", theirs) and theirs != ours:

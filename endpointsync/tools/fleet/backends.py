@@ -1,4 +1,8 @@
-"""`fleet backends`: a row for each backend, and another where replicas differ on it."""
+"""`fleet backends`: merges the tables of nginx backends from all ingress-nginx pods (*replicas*).
+
+A backend has one row if the replicas agree on it, and otherwise a row for each variant. The column
+ON names the replicas to which a row applies.
+"""
 
 from endpointsync.commands import text
 from endpointsync.commands.backends import HEADINGS, cells

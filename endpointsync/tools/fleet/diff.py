@@ -1,4 +1,12 @@
-"""`fleet diff`: each difference once, with the replicas that have it."""
+"""`fleet diff`: merges the answers to `diff` from all ingress-nginx pods (*replicas*).
+
+Each answer has a row for each backend whose pods in the sidecar's list ("ours") differ from those
+in the ingress controller's. This prints each difference once, with the replicas that have it. The
+*facts* are what all replicas should say alike, and the caller reports where they do not.
+
+A ready pod is *withheld* until nginx has loaded a changed Ingress, ConfigMap or Service, and
+*ejected* while it accepts no connection.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +23,8 @@ def _difference(row: Any) -> str:
 
 
 def _withheld(row: Any) -> str | None:
-    """None for a replica that is too old to say."""
+    """Says which pods are withheld for which change. Returns None if the replica's version is too
+    old to report that."""
     if "withheld" not in row:
         return None
     found = row["withheld"]
@@ -31,12 +40,14 @@ def _facts(answer: Any) -> Facts:
 
 
 def _likeness(row: Any) -> tuple[object, ...]:
+    """Returns a key that is equal for rows which can be printed as one. `in_effect` changes the
+    text only for ejected or withheld pods, so it counts only then."""
     is_acted_on = row["in_effect"] and bool(row["ejected"] or row.get("withheld"))
     return _difference(row), _withheld(row), frozenset(row["ejected"]), is_acted_on
 
 
 def _backend_lines(rows: dict[str, Any], answers: Answers) -> Iterator[str]:
-    """`rows` has one backend's difference on each replica that has one."""
+    """Prints one backend's differences. `rows` has its row from each replica that has one."""
     for replicas in group({name: _likeness(row) for name, row in rows.items()}).values():
         row = rows[replicas[0]]
         seconds = max(rows[name]["behind_seconds"] or 0 for name in replicas)
@@ -46,7 +57,7 @@ def _backend_lines(rows: dict[str, Any], answers: Answers) -> Iterator[str]:
 
 
 def _verdict(answer: Any) -> str:
-    """For a replica that gives no difference."""
+    """Says what it means that a replica has reported no difference."""
     if not answer["complete"]:
         return "Whether a list differs from the controller's is not known"
     if answer["compared"] == 0:

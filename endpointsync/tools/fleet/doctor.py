@@ -1,4 +1,8 @@
-"""`fleet doctor`: each check once, and each of its findings with the replicas that have it."""
+"""`fleet doctor`: merges the checks of the installation from all ingress-nginx pods (*replicas*).
+
+A *finding* is a check's result, detail and fix. Each is printed once, with the replicas that have
+it. The *facts* are what all replicas should say alike, and the caller reports where they do not.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +11,8 @@ from endpointsync.tools.fleet.merging import Answers, Facts, Merged, gather, who
 
 
 def _findings(answer: Any, name: str) -> list[tuple[str, str, str]]:
-    """Several checks may have one name, such as `permissions`."""
+    """Returns a replica's findings for one name. Several checks may share a name, as those of
+    `permissions` do."""
     checks = [check for check in answer["checks"] if check["name"] == name]
     return [(check["result"], check["detail"], check["fix"]) for check in checks]
 
@@ -23,6 +28,8 @@ def _check_lines(name: str, answers: Answers) -> Iterator[str]:
 
 
 def _facts(answer: Any, names: list[str]) -> Facts:
+    """Returns the worst result under each name. Details are not compared, because they may rightly
+    differ between replicas."""
     facts = {}
     for name in names:
         results = [result for result, _, _ in _findings(answer, name)]

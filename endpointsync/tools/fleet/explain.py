@@ -1,6 +1,10 @@
-"""`fleet explain`: the answer once for each set of replicas that give the same one.
+"""`fleet explain`: merges the answers to `explain` from all ingress-nginx pods (*replicas*).
 
-Every field of an answer is compared, unless it is named here. So a new field needs no edit here.
+Replicas that give the same answer form a group, and the answer is printed once for each group. An
+answer describes one backend (a *story*), and has the stories of further backends under `also`. Each
+field of a story becomes a *fact*, which all replicas should give alike, and the caller reports
+those that differ. Every field is compared unless it is named below, so a new field needs no edit
+here.
 """
 
 import json
@@ -9,10 +13,13 @@ from typing import Any
 from endpointsync.commands.explain import explain_lines
 from endpointsync.tools.fleet.merging import Answers, Facts, Merged, group, who
 
-# These differ between replicas that agree, at any depth. So does each field that ends in _seconds.
+# These fields differ even between replicas that agree, so they are ignored at any depth. So is each
+# field whose name ends in _seconds.
 _OWN_FIELDS = frozenset({"generations", "since", "last", "tries"})
-_WORDING = frozenset({"meaning", "advice"})  # these only put other fields into words
-_OF_THE_ANSWER = frozenset({"also", "left_out", "problem"})  # and not of its first backend
+# These fields only put other fields into words.
+_WORDING = frozenset({"meaning", "advice"})
+# These fields belong to the whole answer, although they stand beside those of its first story.
+_OF_THE_ANSWER = frozenset({"also", "left_out", "problem"})
 _TITLES = {"controller_list": "controller's list"}
 
 
@@ -21,7 +28,8 @@ def _is_compared(field: str) -> bool:
 
 
 def _said(value: Any) -> str:
-    """A field's value as a text, in which the order of a list plays no part."""
+    """Turns a field's value into text to compare. Lists are sorted, so their order does not
+    count."""
     if isinstance(value, dict):
         parts = (f"{name}={_said(value[name])}" for name in sorted(filter(_is_compared, value)))
         return f"({', '.join(parts)})"
@@ -33,6 +41,8 @@ def _said(value: Any) -> str:
 
 
 def _facts(answer: Any, fields: list[str]) -> Facts:
+    """Returns one replica's facts. A field that its version lacks is None, which does not count as
+    a disagreement."""
     facts: dict[str, str | None] = {name: _said(answer[name]) for name in ("problem", "left_out")}
     for story in [answer, *answer["also"]]:
         for field in fields:

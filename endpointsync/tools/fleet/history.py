@@ -1,4 +1,9 @@
-"""`fleet history`: one row for a change, however many replicas saw it."""
+"""`fleet history`: merges the histories of all ingress-nginx pods (*replicas*) into one.
+
+Every replica sees the same changes of pods, at slightly different times. Changes with the same
+content at about the same time become one *row*. Each replica has its own ingress controller, so the
+row says when each of those *caught up*, that is sent the change to its nginx.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -8,11 +13,16 @@ from endpointsync.commands import text
 from endpointsync.commands.history import catching_up, change_lines, period
 from endpointsync.tools.fleet.merging import Answers, Merged, group, who
 
-_SAME_SECONDS = 5  # how far apart two replicas may see one change, their clocks' error included
-_ALIKE_SECONDS = 1  # a sidecar may take this long to notice a post, so less is no difference
+# How far apart two replicas may see the same change, including the error of their clocks.
+_SAME_SECONDS = 5
+# A sidecar may take this long to notice that its controller has updated nginx. So lags that differ
+# by less than this are shown as one.
+_ALIKE_SECONDS = 1
+# The fields of a change that the JSON gives separately for each replica.
 _OWN_FIELDS = ("time", "earliest", "awaited", "caught_up", "lag_seconds")
 
-Row = dict[str, Any]  # one change, as each replica saw it
+# Maps each replica that has seen a change to its own record of that change.
+Row = dict[str, Any]
 
 
 def _at(change: Any) -> float:
@@ -30,7 +40,11 @@ def _content(change: Any) -> tuple[object, ...]:
 
 
 def _join(rows: list[Row], replica: str, changes: list[Any]) -> None:
-    """All have the same content, as when a pod flaps. The nearest in time are paired first."""
+    """Adds one replica's changes to `rows`, each to an existing row or as a new one.
+
+    The rows and the changes all have the same content. There can be several, as when a pod flaps,
+    so those that are nearest in time are paired first.
+    """
     row_times = [_at(_first(row)) for row in rows]
     pairs = sorted(
         (abs(at - row_at), number, row_number)
@@ -58,7 +72,8 @@ def _rows(answers: Answers) -> list[Row]:
 
 
 def _catching_up(row: Row) -> dict[str, list[str]]:
-    """What the controllers did, each with the replicas on which they did it."""
+    """Groups the replicas by the text that says when their controller caught up. If all did so at
+    about the same time, the slowest stands for them all."""
     lags = [change["lag_seconds"] for change in row.values()]
     if None not in lags and max(lags) - min(lags) < _ALIKE_SECONDS:
         slowest = max(row.values(), key=lambda change: change["lag_seconds"])
@@ -79,6 +94,7 @@ def _row_lines(row: Row, answers: Answers) -> Iterator[str]:
 
 
 def _gaps(replica: str, answer: Any) -> Iterator[str]:
+    """Says what is missing from one replica's history, and why."""
     for line in (*text.unhealthy(answer["problem"]), *text.gaps(answer)):
         yield f"({replica}: {line})"
     if answer["left_out"]:

@@ -1,4 +1,5 @@
-"""Running kubectl. It does all the talking, so whatever login works for it works for us."""
+"""Runs kubectl for `endpointsync fleet`, which has no other way to reach the cluster. So any login
+that works for the operator's kubectl works for `fleet` too."""
 
 import subprocess
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ class Kubectl:
     context: str | None
 
     def run(self, words: list[str], seconds: float) -> subprocess.CompletedProcess[str]:
-        """`words` start with kubectl's verb. Raises CommandError unless it ran to its end."""
+        """Runs kubectl with `words`, which start with its verb. Raises CommandError if kubectl
+        cannot be started or takes longer than `seconds`. The caller must check the exit status."""
         flags = []
         if self.kubeconfig:
             flags += ["--kubeconfig", self.kubeconfig]
@@ -34,7 +36,11 @@ class Kubectl:
 
 
 def complaint(done: subprocess.CompletedProcess[str]) -> str:
-    """Why it failed, in one line. Warnings and usage come before the line that matters."""
+    """Returns one line that says why a kubectl has failed.
+
+    It prefers the errors of `endpointsync` in the pod. Otherwise it takes the last line, because
+    warnings and usage come before the one that matters.
+    """
     lines = done.stderr.strip().splitlines()
     said = [line for line in lines if not line.startswith("command terminated with exit code")]
     if not said:

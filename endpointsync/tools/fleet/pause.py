@@ -1,4 +1,5 @@
-"""`fleet pause` and `fleet resume`: what each replica said."""
+"""`fleet pause` and `fleet resume`: prints what the command has said in each ingress-nginx pod.
+Pods that have said the same are listed together."""
 
 from endpointsync.tools.fleet.merging import Answers, Merged, group
 

@@ -1,4 +1,8 @@
-"""Finding the controller's pods, with or without the sidecar."""
+"""Finds the ingress-nginx controller's pods (the *replicas*) for `endpointsync fleet`.
+
+Pods without a running sidecar are included, so that `fleet` reports them as failures and does not
+call a half-finished rollout healthy.
+"""
 
 import json
 from dataclasses import dataclass
@@ -9,25 +13,33 @@ from endpointsync.commands import CommandError
 from endpointsync.tools.fleet.kubectl import Kubectl, complaint
 
 SIDECAR = "endpointsync"  # the container's name
-_LISTING_SECONDS = 60  # time enough to log in, which kubectl may have to do first
+# The timeout for listing the pods. It leaves time for a login, which kubectl may have to do first.
+_LISTING_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Replica:
     namespace: str
     name: str
-    image: str  # the sidecar's, if it has one
-    obstacle: str  # why it cannot be asked, if it cannot
+    # The sidecar's image, or "" if the pod has no sidecar.
+    image: str
+    # Why no command can be run in its sidecar, or "" if one can.
+    obstacle: str
 
 
 def _sidecar(pod: Any) -> Any:
-    """A native sidecar is among the init containers."""
+    """Returns the sidecar's container, or None. A native sidecar is among the init containers."""
     containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
     return next((each for each in containers if each["name"] == SIDECAR), None)
 
 
 def _is_replica(pod: Any) -> bool:
-    """An alias changes the chart's name label, and other projects share its component label."""
+    """Whether a pod has our sidecar, runs the controller's program, or has both the chart's
+    component label and its container name.
+
+    No label is enough alone: a Helm alias changes the name label, and other projects use the same
+    component label.
+    """
     containers = pod["spec"]["containers"]
     if _sidecar(pod) or any(names_the_program(each) for each in containers):
         return True
@@ -70,7 +82,7 @@ def _list_pods(kubectl: Kubectl, namespace: str | None, selector: str | None) ->
 
 
 def find(kubectl: Kubectl, namespace: str | None, selector: str | None) -> list[Replica]:
-    """At least one, in the order of their names."""
+    """Returns the replicas, sorted by name. Raises CommandError if there is none."""
     found = [
         Replica(
             namespace=pod["metadata"]["namespace"],

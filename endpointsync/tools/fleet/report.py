@@ -1,5 +1,13 @@
-"""`fleet report`. Requests add up. Changes and their lags never do: every replica sees the same
-ones, so the worst replica's stand for all."""
+"""`fleet report`: merges the reports of all ingress-nginx pods (*replicas*) into one.
+
+A report says what the ingress controller's *lag*, its delay in sending nginx a change of pods, has
+cost. Each replica serves its own requests, so the counts of requests are summed. But every replica
+sees the same changes and deploys, so for those, and for lags, the highest figure stands for all.
+
+A *part* is one set of figures: for shadow mode, for enforce mode, for both, or for one Service. A
+*cold* pod has failed a request in its first seconds of being ready. A list is *cut* if it leaves
+some names out. The total has the shape of one replica's report, so the same code prints it.
+"""
 
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -29,7 +37,8 @@ _HIGHEST = (
 
 
 def _requests(parts: list[Any]) -> dict[str, int | None]:
-    """Null is not zero: it stays if no replica has counted."""
+    """Sums the counts of requests. A count stays None if no replica has measured it, so that nobody
+    reads that as "no request failed"."""
     sums = {}
     for name in _REQUESTS:
         counted = [each[name] for each in parts if each[name] is not None]
@@ -39,13 +48,14 @@ def _requests(parts: list[Any]) -> dict[str, int | None]:
 
 
 def _sum_of_all(parts: list[Any], name: str) -> int | None:
-    """None if a replica does not give the figure, because the others' sum would be too low."""
+    """Sums a figure, or returns None if any replica lacks it, because the sum would be too low."""
     figures = [each.get(name) for each in parts]
     return sum(figures) if figures and None not in figures else None
 
 
 def _highest(parts: list[Any]) -> dict[str, int | None]:
-    """A replica of an older version may lack one of these, and then the others' stands for it."""
+    """Returns the highest of each figure that all replicas see alike. A replica of an older version
+    may lack one, and is then ignored for that figure."""
     return {
         name: max((each[name] for each in parts if name in each), default=None)
         for name in _SEEN_BY_ALL
@@ -72,7 +82,8 @@ def _services(reports: list[Any]) -> list[dict[str, Any]]:
 
 
 def _is_cut(parts: list[Any], name: str, merged: Sized) -> bool:
-    """An older replica does not say whether it has cut a list, so a full one counts as cut."""
+    """Whether the merged list `name` leaves something out. A replica of an older version does not
+    say whether it has cut its own list, so a full list counts as cut."""
     own = (each.get(f"{name}_cut", len(each[name]) >= _MOST_AFFECTED) for each in parts)
     return len(merged) > _MOST_AFFECTED or any(own)
 
@@ -124,6 +135,8 @@ def _total(answers: Answers) -> dict[str, Any]:
         "shadow": _part(shadows) | _risks(shadows),
         "enforce": _part([each["enforce"] for each in reports]),
     }
+    # The verdict weighs cold pods against failures that are summed over the replicas, so it needs
+    # the cold pods summed too.
     return total | {"verdict": verdict(total, sum(each["cold_pods"] for each in shadows))}
 
 

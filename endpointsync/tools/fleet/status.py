@@ -1,4 +1,11 @@
-"""`fleet status`: a row for each replica."""
+"""`fleet status`: prints a table with a row for each ingress-nginx pod (each *replica*).
+
+A row counts the backends of both *planes*, nginx's http and stream subsystems. A backend is HELD if
+nginx uses the sidecar's list of pods, OBSERVED if that list is only measured, and LEFT if the
+sidecar leaves it to the ingress controller. Notes on settings and on *ejected* pods, which accept
+no connection, follow the table. The *facts* are what all replicas should say alike, and the caller
+reports where they do not.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +23,8 @@ from endpointsync.commands.query import (
 from endpointsync.tools.fleet.merging import Answers, Facts, Merged, gather, who
 
 _HEADINGS = ("REPLICA", "VERSION", "MODE", "HELD", "OBSERVED", "LEFT", "HEALTH", "CONTROLLER")
-# The first two are compared as they take effect. The others only say where something is.
+# These settings are not compared between replicas. MODE and EJECT have facts of their own, with the
+# value that is in effect. The others are locations, which may rightly differ.
 _NOT_COMPARED = {
     f"ENDPOINTSYNC_{name}"
     for name in ("MODE", "EJECT", "ZONE", "HEALTH_ADDR", "NGINX_URL", "LUA_DIR", "CONFIG_DIR")
@@ -72,6 +80,8 @@ def _facts(status: Any) -> Facts:
     facts |= {each["name"]: str(each["value"]) for each in settings}
     paces = [plane.get("controller_pace") for plane in status["planes"].values()]
     facts["controller is stuck"] = "yes" if Pace.STUCK in paces else "no" if any(paces) else None
+    # The controllers do not reload at the same moment, so only an edit that has waited for a while
+    # is compared.
     if (rule := status["unloaded_rule"]) and rule["age_seconds"] >= SLOW_SECONDS:
         facts["oldest edit since the last reload"] = rule["object"]
     for each in _ejections(status):

@@ -1,4 +1,8 @@
-"""From the replies to what is printed: the merge, the disagreements, and who gave no answer."""
+"""Turns the replies of the ingress-nginx pods (the *replicas*) into the output of `fleet`.
+
+The output has three parts: the merged answers, the topics on which the replicas disagree, and the
+replicas that gave no answer.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +25,8 @@ _MERGES: dict[str, Callable[[Answers], Merged]] = {
 
 
 def understands(command: str, answer: Any) -> bool:
-    """Each answer is first merged alone, so that one of another shape costs only itself."""
+    """Whether an answer has a shape that the command can merge. It tries to merge the answer alone,
+    so that an odd one, as from another version, fails only its own replica."""
     try:
         _MERGES[command]({"": answer})
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -44,13 +49,14 @@ def _failure_lines(failures: dict[str, str], asked: int) -> Iterator[str]:
 
 
 def summarise(command: str, replies: list[Reply]) -> tuple[dict[str, Any], list[str]]:
-    """The JSON document, and the same as text."""
+    """Returns the result as a JSON document, and as lines of text."""
     answers = {reply.replica.name: reply.answer for reply in replies if not reply.failure}
     failures = {reply.replica.name: reply.failure for reply in replies if reply.failure}
     merged = _MERGES[command](answers) if answers else Merged([])
 
     found = disagreements(merged.facts)
-    if command == "status":  # two builds can give the same version
+    # Two different builds can report the same version, so the images are compared too.
+    if command == "status":
         replicas = [reply.replica for reply in replies if reply.replica.name in answers]
         found |= disagreements({each.name: {"image": each.image} for each in replicas})
 

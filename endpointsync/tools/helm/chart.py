@@ -1,4 +1,16 @@
-"""What the chart's values say about the controller, where our containers must follow it."""
+"""Reads from the ingress-nginx chart's values how the controller will run, so that `helm-values`
+can make endpointsync's containers ("ours") match: in user, QoS class, chroot and ServiceAccount
+token.
+
+The values come from up to three sources:
+
+ * `values` are the user's own, with the computed ones beneath them.
+ * `computed` is the output of `helm get values --all`, if the user has given it.
+ * `parameters` are single values that override the rest, like Helm's --set. Their names start at
+   the top chart, so `keys` is the path from there to ingress-nginx if that is a subchart.
+
+A `Bare` is a number or a boolean that was written without quotes.
+"""
 
 import re
 from typing import Any
@@ -6,10 +18,12 @@ from typing import Any
 from endpointsync.nginx.snippets import include_line
 from endpointsync.tools.helm.yaml_read import Bare, at, overlay
 
+# The lists under `controller` to which endpointsync adds items.
 LISTS = ("extraVolumes", "extraVolumeMounts", "extraInitContainers", "extraContainers")
 _USUAL_USER = {"runAsUser": Bare("101"), "runAsGroup": Bare("82")}
 # Those of the chart's defaults that matter here.
 _DEFAULTS = {"image": _USUAL_USER, "resources": {"requests": {"cpu": "100m", "memory": "90Mi"}}}
+# Matches the name of a parameter that would replace one of those lists, or an nginx snippet.
 _OUR_KEYS = (
     rf"controller(\.config)?$|controller\.({'|'.join(LISTS)}|config\.(http|stream)-snippet)\b"
 )
@@ -28,8 +42,9 @@ def _with_parameters(values: Any, parameters: dict[str, Any], keys: tuple[str, .
 
 
 def effective(values: Any, computed: Any, parameters: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """What the chart will see. `keys` lead from the parameters' names to the chart."""
-    # Computed values have the chart's defaults in them already, less those that were removed.
+    """Returns the values that the chart will see: its defaults, the values, then the parameters."""
+    # Computed values already have the chart's defaults, except those that the user has removed.
+    # Adding the defaults again would bring those back.
     defaults = {} if at(computed, "controller", "image") else {"controller": _DEFAULTS}
     values = overlay(defaults, {key: each for key, each in values.items() if each is not None})
     return _with_parameters(values, parameters, keys)
@@ -38,7 +53,8 @@ def effective(values: Any, computed: Any, parameters: dict[str, Any], keys: tupl
 def sets_resources(
     values: Any, computed: Any, parameters: dict[str, Any], keys: tuple[str, ...]
 ) -> bool:
-    """Whether we see the controller's resources, and do not just assume the chart's defaults."""
+    """Whether the controller's resources are known. If not, `effective` only assumes the chart's
+    defaults for them."""
     controller = at(_with_parameters(values, parameters, keys), "controller")
     is_set = isinstance(controller, dict) and "resources" in controller
     return is_set or bool(at(computed, "controller", "image"))
@@ -51,7 +67,8 @@ def overrides_ours(parameter: str, keys: tuple[str, ...]) -> bool:
 
 
 def switch(value: Any) -> bool | None:
-    """None if it is unclear: a variable, or "false" in quotes, which the chart takes for true."""
+    """Reads a boolean value. Returns None if it is unclear: a template's variable, or "false" in
+    quotes, which the chart takes for true."""
     if str(value).lower() in ("true", "yes", "on", "y"):
         return True
     is_off = isinstance(value, Bare) and str(value).lower() in ("false", "no", "off", "n")
@@ -67,7 +84,7 @@ def sets_chroot(values: Any) -> bool:
 
 
 def obstacle(values: Any) -> str:
-    """Why ours may not be in effect with these values."""
+    """Says why endpointsync might not work if it were added to these values, or returns ""."""
     if is_chroot(values) is None:
         return (
             "our mount's path depends on controller.image.chroot, which must be true or false,"
@@ -94,7 +111,7 @@ def _is_equal(request: Any, limit: Any) -> bool:
 
 
 def qos_class(values: Any) -> str:
-    """The pod's QoS class without us."""
+    """Returns the pod's QoS class without our containers, judged by the controller's resources."""
     resources = at(values, "controller", "resources")
     pairs = [(at(resources, "requests", n), at(resources, "limits", n)) for n in ("cpu", "memory")]
     if not any(request or limit for request, limit in pairs):
@@ -105,7 +122,9 @@ def qos_class(values: Any) -> str:
 
 
 def user(values: Any) -> dict[str, Any]:
-    """Its runAsUser and runAsGroup. Where it has none, the pod or OpenShift sets them for all."""
+    """Returns the runAsUser and runAsGroup for our containers, which are the controller's unless
+    that runs as root. A value is None where the controller has none. The pod's security context or
+    OpenShift then sets it for all containers."""
     controller = at(values, "controller")
     source = at(controller, "containerSecurityContext") or at(controller, "image")
     found = {key: at(source, key) for key in _USUAL_USER}
@@ -115,6 +134,7 @@ def user(values: Any) -> dict[str, Any]:
 
 
 def token_mounts(values: Any) -> list[dict[str, Any]]:
-    """Its mounts of a ServiceAccount token that Kubernetes does not mount by itself."""
+    """Returns the controller's explicit mounts of a ServiceAccount token. Users add those when the
+    automatic mount is off, and the sidecar then needs them too."""
     mounts = at(values, "controller", "extraVolumeMounts") or []
     return [each for each in mounts if _TOKEN_DIRECTORY.fullmatch(str(at(each, "mountPath")))]

@@ -1,4 +1,13 @@
-"""The steps of `helm-values`: read, find the chart's values, change them, check, and print."""
+"""Runs `endpointsync helm-values`, which adds endpointsync to the ingress-nginx chart's values.
+
+It reads the user's files, finds the chart's values in them, adds or removes endpointsync's part
+("ours"), and prints the user's text with only those edits. It writes no file.
+
+A *place* is where one instance of the chart has its values. A *wrapper* is what holds them: a plain
+file, or a field of a resource such as a Flux HelmRelease. `computed` is the output of `helm get
+values --all`, if the user has given it. The *effective* values are what the chart will see, from
+all the sources that are known.
+"""
 
 import contextlib
 import sys
@@ -31,7 +40,8 @@ def _put(parent: Any, keys: tuple[str | int, ...], value: Any) -> Any:
 
 @contextlib.contextmanager
 def _changing(documents: list[Any], place: Place) -> Iterator[dict[str, Any]]:
-    """Gives the chart's values, and afterwards puts them back."""
+    """Yields a copy of the chart's values for the caller to change, and then writes it back into
+    `documents`. If the wrapper holds the values as YAML in a string, that string is edited."""
     wrapper = place.wrapper
     if wrapper.is_text and (given := at(documents, *wrapper.keys)) and isinstance(given, dict):
         key = wrapper.keys[-1]
@@ -55,6 +65,7 @@ def _without_empties(value: Any) -> Any:
 
 
 def _users_own(computed: Any, values: dict[str, Any]) -> Any:
+    """Returns the values without ours and without empty ones. Adding ours must not change this."""
     ours.remove(own := deepcopy(overlay(computed, values)))
     return _without_empties(own)
 
@@ -69,6 +80,11 @@ def _warn_of_other_files(lists: list[str]) -> None:
 
 
 def _install(values: dict[str, Any], computed: Any, place: Place, options: Namespace) -> None:
+    """Adds ours to `values`, or updates it, and prints the warnings that apply.
+
+    An obstacle stops a first install. If ours is already there, it gives only a warning, so that
+    the user can still upgrade.
+    """
     wrapper, before = place.wrapper, _users_own(computed, values)
     sources = (place.values, computed, wrapper.parameters, place.keys)
     effective, had_ours = chart.effective(*sources), ours.lists_with_ours(values)
@@ -120,7 +136,9 @@ def helm_values(options: Namespace) -> int:
             else:
                 _install(values, at(source.computed, *place.keys), place, options)
             for part, key in warnings.large_numbers(values) if source.is_export else ():
-                part[key] = str(part[key])  # it came from --set, which reads it as an integer
+                # In the output of `helm get values`, such a number came from --set, which reads it
+                # as an integer. From a file Helm would read it as a float, so it gets quotes.
+                part[key] = str(part[key])
     if options.remove and not was_there:
         warn("endpointsync is not in these values, so they are unchanged")
     elif not any(source.documents):

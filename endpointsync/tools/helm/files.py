@@ -1,4 +1,9 @@
-"""Reads the user's files, and lays them over each other as Helm does."""
+"""Reads the files that the user gives to `helm-values`, and merges several into one as Helm would.
+
+A file may have plain values, Kubernetes resources that hold values, or the output of `helm get
+values`. With --all, that output has the chart's defaults in it too. Such *computed* values are kept
+apart: they show what is in effect, but are not the text that gets edited.
+"""
 
 import functools
 import json
@@ -11,22 +16,26 @@ from endpointsync.commands import CommandError
 from endpointsync.tools.helm import ours, warn, wrappers
 from endpointsync.tools.helm.yaml_read import MOST_BYTES, at, load, overlay
 
-# What `helm get values` prints first, without and with --all.
+# The headings that `helm get values` prints, without and with --all.
 _OWN, _COMPUTED = "USER-SUPPLIED VALUES", "COMPUTED VALUES"
 _HEADING = re.compile(rf"^\ufeff?({_OWN}|{_COMPUTED}): *\r?\n", re.MULTILINE)
-_SOME_KEYS_ONLY = re.compile(r"encrypted_suffix|\w+_regex")  # SOPS records these options in a file
+# SOPS records one of these options in a file of which it has encrypted only some keys.
+_SOME_KEYS_ONLY = re.compile(r"encrypted_suffix|\w+_regex")
 
 
 @dataclass
 class Input:
-    text: str  # as it was written; of several files, the first
+    # The text to edit, as it was written. With several files, it is that of the first.
+    text: str
     encoding: str  # for the result: UTF-8, with a byte order mark if the text had one
-    documents: list[Any]  # to be changed in place
+    # The data of each YAML document, which the caller changes in place.
+    documents: list[Any]
     is_export: bool  # whether it is the output of `helm get values`
     computed: dict[str, Any]  # the output of `helm get values --all`, if it was given too
 
 
 def _decode(file: str, name: str) -> tuple[str, str]:
+    """Returns a file's text, and the encoding in which to write the result."""
     try:
         if file != "-":
             with open(file, "rb") as stream:
@@ -38,14 +47,20 @@ def _decode(file: str, name: str) -> tuple[str, str]:
         text = content.decode(encoding := json.detect_encoding(content))
     except (OSError, UnicodeError) as error:
         raise CommandError(f"cannot read {name}: {error}") from error
-    if not text.strip():  # a failed export, or `docker run` without -i, must not pass for none
+    # Empty input usually comes from a failed `helm get values`, or from `docker run` without -i.
+    # Taking it to mean "no values" would make the next upgrade drop the user's values.
+    if not text.strip():
         raise CommandError(f"{name} is empty; if you have no values, pipe in `echo {{}}`")
     return text, "utf-8" if encoding == "utf-8" else "utf-8-sig"
 
 
 def _is_encrypted(document: Any) -> bool:
-    """Releases before 0.3.0 added ours in plain text to a file that is encrypted throughout. SOPS
-    cannot decrypt that until ours is out again, so such a file does not count."""
+    """Whether SOPS has encrypted the document, so that an edit would break it.
+
+    There is one exception. Releases before 0.3.0 added endpointsync in plain text to files that
+    were encrypted throughout. SOPS cannot decrypt such a file until that part is removed again, so
+    it does not count as encrypted.
+    """
     if not at(document, "sops", "mac"):
         return False
     is_partly_plain = any(_SOME_KEYS_ONLY.fullmatch(key) for key in document["sops"])
@@ -71,6 +86,7 @@ def _merged(documents: list[Any]) -> dict[str, Any]:
 
 
 def read(files: list[str]) -> Input:
+    """Reads the files, of which "-" is standard input. Later values override earlier ones."""
     layers, computed, names = [], [], []
     for file in files:
         name = "standard input" if file == "-" else file

@@ -1,4 +1,6 @@
-"""Tells the values of other ingress controllers, whose charts have a `controller` key too."""
+"""Recognises Helm values that are for another ingress controller, so that `helm-values` does not
+add endpointsync to them. The charts of F5 and HAProxy have a `controller` key, as ingress-nginx's
+has."""
 
 import re
 from typing import Any
@@ -24,7 +26,7 @@ _F5_KEYS = (
 
 
 def by_image(values: Any) -> str:
-    """Says whose chart these values are for, if their image shows that it is another one."""
+    """Names the other chart if the controller's image belongs to one, or returns ""."""
     image = str(at(values, "controller", "image", "repository"))
     for owner, pattern in _IMAGES.items():
         if re.search(pattern, image):
@@ -33,7 +35,9 @@ def by_image(values: Any) -> str:
 
 
 def by_key(values: Any) -> str:
-    """Does the same by their keys, of which one may also have been copied in by mistake."""
+    """Names the other chart if the values have a key that only that chart reads, or returns "".
+    This is weaker evidence than the image, because the user may have copied the key in by
+    mistake."""
     for key in _F5_KEYS:
         if at(values, "controller", *key.split(".")) is not None:
             return (

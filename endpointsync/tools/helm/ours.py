@@ -1,6 +1,12 @@
-"""Our part of the ingress-nginx chart's values: adds it, and takes it out again.
+"""Adds endpointsync's part ("ours") to the ingress-nginx chart's values, and takes it out again.
 
-What is already there wins, edits to our own containers included, so adding can be repeated.
+That part is two volumes, a mount in the controller, an init container that installs the Lua module
+(the *installer*), the sidecar, and an `include` line in the nginx snippet of each *plane* (http and
+stream). ours.yaml has the defaults. What is already in the values wins over those, including the
+user's edits of our containers, so adding can be repeated.
+
+`effective` has the values that the chart will see, from all the sources that are known. A *plain*
+sidecar is an ordinary container, and a native one is an init container that keeps running.
 """
 
 import re
@@ -17,7 +23,8 @@ from endpointsync.tools.helm.yaml_read import Bare, Map, at, load, template_advi
 Item = dict[str, Any]
 _SIDECAR, INSTALLER = "endpointsync", "endpointsync-install"
 (_OURS,) = load(Path(__file__).with_suffix(".yaml").read_text(), "ours.yaml")
-# Values that were stored with 0.1.0 have these, and they are not the user's own choice.
+# The default resources of release 0.1.0. Values that have exactly these did not get them from the
+# user, so they may be replaced.
 _FIRST_RESOURCES = {"requests": {"cpu": "25m", "memory": "96Mi"}, "limits": {"memory": "256Mi"}}
 
 
@@ -31,6 +38,7 @@ def is_installed(values: Any) -> bool:
 
 
 def _part(parent: Item, key: str, kind: type) -> Any:
+    """Returns `parent[key]`, after creating it if it is missing. It must be of the type `kind`."""
     if parent.get(key) is None:
         parent[key] = kind()
     if not isinstance(parent[key], kind):
@@ -42,13 +50,14 @@ def _part(parent: Item, key: str, kind: type) -> Any:
 
 
 def _item(parent: Item, key: str, item: Item) -> Any:
-    """Makes sure that a list has an item of this name."""
+    """Returns the item with this item's name from a list, after adding it if there is none."""
     if not find(_part(parent, key, list), item["name"]):
         parent[key].append(deepcopy(item))
     return find(parent[key], item["name"])
 
 
 def _fill(parent: Item, part: Item) -> None:
+    """Adds the keys of `part` that `parent` lacks. In a list of maps, it adds the missing items."""
     for key, value in part.items():
         if isinstance(value, list) and isinstance(value[0], dict):
             for item in value:
@@ -58,6 +67,7 @@ def _fill(parent: Item, part: Item) -> None:
 
 
 def _include(config: Item, plane: str, effective: Item) -> None:
+    """Adds our `include` line to the end of the snippet that is in effect, unless it is there."""
     key, line = f"{plane}-snippet", include_line(plane)
     config[key] = at(effective, "controller", "config", key)
     if not (snippet := _part(config, key, str)).strip():
@@ -68,7 +78,11 @@ def _include(config: Item, plane: str, effective: Item) -> None:
 
 
 def _container(container: Item, image: str | None, effective: Item, qos_class: str | None) -> None:
-    """Where it has our defaults, it follows the controller's user and QoS class."""
+    """Completes one of our containers.
+
+    It gets the controller's user, and resources that keep the pod's QoS class as it is. A security
+    context or resources that differ from our defaults are the user's choice, and stay.
+    """
     container["image"] = image or container.get("image")
     if not container["image"]:
         raise CommandError("--image is needed: the endpointsync image that you have built")
@@ -104,10 +118,11 @@ def lists_with_ours(values: Any) -> list[str]:
 def add(
     values: Item, options: Namespace, mode: str | None, effective: Item, qos_class: str | None
 ) -> Any:
-    """Returns the sidecar. `effective` has these values, with all others that we know of.
+    """Adds ours to `values`, or updates it, and returns the sidecar's container.
 
-    An earlier run may have seen values that this one does not. So our mount stays where it is
-    unless the values set chroot, and our containers keep their class if `qos_class` is None.
+    An earlier run may have seen values files that this one does not. So our mount stays where it is
+    unless the values set chroot. And our containers keep their QoS class if `qos_class` is None,
+    which means that the controller's is not known.
     """
     controller = _part(values, "controller", dict)
     has_stream = options.stream or effective.get("tcp") or effective.get("udp")
@@ -115,7 +130,9 @@ def add(
         _include(_part(controller, "config", dict), plane, effective)
     was_plain = find(at(effective, "controller", "extraContainers"), _SIDECAR)
     is_plain = options.kind == "plain" if options.kind else was_plain
-    for key in chart.LISTS:  # Helm replaces a list, so ours starts as the one that is in effect
+    # Helm does not merge lists, so a list that is new in these values would hide the one that is in
+    # effect from another source. It therefore starts as a copy of that one.
+    for key in chart.LISTS:
         if key != "extraContainers" or is_plain or was_plain:
             controller.setdefault(key, deepcopy(at(effective, "controller", key)))
     _fill(controller, _OURS["controller"])
@@ -165,6 +182,7 @@ def _remove_items(controller: Item, key: str, *names: str) -> None:
 
 
 def _exclude(config: Item, plane: str) -> None:
+    """Takes our `include` out of a snippet, whether it has a line of its own or shares one."""
     key, line = f"{plane}-snippet", re.escape(include_line(plane))
     if isinstance(snippet := config.get(key), str) and has_include(snippet, plane):
         snippet = re.sub(rf"(?m)\n[ \t]*{line}[ \t]*$|\A[ \t]*{line}[ \t]*\n", "", snippet)

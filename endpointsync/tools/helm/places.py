@@ -1,4 +1,13 @@
-"""Finds the ingress-nginx chart's values among all that a file holds, or refuses to guess."""
+"""Finds where a user's file has the ingress-nginx chart's values, for `helm-values`.
+
+A *wrapper* is what holds Helm values: a plain file, or a field of a resource such as a Flux
+HelmRelease. The chart's own values are at the top of those or, in an umbrella chart, under the
+subchart's name. Each such spot is a *place*. If there are several, or the only one is not certain,
+the command does not guess: it lists them, and the user chooses with --path.
+
+"Ours" is endpointsync's part of the values. `computed` is the output of `helm get values --all`, if
+the user has given it.
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -12,12 +21,13 @@ from endpointsync.tools.helm.wrappers import Wrapper
 from endpointsync.tools.helm.yaml_read import at, load, overlay, template_advice
 
 _CHART = "ingress-nginx"
+# The keys that the chart's values may have at their top level.
 _TOP_KEYS = frozenset(
     {"controller", "defaultBackend", "global", "rbac", "serviceAccount", "podSecurityPolicy"}
     | {"tcp", "udp", "dhParam", "portNamePrefix", "imagePullSecrets", "revisionHistoryLimit"}
     | {"commonLabels", "nameOverride", "fullnameOverride", "namespaceOverride", "enabled"}
 )
-# Many charts have a `controller`. These keys under it tell ours from the others.
+# Many charts have a `controller`. These keys under it show that the chart is ingress-nginx.
 _TELLING_KEYS = ("ingressClassResource", "allowSnippetAnnotations", "electionID")
 _NO_CONTROLLER = (
     "these are not ingress-nginx's values: they have keys that it lacks, and no `controller`; if"
@@ -31,13 +41,16 @@ _ONLY_OTHER_CHARTS = (
 
 @dataclass(frozen=True)
 class Place:
-    """Where the chart's values are or, unless it is certain, where the user may say they are."""
+    """A spot that has the chart's values or, if `is_certain` is false, may have them."""
 
     wrapper: Wrapper
-    keys: tuple[str, ...]  # from the wrapper's values, through any umbrella charts
-    values: Any  # what is there, with the computed values beneath
+    # The path from the wrapper's values, through any umbrella charts, to this chart's.
+    keys: tuple[str, ...]
+    # The values that are there, laid over the computed ones.
+    values: Any
     is_certain: bool
-    other_chart: str  # what shows that the values are for another chart, if anything does
+    # A sentence that says why the values seem to be for another chart, or "".
+    other_chart: str
 
     @property
     def name(self) -> str:
@@ -45,7 +58,8 @@ class Place:
 
 
 def held_documents(documents: list[Any], wrapper: Wrapper) -> list[Any]:
-    """The first has the values."""
+    """Returns the YAML documents that a wrapper holds. The first has the values, and any others are
+    empty. Raises CommandError if the wrapper holds anything else."""
     values = at(documents, *wrapper.keys)
     found = [values]
     if wrapper.is_text and isinstance(values, str):
@@ -70,6 +84,10 @@ def _other_chart(values: Any) -> str:
 
 
 def _places(wrapper: Wrapper, keys: tuple[str, ...], values: dict[str, Any]) -> Iterator[Place]:
+    """Yields the places at `keys` and in the subcharts below.
+
+    A place is certain if a name or its keys show that it is ingress-nginx's, or if ours is there.
+    """
     subcharts = [
         place
         for key, child in values.items()
@@ -82,7 +100,8 @@ def _places(wrapper: Wrapper, keys: tuple[str, ...], values: dict[str, Any]) -> 
         is_possible = has_controller
     else:
         is_named = _CHART in wrapper.chart and (has_controller or not subcharts)
-        # A fork or a mirror has another name. nginx-ingress is another project's chart.
+        # A fork or a mirror of the chart may have another name, so any name with "nginx" is
+        # possible. But "nginx-ingress" is another project's chart.
         is_like_it = "nginx" in wrapper.name + wrapper.chart + wrapper.directory
         is_possible = has_controller and is_like_it and "nginx-ingress" not in wrapper.chart
     is_certain = is_named or _shows_the_chart(values)
@@ -107,7 +126,8 @@ def _named(places: list[Place], name: str) -> Place:
 
 
 def _candidates(documents: list[Any], computed: Any) -> list[Place]:
-    """Every place that has ours, and every other that may be the chart's. There is at least one."""
+    """Returns every place that has ours, and every other that may be the chart's. If there is none,
+    it raises a CommandError that says what to do instead."""
     found = list(wrappers.find(documents))
     searches = [(wrapper, computed) for wrapper in found]
     searches += [(wrapper, {}) for wrapper in wrappers.whole_documents(documents)]
@@ -133,6 +153,11 @@ def _candidates(documents: list[Any], computed: Any) -> list[Place]:
 
 
 def choose(documents: list[Any], computed: Any, paths: list[str], removing: bool) -> list[Place]:
+    """Returns the places to edit: those that `paths` name, or else those that need no guess.
+
+    It also wants --path before a first install in a wrapper with `unseen` values, which come from
+    files that it cannot read. Our lists would silently replace the same lists there.
+    """
     places = _candidates(documents, computed)
     if paths:
         return [_named(places, name) for name in dict.fromkeys(paths)]
@@ -141,7 +166,8 @@ def choose(documents: list[Any], computed: Any, paths: list[str], removing: bool
         if len(installed) > 1:
             raise _refusal("endpointsync is in more than one place", installed)
         return installed or [place for place in places if place.is_certain]
-    if computed:  # with its defaults, each instance of the chart shows itself
+    # Computed values include the chart's defaults, so each real instance has the telling keys.
+    if computed:
         places = [place for place in places if _shows_the_chart(place.values)] or places
     is_sure = len(places) == 1 and places[0].is_certain
     doubts = [] if is_sure else ["cannot be sure which values are ingress-nginx's"]

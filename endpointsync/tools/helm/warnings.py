@@ -1,4 +1,5 @@
-"""Values that work, but not as the user would expect. Each warning has the fix."""
+"""Finds Helm values that the ingress-nginx chart accepts, but that will not work with endpointsync
+as the user expects. `helm-values` prints a warning for each, with the fix."""
 
 import re
 from collections.abc import Iterator
@@ -9,13 +10,14 @@ from endpointsync.tools.helm import chart
 from endpointsync.tools.helm.ours import find
 from endpointsync.tools.helm.yaml_read import Bare, at
 
-# The maps whose values end up as text.
+# The maps whose values the chart renders as text.
 _TEXT_MAPS = re.compile(r"config|extraArgs|nodeSelector|\w*([aA]nnotations|[lL]abels|Headers)")
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def large_numbers(values: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Helm reads 1048576 from a file as a float, which the chart prints as 1.048576e+06."""
+    """Yields the map and the key of each unquoted number of seven digits or more that ends up as
+    text. Helm reads 1048576 from a file as a float, which the chart prints as 1.048576e+06."""
     for name, part in values.items() if isinstance(values, dict) else ():
         yield from large_numbers(part)
         for key in part if isinstance(part, dict) and _TEXT_MAPS.fullmatch(name) else ():
@@ -24,13 +26,14 @@ def large_numbers(values: Any) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _seconds(duration: Any) -> float:
-    """In nginx's spelling, such as 1h30m."""
+    """Converts a duration in nginx's spelling, such as 1h30m, to seconds."""
     parts = re.findall(r"(\d+(?:\.\d+)?)(ms|[smhdw]?)", str(duration))
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def about(values: Any, sidecar: Any, chart_version: str) -> Iterator[str]:
-    """`values` are what the chart will see, ours included."""
+    """Yields the warnings. `values` are what the chart will see, with endpointsync added, and
+    `sidecar` is its container in them."""
     controller = values["controller"]
     tag = str(at(controller, "image", "tag") or "")
     what = f"the controller's tag {tag}" if tag else f"chart {chart_version}"

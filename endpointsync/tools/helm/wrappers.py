@@ -1,4 +1,10 @@
-"""The kinds of file that hold Helm values and where each has them, and the kinds that do not."""
+"""Finds the Helm values in each kind of file that `helm-values` can edit.
+
+A *wrapper* is one spot that holds values: a plain values file, or a field of a Flux HelmRelease, an
+Argo CD Application or ApplicationSet, a Rancher HelmChart or HelmChartConfig, or a ConfigMap. For
+files that hold no values, such as a helmfile or a kustomization, this has advice on what to do
+instead. "Ours" is endpointsync's part of the values.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,7 +16,7 @@ Keys = tuple[str | int, ...]
 _COMPONENTS = "use the Kustomize components (docs/install-cases.md)"
 _PATCH = "is a patch, whose lists and snippets replace its base's; run this on the base"
 _IN_GIT = "the chart's own values.yaml"
-# How to install where the values are a template, which is no YAML until it is rendered.
+# Advice on how to install if the values are a template, which is not YAML until it is rendered.
 BY_SECOND_FILE = "keep ours in a second values file"
 BY_COMMENTS = "comment out the template's lines for this run, and afterwards put them back"
 _BY_PARAMETERS = f"move each variable into helm.parameters, in quotes, or {BY_COMMENTS}"
@@ -23,6 +29,7 @@ _API_GROUPS = {
     "HelmChartConfig": "helm.cattle.io",
     "ConfigMap": "v1",
 }
+# Files that cannot be edited, by the top-level lists that identify them, each with its advice.
 _OTHER_KINDS = {
     ("releases", "helmfiles"): "a helmfile; run this on the file that the release names under"
     " `values:`, and move inline values into that file first",
@@ -35,20 +42,28 @@ _OTHER_KINDS = {
 
 @dataclass(frozen=True)
 class Wrapper:
-    keys: Keys  # from the list of documents to the values, which may not exist yet
-    name: str = ""  # of the resource; a plain file has none
+    # The path from the list of YAML documents to the values, which may not exist yet.
+    keys: Keys
+    # The resource and its field, as messages and --path spell them. A plain file has no name.
+    name: str = ""
     is_text: bool = False  # whether the values are YAML inside a string
-    chart: str = ""  # its name in a repository; a directory's name proves nothing
-    directory: str = ""  # of a chart in Git
-    version: str = ""  # of the chart
-    unseen: str = ""  # further values, which lie beneath these and which we cannot read
-    parameters: dict[str, Any] = field(default_factory=dict)  # as for --set: these win
-    obstacle: str = ""  # why we do not install here; what is here already we upgrade and remove
+    # The chart's name in a repository. It is empty for a chart in Git, which has `directory`
+    # instead, because a directory's name does not show which chart is in it.
+    chart: str = ""
+    directory: str = ""
+    # The chart's version.
+    version: str = ""
+    # Names a source of further values, which these override and which this command cannot read.
+    unseen: str = ""
+    # Single values that override all others, like Helm's --set.
+    parameters: dict[str, Any] = field(default_factory=dict)
+    # Why ours must not be added here. If it is here already, it can still be upgraded or removed.
+    obstacle: str = ""
     way_for_a_template: str = BY_COMMENTS
 
     @property
     def advice(self) -> str:
-        """For when ingress-nginx's values are not here."""
+        """What to tell the user if ingress-nginx's values are not found in this wrapper."""
         if self.obstacle:
             return self.obstacle
         if self.directory:
@@ -73,7 +88,8 @@ def _list(value: Any, *keys: str) -> list[Any]:
 
 
 def other_kind(documents: list[Any]) -> str:
-    """What a file without Helm values is and what to do instead, if we can tell."""
+    """For a file without Helm values, says what it is and what to do instead. Returns "" if the
+    kind of file is not recognised."""
     for keys, advice in _OTHER_KINDS.items():
         if any(_list(document, key) for document in documents for key in keys):
             return f"this is {advice}"
@@ -159,7 +175,8 @@ def _in_resource(resource: Any) -> Iterator[Wrapper]:
 
 
 def _other_api(resource: Any) -> str:
-    """The obstacle in a resource that has a known kind but another API, such as Flux 1's."""
+    """Returns an obstacle if a resource has a known kind but another API group, as a HelmRelease of
+    Flux 1 has. Its fields may then mean something else."""
     api, known = _text(resource, "apiVersion"), _API_GROUPS[resource["kind"]]
     if api.partition("/")[0] == known:
         return ""
@@ -175,14 +192,19 @@ def _name(document: Any) -> str:
 
 
 def whole_documents(documents: list[Any], *above: str | int) -> Iterator[Wrapper]:
-    """Earlier releases have also written ours into the top level of a resource, and into a plain
-    document between resources. We only upgrade and remove it there."""
+    """Yields each whole document as a wrapper in which ours can only be upgraded or removed.
+
+    Earlier releases wrote ours into the top level of a resource, or into a plain document between
+    resources, and users may still have such files.
+    """
     for index, document in enumerate(documents):
         yield Wrapper((*above, index), _name(document), obstacle="is no set of Helm values")
         yield from whole_documents(_list(document, "items"), *above, index, "items")
 
 
 def find(documents: list[Any], *above: str | int) -> Iterator[Wrapper]:
+    """Yields the wrappers in a file. `above` is the path to `documents` if they are the items of a
+    Kubernetes List."""
     if not above and not any(map(is_resource, documents)):
         yield Wrapper((next((index for index, each in enumerate(documents) if each), 0),))
     for index, document in enumerate(documents):

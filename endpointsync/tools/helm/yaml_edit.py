@@ -1,7 +1,15 @@
 """Edits YAML text until it holds the wanted data, and leaves all else as it was written.
 
-Loading and dumping would give the whole file one indentation and one spelling, so the parser's
-positions say where lines go in and out. The result is checked before it is returned.
+Loading and dumping the user's file would give all of it one indentation and one spelling. So this
+compares the parsed data with the wanted data, and makes *splices*, each of which replaces one range
+of the text. It then parses the result, and fails unless that has the wanted data and every line
+that was not meant to change.
+
+A `Node` is a parsed value with its position in the text, and an `Entry` is one key of a map or one
+item of a list. A map or list has a `style` if it is in brackets, and none if it is a block. A
+*note* is a comment such as "# was [] before endpointsync". It is left where an empty value or an
+alias is replaced, so that `helm-values --remove` can put that back. A map's `earlier` has the
+values that its notes or its merge key (<<) give.
 """
 
 import bisect
@@ -16,13 +24,18 @@ from endpointsync.commands import CommandError
 from endpointsync.tools.helm import warn, yaml_write
 from endpointsync.tools.helm.yaml_read import MERGE, NOTE, Entry, Node, at, parse, with_lf
 
+# Stands for the value of an entry that must be deleted.
 _GONE = object()
-# An edit inside an anchor also changes its aliases. The next pass expands those to what they were.
+# An edit inside an anchor also changes its aliases, so a second pass writes those out with the data
+# that they had. The last pass only confirms the result.
 _PASSES = 3
 
 
 def _match(node: Node, wanted: Any) -> tuple[list[Any], Any]:
-    """What each entry is to hold, or _GONE; and what is to be added below the last one."""
+    """Pairs the entries of a map or list with the wanted data. List items are paired by `name`.
+
+    Returns the value that each entry must get, or _GONE, and the data to add after the last entry.
+    """
     if isinstance(wanted, list):
         values, rest = [], wanted[::-1]
         for entry in node.entries:
@@ -37,7 +50,8 @@ def _match(node: Node, wanted: Any) -> tuple[list[Any], Any]:
         elif key == MERGE or (key in wanted and entry is not last[key]):
             values.append(present)
         elif not entry.note and present != wanted.get(key) == earlier.get(key, _GONE):
-            values.append(_GONE)  # the merge key gives it
+            # The merge key already gives the wanted value, so this entry is not needed.
+            values.append(_GONE)
         else:
             values.append(wanted.get(key, _GONE))
     rest = [key for key in wanted if key not in last and node.data.get(key, _GONE) != wanted[key]]
@@ -45,7 +59,8 @@ def _match(node: Node, wanted: Any) -> tuple[list[Any], Any]:
 
 
 def _spellings(source: str, node: Node, new: str, column: int) -> Iterator[str]:
-    """Ways to write a changed string in the style that it has. Some may mean something else."""
+    """Yields ways to write a changed string in the style that it has in `source`. Some may parse to
+    another string, so the caller must test each."""
     old, new = node.data.rstrip("\n"), new.rstrip("\n")
     if node.style == "|":  # each line of the string is one line of the source
         (header, *lines), before, after = source.split("\n"), old.split("\n"), new.split("\n")
@@ -56,9 +71,11 @@ def _spellings(source: str, node: Node, new: str, column: int) -> Iterator[str]:
             if verb != "equal":
                 lines[i:j] = [line and margin + line for line in after[low:high]]
         yield "\n".join([header, *lines])
-    elif old.startswith(new):  # the last line goes
+    # The string loses its last line.
+    elif old.startswith(new):
         yield re.sub(rf"(\\n|\s+){re.escape(old.removeprefix(new).strip())}", "", source)
-    elif new.startswith(old):  # a last line comes
+    # The string gains a last line.
+    elif new.startswith(old):
         ending = {'"': r'(\\n)*"\Z', "'": r"\s*'\Z"}.get(node.style, r"\Z")
         start = re.sub(ending, "", source)
         spaces = [*re.findall(r"\n( +)\S", source), " " * (column + 2)][0]
@@ -79,7 +96,8 @@ class _Editor:
         self.indent = yaml_write.Indent(steps.get(False, 2), steps.get(True, 0))
 
     def steps(self, node: Node) -> Iterator[tuple[bool, int]]:
-        """For each block below a key: whether it is a list, and how far it is indented."""
+        """Yields, for each block below a key, whether it is a list and how far it is indented. New
+        lines copy the indentation of the file's first map and first list."""
         for key, start, value, _ in node.entries:
             if key and value.entries and not value.style:
                 yield isinstance(value.data, list), self.column(value.start) - self.column(start)
@@ -98,7 +116,9 @@ class _Editor:
         self.splices.append((start, end, new))
 
     def insert_below(self, end: int, column: int, lines: str) -> None:
-        """Also below the comments that are indented deeper, or a | block could swallow them."""
+        """Inserts lines below the line in which `end` is. They also go below any comments that
+        follow and are indented deeper than `column`, because a new | block would take those as its
+        own text."""
         position = self.next_line(end)
         deeper = re.compile(rf"( *(#.*)?\n)* {{{column + 1},}}(#.*)?\n").match(self.text, position)
         position = deeper.end() if deeper else position
@@ -143,6 +163,7 @@ class _Editor:
         return True
 
     def entry(self, parent: Node, entry: Entry, wanted: Any) -> None:
+        """Gives one entry the wanted value, and rewrites as little of it as it can."""
         node, column = entry.value, self.column(entry.start)
         is_as_before = entry.note and parent.data.earlier[entry.key] == wanted
         if node.data == wanted or (wanted and not is_as_before and self.within(node, wanted)):
@@ -173,6 +194,7 @@ class _Editor:
         self.splice(first, self.next_line(node.end), "")
 
     def respell(self, parent: Node, node: Node, wanted: Any, column: int) -> str:
+        """Returns a changed string in its present style, or "" if no such spelling parses right."""
         are_text = isinstance(wanted, str) and isinstance(node.data, str) and node.data.strip()
         if are_text and node.style != "*" and (node.style == '"' or not parent.style):
             for each in _spellings(self.text[node.start : node.end], node, wanted, column):
@@ -182,7 +204,7 @@ class _Editor:
         return ""
 
     def other_lines(self) -> list[str]:
-        """Those that belong to no entry that changes."""
+        """Returns the lines that belong to no changing entry, and so must survive the edit."""
         parts, done = [], 0
         for start, end in sorted(self.changing):
             parts.append(self.text[done : self.line(start)])
@@ -191,7 +213,11 @@ class _Editor:
 
 
 def _apply(text: str, splices: list[tuple[int, int, str]]) -> str:
-    """The positions count \\r\\n as one character. A new line gets the most common line break."""
+    """Makes the splices in a text that may have any kind of line break.
+
+    Their positions come from a copy with only LF, so they count CRLF as one character. New lines
+    get the line break that is most common in the text.
+    """
     usual = statistics.mode(re.findall(r"\r\n?|\n", text))
     pairs = [found.start() - count for count, found in enumerate(re.finditer("\r\n", text))]
     parts, done = [], 0
@@ -218,7 +244,8 @@ def _edit(text: str, wanted: list[Any]) -> str:
 
 
 def edit(text: str, wanted: list[Any]) -> str:
-    """`wanted` has the data of each document."""
+    """Returns the text, edited so that each YAML document has its data in `wanted`. Raises
+    CommandError if that cannot be done safely."""
     try:
         if text.endswith(("\n", "\r")):
             return _edit(text, wanted)

@@ -1,7 +1,9 @@
-"""Parses YAML into data, and into nodes that know where the data is in the text.
+"""Parses YAML for `helm-values`: into data, and into nodes that know where the data is in the text.
 
-The parser is libyaml, of which Helm's is a port. Helm and Python disagree on what y, 1e3 and 22:22
-mean, so no scalar is converted: one that Helm may read as a number or a switch stays `Bare`.
+The positions let the command edit a user's file without reformatting it. The parser is libyaml, of
+which Helm's parser is a port. Helm and Python disagree on what y, 1e3 and 22:22 mean, so no scalar
+is converted: one that Helm may read as a number or a boolean is kept as it was spelled, in a
+`Bare`.
 """
 
 import re
@@ -12,13 +14,16 @@ import yaml
 
 from endpointsync.commands import CommandError
 
-# The chart's own values.yaml has 54,000 characters and 840 keys and values, 7 levels deep.
+# These limits keep a huge file, or one whose aliases multiply, from using up the memory. For
+# comparison, the ingress-nginx chart's own values.yaml has 54,000 characters and 840 keys and
+# values, 7 levels deep.
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 4 * 1024 * 1024, 200_000, 100
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # a PyYAML built from source may lack it
 MERGE = "<<"
 NULLS = ("", "~", "null", "Null", "NULL")
 NOT_TEXT = re.compile(r"(?i)y|n|yes|no|on|off|true|false|[-+]?\.(inf|nan)|[-+.]*\d[-+.:\da-fox_]*")
-# Left where we fill an empty value or expand an alias, so that it can be put back.
+# A *note* is the comment that an edit leaves where it fills an empty value or expands an alias. It
+# lets `helm-values --remove` put back what was there.
 NOTE = "# was {} before endpointsync"
 _NOTE = re.compile(NOTE.format(r"(\S+|[\[{] +[\]}])"))
 _GAP = re.compile(r"(?:\s|#.*|[&!][^\s,\]}]*)*+")  # space, comments, anchors and tags
@@ -32,7 +37,7 @@ _TEMPLATES = {
 
 @dataclass(frozen=True)
 class Bare:
-    """A number, switch or date, as it was spelled."""
+    """An unquoted number, boolean or date, as it was spelled."""
 
     spelling: str
 
@@ -41,10 +46,13 @@ class Bare:
 
 
 class Map(dict[str, Any]):
-    earlier: dict[str, Any]  # what a key holds without us: by a note, or through a merge key
+    # What each key would hold without endpointsync, as far as a note or a merge key (<<) shows it.
+    earlier: dict[str, Any]
 
 
 class Entry(NamedTuple):
+    """One key of a map with its value, or one item of a list."""
+
     key: str  # empty in a list
     start: int  # of its key or dash
     value: "Node"
@@ -53,6 +61,8 @@ class Entry(NamedTuple):
 
 @dataclass
 class Node:
+    """A value, and the range of the text in which it is written."""
+
     start: int  # after its anchor and tag
     end: int  # the comments and blank lines that follow are not its own
     data: Any
@@ -61,7 +71,7 @@ class Node:
 
 
 def at(data: Any, *keys: str | int) -> Any:
-    """The value at a path, or None."""
+    """Returns the value at a path of keys and indexes, or None if a key is missing."""
     for key in keys:
         if isinstance(data, list) and isinstance(key, int):
             data = data[key]
@@ -71,14 +81,15 @@ def at(data: Any, *keys: str | int) -> Any:
 
 
 def overlay(base: Any, top: Any) -> Any:
-    """As Helm does it: maps are merged, and all else is replaced."""
+    """Lays `top` over `base` as Helm does: maps are merged, and all else is replaced."""
     if not (isinstance(base, dict) and isinstance(top, dict)):
         return top
     return base | {key: overlay(base.get(key), value) for key, value in top.items()}
 
 
 def template_advice(text: str, way: str = "") -> str:
-    """To follow an error in this text. `way` says how to install beside such a template."""
+    """Returns a line to add to an error if `text` looks like a template, and otherwise "". `way`
+    says how to install endpointsync with such a template."""
     kind = next((kind for kind, sign in _TEMPLATES.items() if re.search(sign, text)), None)
     advice = "; ".join(filter(None, [way, 'see "With a template" in docs/install-cases.md']))
     return f"\nthis looks like a {kind} template: {advice}" if kind else ""
@@ -94,7 +105,8 @@ class _Builder:
         return ValueError(f"line {self.line}: {problem}")
 
     def copy(self, data: Any, depth: int) -> Any:
-        """Every value passes through here once, and again for each alias that repeats it."""
+        """Copies data, and counts it against the limits. Every value passes through here once, and
+        again for each alias that repeats it."""
         self.values += 1
         self.characters += len(str(data)) if isinstance(data, str | Bare) else 0
         if depth > MOST_LEVELS:
@@ -129,7 +141,9 @@ class _Builder:
 
     def scalar(self, event: Any, start: int, end: int) -> Node:
         data, style = event.value, event.style or ""
-        if style in ("|", ">"):  # the parser's end is below the blank lines that follow
+        # The parser ends a block of text below the blank lines that follow it. The node must end at
+        # the last line that belongs to the value.
+        if style in ("|", ">"):
             source = self.text[start:end]
             kept = data.removesuffix("\n") if "+" in source.split()[0] else data.rstrip("\n")
             blank_lines = kept.count("\n", len(kept.rstrip()))
@@ -164,7 +178,8 @@ class _Builder:
         if not isinstance(key.data, str | Bare):
             raise self.error("a key is empty or not text")
         name, value = str(key.data), self.node(next(self.events), depth)
-        if name == MERGE:  # in Helm, it overrides the keys above it
+        # In Helm, a merge key overrides the keys that stand above it, so it does so here too.
+        if name == MERGE:
             for source in value.data[::-1] if isinstance(value.data, list) else [value.data]:
                 if not isinstance(source, dict):
                     raise self.error(f"{MERGE} must name a map")
@@ -180,7 +195,7 @@ class _Builder:
 
 
 def parse(text: str) -> list[Node]:
-    """One node for each document. The text has \\n for line breaks. Raises ValueError."""
+    """Returns one node for each document. The text must have LF line breaks. Raises ValueError."""
     builder = _Builder(text)
     try:
         return [builder.node(e, 0) for e in builder.events if isinstance(e, yaml.NodeEvent)]
@@ -192,12 +207,14 @@ def parse(text: str) -> list[Node]:
 
 
 def with_lf(text: str) -> str:
-    """Also for the last line, so that lines can be added below it."""
+    """Returns the text with LF line breaks. The last line gets one too, so that lines can be added
+    below it."""
     return re.sub(r"\r\n?", "\n", text).removesuffix("\n") + "\n"
 
 
 def load(text: str, name: str, way_for_a_template: str = "") -> list[Any]:
-    """The data of each document, which is a map or None. There is at least one."""
+    """Returns the data of each document, which is a map or None. There is at least one. Raises a
+    CommandError that calls the text `name` if it has anything else."""
     try:
         documents = [root.data for root in parse(with_lf(text))]
         if not all(isinstance(each, dict | None) for each in documents):

@@ -1,4 +1,8 @@
-"""Writes data as YAML. PyYAML's writer cannot indent lists as the user's file does."""
+"""Writes the pieces of YAML that `helm-values` inserts into a user's file, with that file's
+indentation. PyYAML's writer is not used, because it cannot indent lists as the file does.
+
+A `Bare` is a number, boolean or date that must be written as it was spelled, without quotes.
+"""
 
 import json
 import re
@@ -15,7 +19,7 @@ class Indent(NamedTuple):
 
 
 def flow(value: Any) -> str:
-    """One line, in JSON's spelling, so that a JSON file stays one."""
+    """Writes a value on one line. It uses JSON's spelling, so that a JSON file stays valid JSON."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -24,12 +28,15 @@ def flow(value: Any) -> str:
 
 
 def _word(value: Any) -> str:
+    """Writes a value on one line, without quotes if it is text that cannot be read as anything
+    else."""
     is_plain = isinstance(value, str) and re.fullmatch(r"[\w/]([\w./:@-]*[\w/])?", value)
     return value if is_plain and not (value in NULLS or NOT_TEXT.fullmatch(value)) else flow(value)
 
 
 def after_key(value: Any, indent: Indent, column: int) -> tuple[str, str]:
-    """What follows a key in this column: the rest of its line, and the lines below."""
+    """Writes the value of a key that stands in `column`. Returns the rest of the key's line, and
+    the lines below it."""
     if value and isinstance(value, dict | list):
         step = indent.keys if isinstance(value, dict) else indent.dashes
         return "", block(value, indent, column + step)
@@ -41,7 +48,7 @@ def after_key(value: Any, indent: Indent, column: int) -> tuple[str, str]:
 
 
 def block(value: dict[str, Any] | list[Any], indent: Indent, column: int) -> str:
-    """Whole lines, for a map or list that starts in this column."""
+    """Writes a map or list as whole lines that start in `column`."""
     lines = []
     for key, item in value.items() if isinstance(value, dict) else ((None, each) for each in value):
         if key is None and item and isinstance(item, dict | list):
