@@ -46,13 +46,16 @@ async def _pause(settings: Local) -> list[str]:
     return [f"{plane}: {problem}" for plane, problem in problems.items() if problem]
 
 
-async def _consequences(settings: Local, verb: str) -> list[str]:
-    """Says which backends return to older lists under a pause. `verb` is "fell" or "would fall"."""
+async def _consequences(settings: Local, allowed_namespaces: list[str], verb: str) -> list[str]:
+    """Says which backends return to older lists under a pause. `verb` is "fell" or "would fall".
+    Those outside the allowed namespaces have had the controller's lists all along."""
     try:
         diff = await ask(settings, "diff", _ASK_SECONDS)
     except CommandError as error:
         return [f"How many backends {verb} back to old lists is not known: {error}"]
     rows = diff["differences"]
+    if allowed_namespaces and "*" not in allowed_namespaces:
+        rows = [each for each in rows if each["service"].partition("/")[0] in allowed_namespaces]
     if not rows:
         unknown = f"How many backends {verb} back to old lists is not known: {diff['problem']}"
         return [f"0 backends {verb} back to old lists." if diff["complete"] else unknown]
@@ -73,7 +76,7 @@ async def _after_the_pause(settings: Local) -> list[str]:
     if status["mode"] != "enforce":
         return [f"No traffic has changed: the mode is {status['mode']}."]
     ejections = ["Every ejection has ended."] if status["eject"] else []
-    return await _consequences(settings, "fell") + ejections
+    return await _consequences(settings, status["allowed_namespaces"], "fell") + ejections
 
 
 async def _dry_run(settings: Local) -> list[str]:
@@ -81,7 +84,8 @@ async def _dry_run(settings: Local) -> list[str]:
     if status["mode"] != "enforce" or status["paused"]:
         why = "it is paused" if status["paused"] else f"the mode is {status['mode']}"
         return [f"A pause would change no traffic: {why}."]
-    lines = ["Nothing was changed.", *await _consequences(settings, "would fall")]
+    lines = ["Nothing was changed."]
+    lines += await _consequences(settings, status["allowed_namespaces"], "would fall")
     if ejected := sum(len(plane["ejected"]) for plane in status["planes"].values()):
         lines.append(f"{text.count(ejected, 'ejected pod')} would get requests again.")
     return lines

@@ -229,3 +229,4 @@ def test_namespaces_outside_the_allow_list_are_in_shadow(lab, ingress, sidecar, 
     states = [sidecar.explain(app.backend)["state"] for app in (denied, staging, production)]
     assert states == ["controller", "held", "observed"]
     assert production.backend not in sidecar.control("entries").text
+    assert "1 backend would fall back" in sidecar.command("pause", "--dry-run").stdout
