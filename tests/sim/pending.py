@@ -6,6 +6,7 @@ works out the most that each kind of change may cover, and for how long. In any 
 
 import contextlib
 import enum
+import itertools
 import math
 import re
 import time
@@ -81,7 +82,7 @@ class Doubt(Change):
 
 
 class IngressChange(Change):
-    def __init__(self, old, new, written):
+    def __init__(self, old, new, written, post):
         super().__init__()
         self.old, self.new, self.key = old, new, (old or new).key
         self.undone_from = -math.inf  # the time of its first edit, if it has been undone
@@ -104,9 +105,15 @@ class IngressChange(Change):
         ]
         self._nearby_canaries = {each.backend(rule) for each in nearby for rule in each.rules}
         self._may_move_a_whole_backend = any(each.weight == TOTAL_WEIGHT for each in nearby)
+        # Until a post has named a canary's primary, the sidecar cannot know which that is.
+        posted = {each.canary for each in post.backends.values()} if post else set()
+        is_full = bool(new) and new.weight == TOTAL_WEIGHT
+        self._may_take_any_backend = is_full and not self.canaries <= posted
 
     def cover(self, worker, request):
         route, backends = worker.routes[request], backends_of(worker, request)
+        if self._may_take_any_backend:
+            return Cover.FULL
         if not self._is_only_weight and self._nearby_canaries:
             if self._may_move_a_whole_backend or self._covers(request, route):
                 return Cover.FULL
@@ -149,6 +156,11 @@ class Pending:
         self._proofs = []  # from when on each counts, and up to when it shows changes to be loaded
         self._last_edits = {}  # by Ingress
 
+    @property
+    def sure_at(self):
+        """A fault may have hidden an edit of the ConfigMap, which the controller loads slowly."""
+        return self.calm_at + _CONFIGMAP_SECONDS
+
     def _add(self, change):
         self.changes.append(change)
         self.revision += 1
@@ -163,7 +175,7 @@ class Pending:
         elif edit.is_harmless:
             self._add(Change())
         else:
-            self._add(change := IngressChange(edit.old, edit.new, self._written))
+            self._add(change := IngressChange(edit.old, edit.new, self._written, self._nginx.post))
             self._note_undoing(change)
 
     def _note_undoing(self, change):
@@ -205,7 +217,12 @@ class Pending:
         if is_repeat:
             self._syncs[-1] = self._syncs[-1][0], now
             return
-        earlier = (first for first, last in self._syncs if last + _SYNCS_APART_SECONDS <= now)
+        # The sidecar may never see a post that the next one has replaced at once.
+        earlier = (
+            first
+            for (first, last), (following, _) in itertools.pairwise([*self._syncs, (now, now)])
+            if last + _SYNCS_APART_SECONDS <= now and first + NOTICE_SECONDS <= following
+        )
         self._proofs.append((now + NOTICE_SECONDS, max(earlier, default=-math.inf)))
         self._syncs.append((now, now))
 
@@ -218,7 +235,7 @@ class Pending:
         while self._proofs and self._proofs[0][0] <= now:
             _, until = self._proofs.pop(0)
             for each in self.changes:
-                if each.ended_in == math.inf and max(each.counts_from, self.calm_at) < until:
+                if each.ended_in == math.inf and max(each.counts_from, self.sure_at) < until:
                     each.ended_in = worker.number
                     self.revision += 1
         self.changes = [each for each in self.changes if each.ended_in > nginx.workers[-1].number]

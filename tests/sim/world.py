@@ -268,7 +268,7 @@ class World:
             pass
         for app in self.apps.changing:
             self._change_app(apps.App.create_service, app)
-        await asyncio.sleep(max(0, self.pending.calm_at - time.monotonic()))
+        await asyncio.sleep(max(0, self.pending.sure_at - time.monotonic()))
         posted = self.apps.by_backend["bank-web-80"]  # its Ingress names no other Service
         for _ in range(_MOST_ROUNDS):
             is_settled = not self.pending.of(self.nginx.workers[0])
