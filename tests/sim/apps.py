@@ -11,10 +11,10 @@ _MOST_PODS = 4
 
 
 class Pod:
-    def __init__(self, app, uid, address, is_heir):
+    def __init__(self, app, uid, address, heir_of):
         self.app, self.uid, self.address = app, uid, address
         self.state = "ready"  # one of _CONDITIONS, or "gone" from the slice
-        self.is_heir = is_heir  # an earlier pod of its application has had its address
+        self.heir_of = heir_of  # the backends of the earlier pods that have had its address
         self.born = 0  # the version of the first slice that has it
         self.stopped_at = math.inf  # when it stopped serving
         self.overtook = None  # the writes of rules that the sidecar lacked when it heard of this
@@ -163,7 +163,8 @@ class Apps:
         number = next(self.numbers)
         is_reused = self.free and self.random.random() < 0.5
         address = self.free.pop() if is_reused else f"198.18.{number // 250}.{number % 250 + 1}"
-        pod = Pod(app, f"pod-{number}", address, (app, address) in self._owners)
+        earlier = {each.backend for each, owned in self._owners if owned == address}
+        pod = Pod(app, f"pod-{number}", address, earlier)
         self.pod_at[address] = pod
         self._owners.add((app, address))
         return pod
