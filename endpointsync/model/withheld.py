@@ -165,7 +165,7 @@ class Holds:
         found = sorted(self._covering(definition, primaries), key=lambda each: each.edit.since)
         if not (found or entry.cutoff):
             return None
-        holding = [each for each in found if _holds_new_pods(each, name)]
+        holding = found if any(_holds_new_pods(each, name) for each in found) else []
         own = int(entry.cutoff) if entry.cutoff else math.inf
         born_before, left_from = (
             min([own, *(c.edit.since for c in e[:1])]) for e in (holding, found)

@@ -382,3 +382,16 @@ def test_a_primary_without_weight_gains_no_pod(lab, scene, old_pods):
     canary.annotate({"canary-weight": 100})
     primary.set([pod(each) for each in (*old_pods, B)])
     check_no_leak(scene, asking(scene, primary.host), C)
+
+
+def test_a_pod_stays_held_back_when_a_deny_list_follows_a_full_weight(lab, scene):
+    primary = lab.app("web", [pod(A)])
+    canary = lab.app("next", [C], {"canary": "true", "canary-weight": 0}, host=primary.host)
+    scene.start()
+    scene.begin_sync()
+    canary.annotate({"canary-weight": 100})
+    primary.set([pod(A), pod(B)])
+    scene.catch_up()
+    primary.annotate(DENY)
+    canary.annotate({"canary-weight": 50})
+    check_no_leak(scene, asking(scene, primary.host), 403)

@@ -131,6 +131,15 @@ def test_an_edit_that_a_sync_may_have_taken_without_a_reload_is_not_undone(story
     assert [each.edit.since for each in story.changes.pending] == [2, 3]
 
 
+def test_a_restart_of_the_controller_is_pending_until_its_first_sync_is_loaded(story):
+    story.changes.note_restart(story.now)
+    story.follow()
+    story.post("of the new controller", after=0.1, workers_follow=False)
+    assert story.pending == ["the controller's restart"]
+    story.follow()
+    assert not story.pending
+
+
 def test_the_next_sidecar_inherits_the_table(story):
     story.digests["undone"] = 1
     for name, digest in (("web", None), ("undone", 2), ("undone", 1)):
