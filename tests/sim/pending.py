@@ -182,6 +182,8 @@ class Pending:
         first, self._last_edits[change.key] = self._last_edits.get(change.key), change
         if not first or first.old != change.new or change.old == change.new or change.canaries:
             return
+        if first.old and first.old.has_secret and not (first.new and first.new.has_secret):
+            return  # nobody may have watched the Secret meanwhile
         is_unloaded = not self._syncs or self._syncs[-1][1] < first.at - NOTICE_SECONDS
         is_unloaded &= self._nginx.written_at < first.at - NOTICE_SECONDS
         own = [e for e in self._unended() if isinstance(e, IngressChange) and e.key == change.key]
