@@ -1,6 +1,7 @@
 """Starting, watching and ending the lab's processes."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -46,6 +47,14 @@ def title(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
     return ""
+
+
+def age_seconds(pid):
+    """It is infinite for a process that has ended."""
+    with contextlib.suppress(OSError):
+        started_at = int(stat(pid)[19]) / os.sysconf("SC_CLK_TCK")
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - started_at
+    return math.inf
 
 
 def cpu_seconds(pid):

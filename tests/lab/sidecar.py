@@ -9,13 +9,23 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab import ROOT, web
 from tests.lab.cluster import write_kubeconfig
-from tests.lab.process import Process, children, cpu_seconds, memory_mib, until
+from tests.lab.process import (
+    Process,
+    age_seconds,
+    children,
+    cpu_seconds,
+    descendants,
+    memory_mib,
+    title,
+    until,
+)
 
 NAMESPACE = "ingress"
 USER = f"system:serviceaccount:{NAMESPACE}:sidecar"
@@ -129,6 +139,11 @@ class Sidecar:
         self.process = Process([*self.program, "run"], log, self.env, cwd=self.directory)
 
     def start(self, healthy=True, **settings):
+        # A sidecar that restarts or loses a watch cannot know the rules of workers that are less
+        # than a second older than that, and holds pods back. No test may depend on such luck.
+        nginx = descendants(self.ingress.process.pid) if self.ingress.process else ()
+        workers = [pid for pid in nginx if "worker process" in title(pid)]
+        time.sleep(max([0, *(1 - age_seconds(pid) for pid in workers)]))
         self.set(**settings).launch()
         route = "/healthz" if healthy else "/livez"
         self.process.wait_until(lambda: self.get(route).status == 200, self.patience)
