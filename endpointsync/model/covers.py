@@ -15,7 +15,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from endpointsync.model.rules import Ingress, Route, Rule, StreamPorts
+from endpointsync.model.rules import Ingress, Route, Rule, StreamPorts, www_twin
 
 CATCH_ALL = "_"  # nginx's name for the server of the rules without a host
 ANY_NAME = "*"  # stands for any host name, in place of an alias that is a pattern
@@ -151,6 +151,18 @@ def _of_ingress(versions: list[Ingress]) -> Cover:
     return replace(cover, backends=canaries)
 
 
+def _with_www_twins(cover: Cover, old: Ingress, new: list[Ingress]) -> Cover:
+    """Adds the www twin of each host on which the Ingress may lose a path.
+
+    Another Ingress may have the same path, which the controller has ignored so far. If that one
+    has from-to-www-redirect, the twin gets a server of its own.
+    """
+    kept = {route for each in new if each.acceptance == old.acceptance for route in each.routes}
+    hosts = {route.host for route in old.routes if route not in kept}
+    twins = {www_twin(host) for host in hosts if host and "*" not in host}
+    return replace(cover, aliases=sorted({*cover.aliases, *twins})) if twins else cover
+
+
 def with_any_primary(cover: Cover) -> Cover:
     """Widens a cover to every request. It is for a change that may attach a canary with the full
     weight to another *primary*, the backend from which a canary takes its requests.
@@ -196,7 +208,8 @@ def of_change(old: Rule | None, new: Rule | None) -> Cover:
         return NOTHING
     versions = [each for each in (old, new) if each]
     if versions == (ingresses := [e for e in versions if isinstance(e, Ingress) and e.readable]):
-        return _of_ingress(ingresses)
+        cover = _of_ingress(ingresses)
+        return _with_www_twins(cover, ingresses[0], ingresses[1:]) if old else cover
     if all(isinstance(each, StreamPorts) for each in versions):
         before, after = (set(e.ports if isinstance(e, StreamPorts) else ()) for e in (old, new))
         return Cover(backends=sorted({backend for backend, _ in before ^ after}))

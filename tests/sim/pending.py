@@ -128,6 +128,9 @@ class IngressChange(Change):
 
     def _covers(self, request, route):
         server, wildcard = route.server.name, f"*.{request.host.partition('.')[2]}"
+        twins = {www_twin(rule.host) for rule in self.old.rules} if self.old else ()
+        if request.host != server and request.host in twins:
+            return True
         for each in self._versions:
             if request.host != server and {request.host, wildcard} & (_names(each) - {server}):
                 return True

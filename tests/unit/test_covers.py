@@ -367,3 +367,11 @@ def test_the_docs_list_what_is_harmless():
     table = page.partition("#### Harmless settings")[2].partition("\n#")[0].partition("|")[2]
     harmless = {*keys.HARMLESS_ANNOTATIONS, *keys.HARMLESS_IF_VALID, *keys.HARMLESS_KEYS}
     assert set(re.findall(r"`([^`]+)`", table.partition("\n\n")[0])) == harmless
+
+
+def test_a_removed_path_covers_the_www_twin_that_a_neighbour_may_then_redirect():
+    twin = {"host": f"www.{HOST}", "server_name": WILDCARD, "name": "c-any-80"}
+    assert is_covered(other(), None, **twin)
+    assert is_covered(other(), other(paths=["/new"]), **twin)
+    assert not is_covered(None, other(), **twin)
+    assert not is_covered(other(), other(ALLOW), **twin)
