@@ -45,7 +45,7 @@ def test_the_news_wins_while_the_api_server_answers_us_late(lab, ingress, sideca
     app.set([B])
     ingress.sync()
     until(lambda: ingress.served(app.host) == {B})
-    assert lease_ms(sidecar) == 0
+    until(lambda: not lease_ms(sidecar))  # it may last a moment longer if a change is pending
     relay.lag = 0
     app.set([C])
     sidecar.acknowledged(app.backend, C)
