@@ -1,6 +1,7 @@
 """An operator who knows only a host or an address finds out what happened, and what is wrong."""
 
 import json
+import time
 
 import pytest
 
@@ -28,6 +29,8 @@ def test_history_tells_who_came_and_went_and_why(lab, ingress, sidecar, start):
     start()
     other.set([])
     app.set([pod(A, "web-a", DRAINING), pod(B, "web-b", UNREADY)])
+    until(lambda: document(sidecar, "history", app.host)["changes"])
+    time.sleep(0.1)  # or the time without a pod may be rounded to 0
     app.set([pod(D, "web-d")])
     sidecar.acknowledged(app.backend, D)
     emptied, refilled = document(sidecar, "history", app.host)["changes"]
