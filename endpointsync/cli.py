@@ -17,7 +17,17 @@ from endpointsync.commands.arguments import make_parser
 
 # These commands only need to reach the sidecar or nginx. They use the settings that the sidecar has
 # saved, if they can, which spares them the import of pydantic.
-_CHEAP_MODULES = ("query", "doctor", "backends", "explain", "history", "report", "pause", "wait")
+_CHEAP_MODULES = (
+    "status",
+    "diff",
+    "doctor",
+    "backends",
+    "explain",
+    "history",
+    "report",
+    "pause",
+    "wait",
+)
 
 
 def _complain(error: Exception) -> None:

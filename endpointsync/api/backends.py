@@ -1,19 +1,19 @@
 """Builds the answer to /backends: a row for each nginx backend that passes the caller's filters.
 
 A backend is one port of one Service. The sidecar ("ours", kept in the backend's `entry`) and the
-ingress controller (in its `definition`) each have a list of its pods. The state is `held` if nginx
-uses the sidecar's list, `observed` if that list is only measured, and `controller` if the sidecar
-leaves the backend alone. A *plane* is nginx's http or stream subsystem.
+ingress controller (in its `controller_backend`) each have a list of its pods. The state is `held`
+if nginx uses the sidecar's list, `observed` if that list is only measured, and `controller` if the
+sidecar leaves the backend alone. A *plane* is nginx's http or stream subsystem.
 """
 
 from collections.abc import Mapping
 
 from pydantic import TypeAdapter, ValidationError
 
-from endpointsync.api import health, report
+from endpointsync.api import health, status
 from endpointsync.api.diagnosis import diagnose
-from endpointsync.api.report import Document
 from endpointsync.api.search import Found
+from endpointsync.api.status import Document
 from endpointsync.model import peers
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support.timing import paced
@@ -46,7 +46,7 @@ def everything(sidecar: Sidecar) -> list[Found]:
 
 def _row(sidecar: Sidecar, found: Found) -> Document:
     backend = found.backend
-    state, reason = report.state_of(found.plane, found.name, found.plane.holding)
+    state, reason = status.state_of(found.plane, found.name, found.plane.holding)
     wrong = diagnose(found.plane, found.name, sidecar.timeline.failures)
     return {
         "backend": found.name,
@@ -54,10 +54,10 @@ def _row(sidecar: Sidecar, found: Found) -> Document:
         "service": backend.service or None,
         "state": state,
         "reason": reason,
-        "canary": backend.definition.canary is not None,
+        "canary": backend.controller_backend.canary is not None,
         "ours": len(backend.entry.usable) if backend.entry else None,
-        "controller": peers.size(backend.definition.peers),
-        "differs": report.differs(backend),
+        "controller": peers.size(backend.controller_backend.peers),
+        "differs": status.differs(backend),
         "failing": bool(wrong and wrong.is_total),
         "diagnosis": wrong and wrong.sentence,
     }
@@ -83,13 +83,13 @@ def _passes(row: Document, filters: Mapping[str, str]) -> bool:
     )
 
 
-async def listing(sidecar: Sidecar, found: list[Found], filters: Mapping[str, str]) -> Document:
+async def table(sidecar: Sidecar, found: list[Found], filters: Mapping[str, str]) -> Document:
     rows, matching, total = [], 0, 0
     async for each in paced(sorted(found, key=lambda each: each.name)):
         snapshot = each.plane.snapshot
-        # Other tasks run during this loop, so a backend may be gone by now. A departed one has been
-        # removed by the controller, and is kept only for workers from before a reload.
-        if each.name in snapshot.backends and each.name not in snapshot.departed:
+        # Other tasks run during this loop, so a backend may be gone by now. One that the controller
+        # has removed is kept only for workers from before a reload.
+        if each.name in snapshot.backends and each.name not in snapshot.removed_backends:
             total += 1
             if _passes(row := _row(sidecar, each), filters):
                 matching += 1

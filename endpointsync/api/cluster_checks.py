@@ -28,7 +28,7 @@ _OLDEST, _NEWEST = (1, 9), (1, 15)
 async def _permissions(api: Api, scopes: list[Scope], settings: Settings) -> AsyncIterator[Check]:
     """Tries to list and to watch each kind that the sidecar needs.
 
-    A failure for Services or EndpointSlices (`gives_lists`) fails the check. So does one for
+    A failure for Services or EndpointSlices (`affects_endpoints`) fails the check. So does one for
     Ingresses or ConfigMaps, unless `rules_first` is off. The sidecar can do without IngressClasses
     and Secrets, so those give at most a warning.
     """
@@ -45,14 +45,14 @@ async def _permissions(api: Api, scopes: list[Scope], settings: Settings) -> Asy
             problem = str(error)
         if problem and kind is Kind.CLASS:
             yield Check("permissions", "warning", f"{problem}; every class counts", fix)
-        elif problem and not (kind.gives_lists or settings.rules_first):
+        elif problem and not (kind.affects_endpoints or settings.rules_first):
             yield Check("permissions", "skipped", problem)
         elif problem and kind is Kind.SECRET:
             detail = f"{problem}; routes with auth-secret or auth-tls-secret move at stock's speed"
             yield Check("permissions", "warning", detail, fix)
         else:
             problem += "; every backend waits for its rules" * bool(
-                problem and not kind.gives_lists
+                problem and not kind.affects_endpoints
             )
             yield check("permissions", problem, f"may list and watch {kind.plural}", fix)
 

@@ -2,12 +2,13 @@
 back, or its pods fail. `explain`, `backends`, `status` and the metrics use the result.
 
 A backend is one port of one Service, and a *peer* is a pod's "address:port". The backend's `entry`
-has the sidecar's list of peers, and its `definition` has the ingress controller's. A backend that
-is `Left` to the controller has no entry. A *plane* is nginx's http or stream subsystem.
+has the sidecar's list of peers, and its `controller_backend` has the ingress controller's. A
+backend that is `ControllerOwned` to the controller has no entry. A *plane* is nginx's http or
+stream subsystem.
 
 While nginx has yet to load a changed Ingress, ConfigMap or Service, the requests that the change
 affects (*covers*) may not use pods that became ready after it. Those pods are *withheld*, or held
-back, and a `Hold` describes them.
+back, and a `Withholding` describes them.
 """
 
 import collections
@@ -16,12 +17,12 @@ import time
 from typing import NamedTuple
 
 from endpointsync.model import peers, resolve
-from endpointsync.model.backend import Backend, Left
+from endpointsync.model.backend import Backend, ControllerOwned
 from endpointsync.model.objects import Endpoint, Slice, State
 from endpointsync.model.reasons import MEANING, Reason
 from endpointsync.model.resolve import Options, Target
 from endpointsync.model.snapshot import Snapshot
-from endpointsync.model.withheld import Hold
+from endpointsync.model.withheld import Withholding
 from endpointsync.nginx.plane import Plane
 from endpointsync.observe.failures import Failed, Failures
 
@@ -66,7 +67,7 @@ def why_left_out(
     """Says why an endpoint of the EndpointSlice `each` is not in the backend's list, or returns ""
     if nothing keeps it out. `target` is the Service's port, or the reason why there is none to
     use."""
-    if not resolve.counts(each, options):
+    if not resolve.is_used(each, options):
         return "the slice's name does not start with the Service's"
     if endpoint.state is not State.READY:
         return str(endpoint.state.value)
@@ -130,27 +131,31 @@ def why_failing(
     return Diagnosis(kind, is_total, sentence)
 
 
-def _why_withheld(hold: Hold, backend: Backend, failures: Failures) -> Diagnosis | None:
+def _why_withheld(
+    withholding: Withholding, backend: Backend, failures: Failures
+) -> Diagnosis | None:
     """Returns a diagnosis if the requests that the change covers have no pod that works, because
     the older pods are all gone or all failing. Otherwise it returns None."""
-    name, ready = backend.definition.name, peers.as_set(backend.summary.listed or "")
-    pods = _pods(len(hold.withheld), len(ready), is_total=False)
-    is_or_are = "is" if len(hold.withheld) == 1 else "are"
-    requests = "every request" if hold.is_total else "some requests"
+    name, ready = backend.controller_backend.name, peers.as_set(backend.summary.our_peers or "")
+    pods = _pods(len(withholding.withheld), len(ready), is_total=False)
+    is_or_are = "is" if len(withholding.withheld) == 1 else "are"
+    requests = "every request" if withholding.is_total else "some requests"
     cause = (
         f"{pods} {is_or_are} ready, but held back from {requests}"
-        f" until nginx has loaded {hold.label}"
+        f" until nginx has loaded {withholding.label}"
     )
     # No older pod is left. A canary then passes the requests to its primary, so none of them fails.
-    if not hold.in_use:
+    if not withholding.in_use:
         sentence = f"{cause}, and no older pod is left"
-        return None if backend.definition.canary else Diagnosis(WITHHELD, True, sentence)
-    failed = [each for each in failures.recent(name, time.monotonic()) if each.at >= hold.seen_at]
+        return None if backend.controller_backend.canary else Diagnosis(WITHHELD, True, sentence)
+    failed = [
+        each for each in failures.recent(name, time.monotonic()) if each.at >= withholding.seen_at
+    ]
     # If the covered requests and the others use different pods, a success may have come from one of
     # the new pods. It then does not show that the older pods work, so it is ignored.
-    is_apart = not hold.is_total and ready.isdisjoint(hold.in_use)
+    is_apart = not withholding.is_total and ready.isdisjoint(withholding.in_use)
     answered_at = -math.inf if is_apart else failures.answered_at(name)
-    found = why_failing(failed, set(hold.in_use), answered_at)
+    found = why_failing(failed, set(withholding.in_use), answered_at)
     if not (found and found.is_total):
         return None
     return Diagnosis(WITHHELD, True, f"{cause}, and the older pods fail: {found.cause}")
@@ -159,19 +164,23 @@ def _why_withheld(hold: Hold, backend: Backend, failures: Failures) -> Diagnosis
 def diagnose(plane: Plane, name: str, failures: Failures) -> Diagnosis | None:
     """Says what is wrong with a backend, or returns None if the sidecar knows of nothing."""
     backend = plane.snapshot.backends[name]
-    if isinstance(backend.state, Left):
+    if isinstance(backend.state, ControllerOwned):
         if backend.state.reason is Reason.NO_SERVICE:
             return Diagnosis(EMPTY, True, MEANING[Reason.NO_SERVICE])
-        is_empty = not backend.definition.peers
+        is_empty = not backend.controller_backend.peers
         return Diagnosis(EMPTY, True, "the controller lists no pod for it") if is_empty else None
     entry = backend.state.entry
     if not entry.peers:
         return Diagnosis(EMPTY, True, _why_empty(backend, plane.snapshot))
     if plane.enforces(name):
-        hold = plane.snapshot.hold(name)
-        if hold and hold.withheld and (found := _why_withheld(hold, backend, failures)):
+        withholding = plane.snapshot.withholding_of(name)
+        if (
+            withholding
+            and withholding.withheld
+            and (found := _why_withheld(withholding, backend, failures))
+        ):
             return found
-    elif not backend.definition.peers:
+    elif not backend.controller_backend.peers:
         return Diagnosis(EMPTY, True, "its pods are ready, but the controller has yet to list them")
     # nginx reports failed requests only for HTTP.
     if name not in failures or plane.snapshot.stream:

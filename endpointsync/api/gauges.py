@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from endpointsync.api import health, report
+from endpointsync.api import health, status
 from endpointsync.api.diagnosis import EMPTY, diagnose
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
@@ -68,35 +68,35 @@ class Gauges(Collector):
 
     def _samples(self) -> Iterator[tuple[str, list[str], float]]:
         sidecar, now = self._sidecar, time.monotonic()
-        yield "info", [report.VERSION, "paused" if sidecar.paused else sidecar.settings.mode], 1
+        yield "info", [status.VERSION, "paused" if sidecar.paused else sidecar.settings.mode], 1
         yield "healthy", [], not health.problem(sidecar)
         yield "setting_problems", [], len(sidecar.setting_problems + sidecar.ignored_variables)
         if sidecar.engine is None:
             return
         for kind, watcher in sidecar.engine.watchers.items():
-            yield "watch_age_seconds", [kind.plural], now - watcher.proven_at
+            yield "watch_age_seconds", [kind.plural], now - watcher.fresh_as_of
         # These series exist only while some edit is newer than nginx's last reload. An edit from
-        # before the reload is probably loaded, but in a quiet cluster the proof of that can take
-        # days, and its age would grow all that time.
-        unloaded = report.maybe_unloaded(sidecar) if report.unloaded_rule(sidecar) else None
+        # before the reload is probably loaded, but in a quiet cluster the evidence for that can
+        # take days, and its age would grow all that time.
+        unloaded = status.maybe_unloaded(sidecar) if status.unloaded_rule(sidecar) else None
         for each in unloaded["changes"] if unloaded else ():
             yield "rule_unloaded_seconds", [each["object"]], each["age_seconds"]
         for plane in sidecar.engine.planes:
             yield from self._failing(plane)
-            states = dict(report.states(plane))
+            states = dict(status.states(plane))
             for (state, reason), count in collections.Counter(states.values()).items():
                 yield "backends", [plane.name, state, reason or ""], count
-            awaited = collections.Counter(report.waiting_for(plane).values())
+            awaited = collections.Counter(status.waiting_for(plane).values())
             for label, count in awaited.most_common(_MOST_AWAITED):
                 yield "backends_waiting", [plane.name, label], count
-            yield "backends_differing", [plane.name], len(report.differing(plane))
-            if report.is_comparable(sidecar, plane):
+            yield "backends_differing", [plane.name], len(status.differing(plane))
+            if status.is_comparable(sidecar, plane):
                 yield (
                     "controller_behind_seconds",
                     [plane.name],
-                    report.behind_seconds(sidecar, plane),
+                    status.behind_seconds(sidecar, plane),
                 )
-            for each in report.ejections(plane):
+            for each in status.ejections(plane):
                 labels = [plane.name, each["backends"][0], each["peer"], each["cause"]]
                 yield (
                     "ejected_seconds",
@@ -112,7 +112,7 @@ class Gauges(Collector):
     def _failing(self, plane: Plane) -> Iterator[tuple[str, list[str], float]]:
         """Yields the number of failing backends, and a series for each up to the limit. Empty
         backends come last, because a cluster can have many that are empty on purpose."""
-        names = plane.snapshot.backends.keys() - plane.snapshot.departed.keys()
+        names = plane.snapshot.backends.keys() - plane.snapshot.removed_backends.keys()
         found = ((name, diagnose(plane, name, self._sidecar.timeline.failures)) for name in names)
         failing = [(d.cause == EMPTY, name, d.cause) for name, d in found if d and d.is_total]
         yield "backends_failing", [plane.name], len(failing)

@@ -4,9 +4,9 @@ Healthy means that its watches of the API server are current and, in enforce mod
 its lists of pods. /healthz, the metrics and most commands show the result.
 
 The *engine* is the part of the sidecar that watches and pushes, and it is None while the sidecar is
-idle, as in mode off. A *plane* is nginx's http or stream subsystem. A plane has a `catalog_id` once
+idle, as in mode off. A *plane* is nginx's http or stream subsystem. A plane has a `post_id` once
 it has read the ingress controller's backends from nginx. It is `holding` while it has the *lease*,
-the time for which nginx trusts the sidecar's lists. Its backends are `doubted` if the controller
+the time for which nginx trusts the sidecar's lists. Its backends are `unverified` if the controller
 has sent pods that the watches do not explain, until a check shows that the watches are current.
 """
 
@@ -29,14 +29,13 @@ def _view_problem(engine: Engine) -> str:
     for kind, watcher in engine.watchers.items():
         if watcher.error:
             return watcher.error
-        if watcher.freshness.needs_listing:
+        if watcher.freshness.needs_list:
             return f"listing {kind.plural}"
     if engine.is_slow:
         return "the API server answers too slowly for us to stay ahead of the controller"
     if engine.stale:
-        return (
-            f"stale: the API server was last heard {time.monotonic() - engine.proven_at:.0f} s ago"
-        )
+        age = time.monotonic() - engine.fresh_as_of
+        return f"stale: the API server was last heard {age:.0f} s ago"
     return ""
 
 
@@ -45,14 +44,14 @@ def _plane_problem(plane: Plane, enforcing: bool) -> str:
         return plane.error
     if time.monotonic() - plane.lua_failed_at < _LUA_FAULT_SECONDS:
         return "our Lua is failing, and leaves those requests to stock; see nginx's log"
-    if not plane.catalog_id:
+    if not plane.post_id:
         return "reading the controller's backends"
     if not enforcing:
         return ""
     if not plane.holding:
         if plane.taken_by_other:
             return "another writer holds the lease"
-        if plane.snapshot.doubted:
+        if plane.snapshot.unverified:
             return "the controller may have newer lists, and we have yet to prove ours"
         return "taking the lease"
     if plane.nginx_state and not plane.nginx_state.has_changes:
@@ -83,7 +82,7 @@ async def settled_problem(sidecar: Sidecar) -> str:
     """Like problem(), but also waits for nginx to acknowledge every change made before the call.
 
     A change can be waiting for its push (`pending`), for its backend to be recomputed (`due`), or
-    for a debounce to end (`postponed`). The table of changed Ingresses and ConfigMaps can be
+    for a debounce to end (`debounced`). The table of changed Ingresses and ConfigMaps can be
     waiting for a push too (`owes_changes`).
     """
     planes = sidecar.engine.planes if sidecar.engine and sidecar.settings.mode == "enforce" else []
@@ -93,10 +92,10 @@ async def settled_problem(sidecar: Sidecar) -> str:
         behind = sum(
             change.revision <= goal
             for plane, goal in goals.items()
-            for change in plane.snapshot.pending.values()
+            for change in plane.snapshot.unpushed.values()
         )
         behind += sum(len(plane.snapshot.due) + plane.pusher.owes_changes for plane in planes)
-        behind += sum(at < asked_at for p in planes for at, _ in p.snapshot.postponed.values())
+        behind += sum(at < asked_at for p in planes for at, _ in p.snapshot.debounced.values())
         if not behind:
             return ""
         if time.monotonic() > asked_at + _SETTLE_SECONDS:

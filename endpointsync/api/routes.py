@@ -21,17 +21,17 @@ from endpointsync.api import (
     backends,
     cluster_checks,
     health,
+    history,
     hosts,
-    past,
     period,
     report,
     search,
-    summary,
+    status,
 )
-from endpointsync.api.answers import as_json, is_local, unknown
 from endpointsync.api.explain import explain
 from endpointsync.api.gauges import Gauges
-from endpointsync.api.waiting.route import WaitRoute
+from endpointsync.api.responses import as_json, is_local, unknown
+from endpointsync.api.wait.route import WaitRoute
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs, metrics
 
@@ -105,14 +105,14 @@ class Routes:
         return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
 
     async def status(self, _: web.Request) -> web.Response:
-        return as_json(report.status(self._sidecar))
+        return as_json(status.status(self._sidecar))
 
     async def metrics(self, _: web.Request) -> web.Response:
         body = generate_latest(metrics.REGISTRY)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def diff(self, _: web.Request) -> web.Response:
-        return as_json(report.diff(self._sidecar))
+        return as_json(status.diff(self._sidecar))
 
     async def check_cluster(self, _: web.Request) -> web.Response:
         engine = self._sidecar.engine
@@ -138,11 +138,11 @@ class Routes:
         found = search.find(self._sidecar, what) if what else backends.everything(self._sidecar)
         if not found and (what or health.problem(self._sidecar)):
             return self._unknown(what, request)
-        return as_json(await backends.listing(self._sidecar, found, filters))
+        return as_json(await backends.table(self._sidecar, found, filters))
 
     async def history(self, request: web.Request) -> web.Response:
         what = search.clean(request.query.get("what", ""))
-        document = past.history(self._sidecar, what, _period(request, timedelta(minutes=15)))
+        document = history.history(self._sidecar, what, _period(request, timedelta(minutes=15)))
         return as_json(document) if document else self._unknown(what, request)
 
     async def report(self, request: web.Request) -> web.Response:
@@ -151,14 +151,14 @@ class Routes:
             await engine.request_counter.exchange()
             await engine.request_counter.read_total()
         await self._sidecar.timeline.catch_up()
-        return as_json(summary.summary(self._sidecar, _period(request, timedelta(hours=1))))
+        return as_json(report.report(self._sidecar, _period(request, timedelta(hours=1))))
 
     def _unknown(self, what: str, request: web.Request) -> web.Response:
         """Returns the error for a `what` that matches nothing, worded for the kind of name that it
-        seems to be. A plane (http or stream) has a `catalog_id` once its backends have been
+        seems to be. A plane (http or stream) has a `post_id` once its backends have been
         read."""
         engine = self._sidecar.engine
-        if engine and all(plane.catalog_id for plane in engine.planes):
+        if engine and all(plane.post_id for plane in engine.planes):
             if search.as_address(what):
                 return as_json({"error": f"no backend has the address {what}"}, 404)
             if "." in what.partition("/")[0]:  # no namespace has a dot

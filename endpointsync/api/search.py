@@ -2,8 +2,8 @@
 
 The operator's text, `what`, is a backend's name, a host or URL, "namespace/service" or a pod's
 address. A backend is one port of one Service, and a *plane* is nginx's http or stream subsystem. A
-backend's `definition` has the ingress controller's list of pods, and its `entry` has the sidecar's.
-Its `binding` names its Service, once the sidecar has confirmed which one that is.
+backend's `controller_backend` has the ingress controller's list of pods, and its `entry` has the
+sidecar's. Its `binding` names its Service, once the sidecar has confirmed which one that is.
 """
 
 import ipaddress
@@ -62,7 +62,7 @@ def _by_address(plane: Plane, address: str) -> list[str]:
         name
         for name, backend in plane.snapshot.backends.items()
         if backend.service in services
-        or lists(backend.definition.peers)
+        or lists(backend.controller_backend.peers)
         or lists(backend.entry.peers if backend.entry else "")
     ]
 
@@ -93,7 +93,7 @@ def find(sidecar: Sidecar, what: str) -> list[Found]:
     if sidecar.engine and not (found or as_address(what)):
         http, names = sidecar.planes[0], hosts.backends(sidecar.engine, what)
         found = [Found(http, name) for name in names if name in http.snapshot.backends]
-    return sorted(found, key=lambda each: (bool(each.backend.definition.canary), each.name))
+    return sorted(found, key=lambda each: (bool(each.backend.controller_backend.canary), each.name))
 
 
 def with_relatives(found: list[Found]) -> list[Found]:
@@ -103,7 +103,7 @@ def with_relatives(found: list[Found]) -> list[Found]:
         for plane, name in found
         for relative in (
             *plane.snapshot.primaries(name),
-            *plane.snapshot.backends[name].definition.canaries,
+            *plane.snapshot.backends[name].controller_backend.canaries,
         )
         if relative in plane.snapshot.backends
     ]

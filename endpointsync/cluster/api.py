@@ -1,8 +1,8 @@
 """Makes GET requests to the Kubernetes API server: for one object, or for a list in pages.
 
-Every failure is raised as an ApiError whose message names the action and the cause. A *lane* is a
-named HTTP session. Each job, such as listing Services, has its own, so that one job can drop its
-connections without disturbing the others. A *position* is a resourceVersion.
+Every failure is raised as an ApiError whose message names the action and the cause. A *pool* is a
+named HTTP session, with its own connections. Each job, such as listing Services, has its own, so
+that one job can drop its connections without disturbing the others.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ import orjson
 
 from endpointsync.cluster import credentials
 from endpointsync.cluster.events import MAX_EVENT_BYTES, salvage_page
-from endpointsync.model.objects import Kind, order
+from endpointsync.model.objects import Kind, version_number
 from endpointsync.support.timing import Alarm
 
 _REQUEST_SECONDS = 30
@@ -31,8 +31,8 @@ _PAGE_BYTES = 256 * 1024
 _MOST_PAGE_BYTES = 6 * _PAGE_BYTES
 _FIRST_PAGE, _LARGEST_PAGE = 50, 500
 _METADATA = "application/json;as=PartialObjectMetadata%s;g=meta.k8s.io;v=v1"
-# These lanes only compare resourceVersions with the cache, so they ask for metadata alone.
-_METADATA_LANES = ("news", "audit")
+# These pools only compare resourceVersions with the cache, so they ask for metadata alone.
+_METADATA_POOLS = ("verify", "audit")
 _PAGE_FACTOR = 8  # the most by which one page's limit differs from the last
 
 
@@ -121,8 +121,8 @@ def _document(action: str, body: bytearray) -> dict[str, Any]:
 class Api:
     """Holds the connections to the API server, and the credentials for them.
 
-    A lane's connections are kept alive until a request on that lane fails, and are then closed.
-    Behind a load balancer, the lane would otherwise stay on a broken API server for good.
+    A pool's connections are kept alive until a request on that pool fails, and are then closed.
+    Behind a load balancer, the pool would otherwise stay on a broken API server for good.
     """
 
     def __init__(self) -> None:
@@ -134,14 +134,14 @@ class Api:
         # Whether `forget_credentials` was called since the last load began.
         self._forgotten = False
         self._loading = asyncio.Lock()
-        self._lanes: dict[str, aiohttp.ClientSession] = {}
+        self._pools: dict[str, aiohttp.ClientSession] = {}
 
     async def close(self) -> None:
-        while self._lanes:
-            await self._lanes.popitem()[1].close()
+        while self._pools:
+            await self._pools.popitem()[1].close()
 
-    async def disconnect(self, lane: str) -> None:
-        if session := self._lanes.pop(lane, None):
+    async def disconnect(self, pool: str) -> None:
+        if session := self._pools.pop(pool, None):
             await session.close()
 
     def forget_credentials(self) -> None:
@@ -196,17 +196,17 @@ class Api:
 
     @asynccontextmanager
     async def open(
-        self, action: str, path: str, query: Mapping[str, str], seconds: float, lane: str = ""
+        self, action: str, path: str, query: Mapping[str, str], seconds: float, pool: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Sends a GET and yields the response if it is a 200. The time limit, `seconds`, includes
         the caller's reading of the body."""
         server, options = await self.addressing()
         options["headers"] |= accept_header(path, query)
-        if lane not in self._lanes:
-            self._lanes[lane] = new_session()
-            if lane in _METADATA_LANES:
-                self._lanes[lane].headers["Accept"] = f"{_METADATA % 'List'},application/json"
-        request = self._lanes[lane].get(
+        if pool not in self._pools:
+            self._pools[pool] = new_session()
+            if pool in _METADATA_POOLS:
+                self._pools[pool].headers["Accept"] = f"{_METADATA % 'List'},application/json"
+        request = self._pools[pool].get(
             server + path, params=query, allow_redirects=False, **options
         )
         try:
@@ -216,7 +216,7 @@ class Api:
                         raise await refusal(response, action)
                     yield response
         except ApiError:
-            await self.disconnect(lane)
+            await self.disconnect(pool)
             raise
 
     async def get(
@@ -225,15 +225,15 @@ class Api:
         path: str,
         query: Mapping[str, str] | None = None,
         seconds: float = _REQUEST_SECONDS,
-        lane: str = "",
+        pool: str = "",
     ) -> tuple[dict[str, Any], int]:
         """Returns an object and its size in bytes."""
-        async with self.open(action, path, query or {}, seconds, lane) as response:
+        async with self.open(action, path, query or {}, seconds, pool) as response:
             body = await _read_just_past(MAX_EVENT_BYTES, response)
         return _document(action, body), len(body)
 
     async def pages(
-        self, kind: Kind, namespace: str | None, *, lane: str, **selectors: str
+        self, kind: Kind, namespace: str | None, *, pool: str, **selectors: str
     ) -> AsyncIterator[tuple[list[Any], str]]:
         """Makes a consistent list. Yields the objects of each page, with the list's
         resourceVersion. Each page's `limit` is adapted to the size of the objects in the last."""
@@ -242,7 +242,7 @@ class Api:
         while True:
             query = {**selectors, "limit": str(limit), "continue": token}
             most = _MOST_PAGE_BYTES if limit > 1 else MAX_EVENT_BYTES
-            async with self.open(action, path, query, _REQUEST_SECONDS, lane) as response:
+            async with self.open(action, path, query, _REQUEST_SECONDS, pool) as response:
                 body = await _read_just_past(most, response)
             if len(body) > most and limit > 1:
                 limit = max(1, limit // _PAGE_FACTOR)
@@ -251,10 +251,10 @@ class Api:
             if page is None:
                 raise ApiError(f"cannot {action}: a page of one object is over {most} bytes")
             items = page.get("items") or []
-            position = page["metadata"].get("resourceVersion")
-            if not (isinstance(items, list) and order(position)):
+            resource_version = page["metadata"].get("resourceVersion")
+            if not (isinstance(items, list) and version_number(resource_version)):
                 raise ApiError(f"cannot {action}: the answer is not a list")
-            yield items, position
+            yield items, resource_version
             token = str(page["metadata"].get("continue") or "")
             if not token:
                 return

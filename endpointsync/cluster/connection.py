@@ -2,8 +2,7 @@
 
 A watch runs over WebSocket if it can, because pings then show a dead network path within seconds,
 and without another API request. Where a proxy refuses WebSocket, a *plain* watch (a streaming HTTP
-GET) does the same job, and TCP keep-alive finds a dead path. A *position* is the resourceVersion
-from which a watch starts.
+GET) does the same job, and TCP keep-alive finds a dead path.
 """
 
 import asyncio
@@ -45,7 +44,7 @@ _OVERTIME_SECONDS = 10
 # These statuses come from the API server, not from a proxy, so a plain watch would get them too.
 _SERVERS_OWN_REFUSALS = (401, 429)
 # With these, the server says that the resourceVersion is unreadable, too old, or in the future.
-POSITION_REFUSED = (400, 410, 422, 504)
+VERSION_REFUSED = (400, 410, 422, 504)
 _PLAIN_SECONDS = 600  # How long plain watches are used before WebSocket is tried again.
 # If 3 WebSockets in a row each break within 10 s, a proxy is taken to be cutting them.
 _BRIEF_SECONDS, _BRIEF_WEBSOCKETS = 10, 3
@@ -78,12 +77,12 @@ class Connection:
         self._resources = contextlib.AsyncExitStack()
         self._source: aiohttp.ClientWebSocketResponse | aiohttp.ClientResponse | None = None
 
-    async def open(self, position: str) -> None:
+    async def open(self, resource_version: str) -> None:
         query = {
             **self._selectors,
             "watch": "true",
             "allowWatchBookmarks": "true",
-            "resourceVersion": position,
+            "resourceVersion": resource_version,
             "timeoutSeconds": str(self._seconds),
         }
         server, options = await self._api.addressing()
@@ -205,13 +204,13 @@ class Connector:
         self._plain_until = -math.inf
         self._brief_websockets = 0
 
-    async def open(self, position: str) -> Connection:
+    async def open(self, resource_version: str) -> Connection:
         if time.monotonic() < self._plain_until:
-            return await self._open(position, websocket=False)
+            return await self._open(resource_version, websocket=False)
         try:
-            return await self._open(position, websocket=True)
+            return await self._open(resource_version, websocket=True)
         except NoWebSocket as error:
-            connection = await self._open(position, websocket=False)
+            connection = await self._open(resource_version, websocket=False)
             self._prefer_plain(error)
             return connection
 
@@ -229,7 +228,7 @@ class Connector:
         self._plain_until = time.monotonic() + _PLAIN_SECONDS
         logs.info("watching without WebSocket", kind=self._scope.kind.plural, cause=str(cause))
 
-    async def _open(self, position: str, websocket: bool) -> Connection:
+    async def _open(self, resource_version: str, websocket: bool) -> Connection:
         connection = Connection(self._api, self._scope, websocket)
-        await connection.open(position)
+        await connection.open(resource_version)
         return connection

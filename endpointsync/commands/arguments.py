@@ -26,9 +26,9 @@ _COMMANDS = {
         "write the Lua module into the directory that the controller mounts",
         "",
     ),
-    "status": ("query", "show the sidecar's state; exits 1 unless it is healthy", "--json"),
+    "status": ("status", "show the sidecar's state; exits 1 unless it is healthy", "--json"),
     "doctor": ("doctor", "check the installation, and give the fix for each failure", ""),
-    "diff": ("query", "show where the controller's lists differ from ours", ""),
+    "diff": ("diff", "show where the controller's lists differ from ours", ""),
     "backends": ("backends", "list the backends, or find the failing ones", "--failing -n shop"),
     "explain": (
         "explain",
@@ -94,7 +94,7 @@ def add_filters(backends: argparse.ArgumentParser) -> None:
         backends.add_argument(flag, action="store_true", help=f"only those {those}")
 
 
-def _questions(commands: dict[str, argparse.ArgumentParser]) -> None:
+def _read_only_commands(commands: dict[str, argparse.ArgumentParser]) -> None:
     """Adds the arguments of the commands that only ask the sidecar and print its answer."""
     for name in ("status", "doctor", "diff", "backends", "explain", "history", "report"):
         commands[name].add_argument(
@@ -176,7 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         commands[name].set_defaults(module=module)
-    _questions(commands)
+    _read_only_commands(commands)
     _wait(commands["wait"])
     _helm_values(commands["helm-values"])
     commands["pause"].add_argument(

@@ -12,7 +12,7 @@ from typing import Any
 
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
-from endpointsync.config.local import Local
+from endpointsync.config.local import LocalSettings
 
 HEADINGS = ["BACKEND", "SERVICE", "STATE", "OUR PODS", "CONTROLLER'S", "NOTES"]
 
@@ -43,7 +43,7 @@ def _lines(document: Any) -> Iterator[str]:
 
 
 def backends(
-    settings: Local,
+    settings: LocalSettings,
     what: str,
     namespace: str,
     state: str | None,

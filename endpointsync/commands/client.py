@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import urlencode
 
 from endpointsync.commands import CommandError
-from endpointsync.config.local import Address, Local
+from endpointsync.config.local import Address, LocalSettings
 from endpointsync.support import loopback
 
 
-async def ask(settings: Local, route: str, seconds: float = 10, **query: str) -> Any:
+async def ask(settings: LocalSettings, route: str, seconds: float = 10, **query: str) -> Any:
     """Calls one of the sidecar's routes and returns its JSON. Raises CommandError unless a 200
     comes within `seconds`. It always calls on loopback, because most routes refuse other
     callers."""

@@ -22,14 +22,14 @@ from endpointsync.api.pace import STUCK_SECONDS, Pace
 from endpointsync.commands import CommandError, text
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.install import has_listener, lua_files
-from endpointsync.commands.query import (
+from endpointsync.commands.status import (
     comparison,
     failing_withheld,
     idle_namespaces,
     setting,
     unloaded,
 )
-from endpointsync.config.local import MIB, Local
+from endpointsync.config.local import MIB, LocalSettings
 from endpointsync.nginx import channel
 from endpointsync.nginx.channel import Channel, NginxError
 from endpointsync.runtime import memory
@@ -63,7 +63,7 @@ _STREAM_FIX = (
 )
 
 
-def _mount(settings: Local) -> Iterator[Check]:
+def _mount(settings: LocalSettings) -> Iterator[Check]:
     """Checks that `install` has filled the shared volume with this version's files, that `pause`
     can write its file there, and that the stream port is set up if there is one."""
     directory, files = settings.lua_dir, lua_files()
@@ -84,7 +84,7 @@ def _mount(settings: Local) -> Iterator[Check]:
         yield check("stream port", problem, f"{port} is set up", _STREAM_FIX)
 
 
-async def _attachment(plane: str, url: str, settings: Local) -> Check:
+async def _attachment(plane: str, url: str, settings: LocalSettings) -> Check:
     name = f"{plane} module"
     try:
         state = await Channel(url, settings.lua_dir).call("state")
@@ -159,7 +159,7 @@ def _sidecar(status: Any) -> list[Check]:
     ]
 
 
-async def _cluster_without_the_sidecar(settings: Local) -> Any:
+async def _cluster_without_the_sidecar(settings: LocalSettings) -> Any:
     """Makes the cluster's checks in this process, for when the sidecar does not answer.
 
     That loads the Kubernetes client, which could push the container over its memory limit. So a
@@ -177,7 +177,7 @@ async def _cluster_without_the_sidecar(settings: Local) -> Any:
     return await cluster_checks.examine(from_environment(os.environ)[0])
 
 
-async def _examine(settings: Local) -> list[Check]:
+async def _examine(settings: LocalSettings) -> list[Check]:
     try:
         # This call has a short timeout, so a hung sidecar shows before the long wait of the next.
         await ask(settings, "status")
@@ -199,7 +199,7 @@ def _lines(document: Any) -> Iterator[str]:
             yield f"{'':<8} {'':<19} fix: {each['fix']}"
 
 
-def doctor(settings: Local, as_json: bool) -> int:
+def doctor(settings: LocalSettings, as_json: bool) -> int:
     checks = asyncio.run(_examine(settings))
     ok = all(each.result != "failed" for each in checks)
     show({"ok": ok, "checks": [each._asdict() for each in checks]}, as_json, _lines)

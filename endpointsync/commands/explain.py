@@ -1,9 +1,9 @@
 """`endpointsync explain`: prints which pods nginx uses for a backend, why, and what has failed.
 
-The running sidecar computes the answer, and this file turns it into text, also for `fleet`. A
-*story* is the answer for one backend, which is one port of one Service. The document is the first
-story, and has those of other matching backends under `also`. A replica of an older version may lack
-a field, so the newer ones are read with `get`.
+The running sidecar computes the answer, and this file turns it into text, also for `fleet`. An
+*explanation* is the answer for one backend, which is one port of one Service. The document is the
+first explanation, and has those of other matching backends under `also`. A replica of an older
+version may lack a field, so the newer ones are read with `get`.
 
 A *peer* is a pod's "address:port". "Our list" is the sidecar's list of peers, as opposed to the
 ingress controller's, and the *generations* are its recent versions.
@@ -16,7 +16,7 @@ from typing import Any
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
 from endpointsync.commands.text import row
-from endpointsync.config.local import Local
+from endpointsync.config.local import LocalSettings
 
 _MOST_GENERATIONS = 10
 
@@ -31,31 +31,31 @@ def _canary(canary: Any) -> str:
     return f"{' '.join(canary['primaries']) or 'no backend'} ({', '.join(rules)})"
 
 
-def _lists(story: Any) -> Iterator[str]:
-    unknown = f"unknown: {story['nginx_error']}" if story["nginx_error"] else "changing"
-    yield row("in use", _peers(story["in_use"], unknown))
-    yield row("our list", _peers(story["our_list"], "none"))
-    if story["draining"]:
-        yield row("draining", " ".join(story["draining"]))
-    if story["last_resort"]:
-        yield row("last resort", " ".join(story["last_resort"]))
-    for each in story["ejected"]:
+def _lists(explanation: Any) -> Iterator[str]:
+    unknown = f"unknown: {explanation['nginx_error']}" if explanation["nginx_error"] else "changing"
+    yield row("in use", _peers(explanation["in_use"], unknown))
+    yield row("our list", _peers(explanation["our_list"], "none"))
+    if explanation["draining"]:
+        yield row("draining", " ".join(explanation["draining"]))
+    if explanation["last_resort"]:
+        yield row("last resort", " ".join(explanation["last_resort"]))
+    for each in explanation["ejected"]:
         ejection = text.ejection(each["in_effect"], each["since"], each["meaning"])
         yield row("ejected", f"{each['peer']} {ejection}")
-    behind = story["behind_seconds"]
+    behind = explanation["behind_seconds"]
     lag = f" ({text.duration(behind)} behind)" if behind else ""
-    yield row("controller's list", _peers(story["controller_list"], "") + lag)
+    yield row("controller's list", _peers(explanation["controller_list"], "") + lag)
 
 
-def _slices(story: Any) -> Iterator[str]:
+def _slices(explanation: Any) -> Iterator[str]:
     """Lists the endpoints of each EndpointSlice: "+" for one that is in our list, and "-" with the
     reason for one that is left out."""
 
     def named(address: str) -> str:
-        names = story["pods"].get(address, {})
+        names = explanation["pods"].get(address, {})
         return f"  ({' on '.join(filter(None, names.values()))})" if names else ""
 
-    for each in story["slices"]:
+    for each in explanation["slices"]:
         yield row("slice", f"{each['name']}  {each['problem']}")
         yield from (f"  + {address}{named(address)}" for address in each["used"])
         yield from (
@@ -63,45 +63,47 @@ def _slices(story: Any) -> Iterator[str]:
         )
 
 
-def _story_lines(story: Any) -> Iterator[str]:
-    yield row("backend", f"{story['backend']} ({story['plane']})")
-    why = f" ({story['reason']}: {story['meaning']})" if story["reason"] else ""
-    yield row("state", story["state"] + why + ", only for old workers" * story["departed"])
-    if story["diagnosis"]:
-        yield row("problem", story["diagnosis"])
-    yield from (row("advice", each) for each in story.get("advice", ()))
-    if story["waiting_for"]:
-        yield row("waiting for", story["waiting_for"])
-    if withheld := story.get("withheld"):
-        yield from (row(*each) for each in text.withheld(withheld, story["state"] == "held"))
-    yield row("service", story["service"] or "none confirmed")
-    if story["canary"]:
-        yield row("canary of", _canary(story["canary"]))
-    if story["canaries"]:
-        yield row("canary", " ".join(story["canaries"]))
-    yield from _lists(story)
-    for each in story["failed_tries"] or ():
+def _explanation_lines(explanation: Any) -> Iterator[str]:
+    yield row("backend", f"{explanation['backend']} ({explanation['plane']})")
+    why = f" ({explanation['reason']}: {explanation['meaning']})" if explanation["reason"] else ""
+    yield row(
+        "state", explanation["state"] + why + ", only for old workers" * explanation["departed"]
+    )
+    if explanation["diagnosis"]:
+        yield row("problem", explanation["diagnosis"])
+    yield from (row("advice", each) for each in explanation.get("advice", ()))
+    if explanation["waiting_for"]:
+        yield row("waiting for", explanation["waiting_for"])
+    if withheld := explanation.get("withheld"):
+        yield from (row(*each) for each in text.withheld(withheld, explanation["state"] == "held"))
+    yield row("service", explanation["service"] or "none confirmed")
+    if explanation["canary"]:
+        yield row("canary of", _canary(explanation["canary"]))
+    if explanation["canaries"]:
+        yield row("canary", " ".join(explanation["canaries"]))
+    yield from _lists(explanation)
+    for each in explanation["failed_tries"] or ():
         last = f"the last at {text.moment(each['last'])} ({text.ago(each['age_seconds'])})"
         yield row("failed tries", f"{each['peer']}  {each['tries']:,} {each['kind']}, {last}")
-    yield from _slices(story)
-    for past in story["generations"][:_MOST_GENERATIONS]:
-        size = f"{past['peers']} in the list, {text.ago(past['age_seconds'])}"
-        yield row(f"generation {past['generation']}", size)
-    if story["generations"][_MOST_GENERATIONS:]:
+    yield from _slices(explanation)
+    for generation in explanation["generations"][:_MOST_GENERATIONS]:
+        size = f"{generation['peers']} in the list, {text.ago(generation['age_seconds'])}"
+        yield row(f"generation {generation['generation']}", size)
+    if explanation["generations"][_MOST_GENERATIONS:]:
         yield row("", "and earlier generations; `history` has the changes")
 
 
 def explain_lines(document: Any) -> Iterator[str]:
     yield from text.unhealthy(document["problem"])
-    yield from _story_lines(document)
-    for story in document["also"]:
+    yield from _explanation_lines(document)
+    for explanation in document["also"]:
         yield ""
-        yield from _story_lines(story)
+        yield from _explanation_lines(explanation)
     if document["left_out"]:
         yield ""
         yield f"and {text.count(len(document['left_out']), 'more backend')}; `backends` lists them"
 
 
-def explain(settings: Local, backend: str, as_json: bool) -> int:
+def explain(settings: LocalSettings, backend: str, as_json: bool) -> int:
     show(asyncio.run(ask(settings, "explain", backend=backend)), as_json, explain_lines)
     return 0

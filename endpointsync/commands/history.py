@@ -2,8 +2,8 @@
 
 The running sidecar keeps the history, and this file turns it into text, also for `fleet`. The
 ingress controller has *caught up* with a change once it has sent it to nginx too, and until then
-the change is `awaited`. The sidecar is *blind* while its watches of the API server may be stale, so
-it may see a change late.
+the change is `awaited`. While its watches of the API server may be stale, which the output calls
+"blind", the sidecar may see a change late.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from typing import Any
 
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
-from endpointsync.config.local import Local
+from endpointsync.config.local import LocalSettings
 
 
 def catching_up(change: Any) -> str:
@@ -64,7 +64,7 @@ def _history_lines(document: Any) -> Iterator[str]:
         yield from change_lines(change, catching_up(change))
 
 
-def history(settings: Local, what: str, since: str, until: str, as_json: bool) -> int:
+def history(settings: LocalSettings, what: str, since: str, until: str, as_json: bool) -> int:
     show(
         asyncio.run(ask(settings, "history", what=what, since=since, until=until)),
         as_json,

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from endpointsync.commands import CommandError
-from endpointsync.config.local import MIB, Local
+from endpointsync.config.local import MIB, LocalSettings
 from endpointsync.support import logs, loopback
 
 # `doctor` imports this file, and must not spend memory on pydantic, which the settings import.
@@ -31,7 +31,7 @@ _PACKAGE = Path(__file__).parent.parent
 _STREAM_DICT_BYTES = 8 * MIB
 # In shadow mode, this dict lists the removed pods, so that nginx can count the requests that still
 # go to them. It holds about 16,000.
-_MARKS_DICT_BYTES = 4 * MIB
+_REMOVED_PODS_DICT_BYTES = 4 * MIB
 # This dict tracks the new pods that get few requests until they have answered one well, and counts
 # the requests in flight to each pod. It holds about 8,000 such pods, or counts for 30,000. When it
 # is full, the records that have been unused for longest are dropped, and those pods start afresh.
@@ -66,13 +66,13 @@ def _write(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
-def has_listener(port: int, settings: Local) -> bool:
+def has_listener(port: int, settings: LocalSettings) -> bool:
     """Whether the installed stream.conf makes nginx listen on this port."""
     conf = settings.lua_dir / "stream.conf"
     return conf.exists() and f":{port};" in conf.read_text()
 
 
-def _is_our_listener(port: int, settings: Local) -> bool:
+def _is_our_listener(port: int, settings: LocalSettings) -> bool:
     """Whether the program on this port is our own Lua module, in an nginx that is already running
     with the files of an earlier install."""
     if not has_listener(port, settings):
@@ -87,7 +87,7 @@ def _is_our_listener(port: int, settings: Local) -> bool:
     return b'"protocol":' in body
 
 
-def _port_problem(port: int, settings: Local) -> str:
+def _port_problem(port: int, settings: LocalSettings) -> str:
     """Says why nginx could not listen on this port, or returns "" if it can."""
     ours = (settings.health_addr.port, int(settings.nginx_url.rpartition(":")[2]))
     if port in _CONTROLLER_PORTS or port in ours:
@@ -99,7 +99,7 @@ def _port_problem(port: int, settings: Local) -> str:
     return ""
 
 
-def _write_stream(settings: Local) -> None:
+def _write_stream(settings: LocalSettings) -> None:
     path, port = settings.lua_dir / "stream.conf", settings.stream_port
     # A listener on a taken port would keep nginx from starting.
     if port and not (problem := _port_problem(port, settings)):
@@ -124,7 +124,7 @@ def install(settings: "Settings") -> int:
             if not (directory / name).exists():
                 _write(directory / name, text.encode())
         http = f"lua_shared_dict endpointsync_http {settings.dict_size};\n"
-        http += f"lua_shared_dict endpointsync_marks {_MARKS_DICT_BYTES};\n"
+        http += f"lua_shared_dict endpointsync_marks {_REMOVED_PODS_DICT_BYTES};\n"
         http += f"lua_shared_dict endpointsync_trials {_TRIALS_DICT_BYTES};\n"
         _write(directory / "http.conf", http.encode())
         _write_stream(settings)

@@ -15,7 +15,8 @@ import time
 
 from endpointsync.commands import CommandError, text
 from endpointsync.commands.client import ask, show
-from endpointsync.config.local import Local, pause_file
+from endpointsync.config.local import LocalSettings, pause_file
+from endpointsync.model.resolve import Options
 from endpointsync.nginx import channel
 from endpointsync.nginx.channel import Channel, NginxError
 
@@ -24,7 +25,7 @@ _RESUME_SECONDS = 5
 _ASK_SECONDS = 2
 
 
-async def _release(url: str, settings: Local) -> str:
+async def _release(url: str, settings: LocalSettings) -> str:
     """Tells nginx to end the lease. Returns the error, or "" on success."""
     try:
         await Channel(url, settings.lua_dir).call("release", {})
@@ -33,7 +34,7 @@ async def _release(url: str, settings: Local) -> str:
     return ""
 
 
-async def _pause(settings: Local) -> list[str]:
+async def _pause(settings: LocalSettings) -> list[str]:
     problems = {
         plane: await _release(url, settings) for plane, url in channel.urls(settings).items()
     }
@@ -46,16 +47,17 @@ async def _pause(settings: Local) -> list[str]:
     return [f"{plane}: {problem}" for plane, problem in problems.items() if problem]
 
 
-async def _consequences(settings: Local, allowed_namespaces: list[str], verb: str) -> list[str]:
+async def _consequences(
+    settings: LocalSettings, allowed_namespaces: list[str], verb: str
+) -> list[str]:
     """Says which backends return to older lists under a pause. `verb` is "fell" or "would fall".
     Those outside the allowed namespaces have had the controller's lists all along."""
     try:
         diff = await ask(settings, "diff", _ASK_SECONDS)
     except CommandError as error:
         return [f"How many backends {verb} back to old lists is not known: {error}"]
-    rows = diff["differences"]
-    if allowed_namespaces and "*" not in allowed_namespaces:
-        rows = [each for each in rows if each["service"].partition("/")[0] in allowed_namespaces]
+    options = Options(allow_namespaces=frozenset(allowed_namespaces))
+    rows = [each for each in diff["differences"] if options.allows(each["service"])]
     if not rows:
         unknown = f"How many backends {verb} back to old lists is not known: {diff['problem']}"
         return [f"0 backends {verb} back to old lists." if diff["complete"] else unknown]
@@ -68,7 +70,7 @@ async def _consequences(settings: Local, allowed_namespaces: list[str], verb: st
     return lines
 
 
-async def _after_the_pause(settings: Local) -> list[str]:
+async def _after_the_pause(settings: LocalSettings) -> list[str]:
     try:
         status = await ask(settings, "status", _ASK_SECONDS)
     except CommandError as error:
@@ -79,7 +81,7 @@ async def _after_the_pause(settings: Local) -> list[str]:
     return await _consequences(settings, status["allowed_namespaces"], "fell") + ejections
 
 
-async def _dry_run(settings: Local) -> list[str]:
+async def _dry_run(settings: LocalSettings) -> list[str]:
     status = await ask(settings, "status")
     if status["mode"] != "enforce" or status["paused"]:
         why = "it is paused" if status["paused"] else f"the mode is {status['mode']}"
@@ -91,7 +93,7 @@ async def _dry_run(settings: Local) -> list[str]:
     return lines
 
 
-def pause(settings: Local, dry_run: bool) -> int:
+def pause(settings: LocalSettings, dry_run: bool) -> int:
     if dry_run:
         show(asyncio.run(_dry_run(settings)), False, iter)
         return 0
@@ -107,7 +109,7 @@ def pause(settings: Local, dry_run: bool) -> int:
     return 0
 
 
-async def _resumed(settings: Local) -> str:
+async def _resumed(settings: LocalSettings) -> str:
     """Waits a few seconds for nginx to have the sidecar's lists again, and returns what to
     print."""
     deadline = time.monotonic() + _RESUME_SECONDS
@@ -123,7 +125,7 @@ async def _resumed(settings: Local) -> str:
         await asyncio.sleep(0.05)
 
 
-def resume(settings: Local) -> int:
+def resume(settings: LocalSettings) -> int:
     try:
         pause_file(settings).unlink(missing_ok=True)
     except OSError as error:

@@ -18,7 +18,7 @@ from typing import Any
 from endpointsync.api.verdict import preventable
 from endpointsync.commands import text
 from endpointsync.commands.client import ask, show
-from endpointsync.config.local import Local
+from endpointsync.config.local import LocalSettings
 
 _COLUMNS = {
     "requests_to_removed_pods": "TO REMOVED PODS",
@@ -129,6 +129,6 @@ def _lines(document: Any) -> list[str]:
     return [*figure_lines(document), *verdict_lines(document)]
 
 
-def report(settings: Local, since: str, until: str, as_json: bool) -> int:
+def report(settings: LocalSettings, since: str, until: str, as_json: bool) -> int:
     show(asyncio.run(ask(settings, "report", since=since, until=until)), as_json, _lines)
     return 0

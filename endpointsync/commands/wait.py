@@ -7,13 +7,13 @@ result. If the wait fails, `ask` raises the sidecar's error, and the command exi
 import asyncio
 
 from endpointsync.commands.client import ask
-from endpointsync.config.local import Local
+from endpointsync.config.local import LocalSettings
 
 _GRACE_SECONDS = 10  # the sidecar may answer up to 5 s after the timeout
 
 
 def wait(
-    settings: Local,
+    settings: LocalSettings,
     backend: str | None,
     address: str,
     state: str,

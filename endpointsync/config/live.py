@@ -5,7 +5,7 @@ setting. They override the environment variables.
 
 A typo must never make the sidecar do more than the operator meant. Three settings are *limits*,
 which restrict where it changes traffic: the mode, and the allowed and denied namespaces. While a
-limit is *in doubt*, because its value is invalid or its name may be misspelt, the mode `enforce` is
+limit is unclear, because its value is invalid or its name may be misspelt, the mode `enforce` is
 lowered to `shadow`, in which the sidecar only observes.
 """
 
@@ -50,10 +50,10 @@ def _may_be_a_limit(variable: str) -> bool:
     return not nearest or nearest[0] in _LIMITS
 
 
-def _strays(paths: list[Path]) -> tuple[list[str], bool]:
+def _check_other_files(paths: list[Path]) -> tuple[list[str], bool]:
     """Checks the files that do not name a live setting. Returns a message for each, and whether any
     of them may have been meant as a limit."""
-    problems, is_in_doubt = [], False
+    problems, has_misspelt_limit = [], False
     for path in paths:
         variable = _variable_of(path)
         if variable in VARIABLES:
@@ -65,10 +65,10 @@ def _strays(paths: list[Path]) -> tuple[list[str], bool]:
             problems.append(
                 f"{unknown(path.name)}; nothing is enforced until it is fixed or deleted"
             )
-            is_in_doubt = True
+            has_misspelt_limit = True
         else:
             problems.append(unknown(path.name))
-    return problems, is_in_doubt
+    return problems, has_misspelt_limit
 
 
 def _read_files(paths: list[Path]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -85,7 +85,7 @@ def _read_files(paths: list[Path]) -> tuple[dict[str, Any], dict[str, str]]:
     return values, invalid
 
 
-def _in_doubt(settings: Settings) -> Settings:
+def _at_most_shadow(settings: Settings) -> Settings:
     return (
         settings.model_copy(update={"mode": "shadow"}) if settings.mode == "enforce" else settings
     )
@@ -109,21 +109,23 @@ def read(base: Settings, current: Settings, once_valid: set[str]) -> tuple[Setti
         # The kubelet keeps its own entries, such as ..data, beside the keys.
         paths = sorted(p for p in base.config_dir.iterdir() if not p.name.startswith("."))
     except OSError as error:
-        settings = current if _DIRECTORY in once_valid else _in_doubt(current)
+        settings = current if _DIRECTORY in once_valid else _at_most_shadow(current)
         return settings, [f"cannot read {PREFIX}CONFIG_DIR: {error}"]
     values, invalid = _read_files(paths)
-    problems, has_misspelt_limit = _strays(paths)
+    problems, has_misspelt_limit = _check_other_files(paths)
     once_valid.intersection_update(invalid)
     once_valid.update(values, [_DIRECTORY])
-    doubted = (invalid.keys() & _LIMITS) - once_valid
+    unclear_limits = (invalid.keys() & _LIMITS) - once_valid
     for field, problem in invalid.items():
         values[field] = getattr(current, field)
         outcome = (
-            "nothing is enforced until it is valid" if field in doubted else "the last value stays"
+            "nothing is enforced until it is valid"
+            if field in unclear_limits
+            else "the last value stays"
         )
         problems.append(f"{problem}; {outcome}")
     settings = base.model_copy(update=values)
-    return _in_doubt(settings) if doubted or has_misspelt_limit else settings, problems
+    return _at_most_shadow(settings) if unclear_limits or has_misspelt_limit else settings, problems
 
 
 def _as_text(value: object) -> str:

@@ -28,7 +28,7 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Local(Protocol):
+class LocalSettings(Protocol):
     """The settings that commands use. The full Settings class satisfies this protocol too."""
 
     @property
@@ -61,13 +61,13 @@ def lua_dir(environ: Mapping[str, str]) -> Path:
     return Path(unquote(environ.get(f"{PREFIX}LUA_DIR", "")) or LUA_DIR)
 
 
-def pause_file(settings: Local) -> Path:
+def pause_file(settings: LocalSettings) -> Path:
     """The sidecar is paused while this file exists. It is in the pod's emptyDir, so a pause
     outlives a restart of either container."""
     return settings.lua_dir / _PAUSED
 
 
-def is_paused(settings: Local) -> bool:
+def is_paused(settings: LocalSettings) -> bool:
     # This runs before every update to nginx, and building a Path would be slow.
     return os.access(f"{settings.lua_dir}/{_PAUSED}", os.F_OK)
 
@@ -76,7 +76,7 @@ def _ours(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in environ.items() if name.upper().startswith(PREFIX)}
 
 
-def save(settings: Local, warnings: list[str], environ: Mapping[str, str]) -> None:
+def save(settings: LocalSettings, warnings: list[str], environ: Mapping[str, str]) -> None:
     saved = [
         _ours(environ),
         warnings,
@@ -88,7 +88,7 @@ def save(settings: Local, warnings: list[str], environ: Mapping[str, str]) -> No
         (settings.lua_dir / _SAVED).write_text(json.dumps(saved))
 
 
-def recall(environ: Mapping[str, str]) -> tuple[Local, list[str]] | None:
+def recall(environ: Mapping[str, str]) -> tuple[LocalSettings, list[str]] | None:
     """Returns the settings and warnings that the sidecar has saved. Returns None if there are none,
     or if they came from other variables than those in `environ`."""
     directory = lua_dir(environ)

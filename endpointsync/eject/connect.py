@@ -1,8 +1,8 @@
 """Makes the TCP connects that show whether a pod is alive.
 
 A *peer* is a pod's address and port. When a peer that nginx has reported (the *suspect*) looks
-dead, the sidecar also connects to other pods as a control, called *witnesses*. Those are *siblings*
-if they belong to the suspect's backend, and *strangers* if they belong to another.
+dead, the sidecar also connects to other pods for comparison. Some of those *control pods* belong to
+the suspect's backend, and some to other backends.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from endpointsync.support import metrics
 
 # The kernel repeats a lost SYN only after a second, so we start another connect instead.
 _REPEAT_SECONDS = 0.225
-_WITNESS_SECONDS = 0.4
+_CONTROL_POD_SECONDS = 0.4
 _ERRORS = {
     errno.ECONNREFUSED: ConnectResult.REFUSED,
     errno.EHOSTUNREACH: ConnectResult.UNREACHABLE,
@@ -27,7 +27,7 @@ _ERRORS = {
 
 async def connect(peer: str) -> ConnectResult:
     """Connects to a peer and closes again. It sends no data, and has no time limit of its own."""
-    metrics.POD_PROBES.inc()
+    metrics.TEST_CONNECTS.inc()
     address, port = peers.parse(peer)
     family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
     try:
@@ -60,7 +60,7 @@ class Connects:
             return ConnectResult.ACCEPTED
         return newest.result() if newest.done() else ConnectResult.SILENT
 
-    async def insist(self) -> ConnectResult:
+    async def with_retry(self) -> ConnectResult:
         """Connects, and does so once more if there is no answer, because one SYN may be lost."""
         answer = await self.once(_REPEAT_SECONDS)
         return await self.once(_REPEAT_SECONDS) if answer is ConnectResult.SILENT else answer
@@ -79,22 +79,28 @@ def connecting_to(peer: str) -> Iterator[Connects]:
         connects.close()
 
 
-async def others_are_alive(siblings: Sequence[str], strangers: Sequence[str]) -> bool:
-    """Whether a sibling accepts a connection, and at least half of all witnesses accept or refuse.
+async def control_pods_are_alive(
+    same_backend_pods: Sequence[str], other_backends_pods: Sequence[str]
+) -> bool:
+    """Whether a pod of the suspect's backend accepts a connection, and at least half of all control
+    pods accept or refuse.
 
-    If no sibling accepts, the suspect's requests have nowhere better to go. If most witnesses do
-    not answer, it is more likely our own network that has failed.
+    If no pod of that backend accepts, the suspect's requests have nowhere better to go. If most
+    control pods do not answer, it is more likely our own network that has failed.
     """
     with ExitStack() as stack:
         connects = [
-            stack.enter_context(connecting_to(peer)).start() for peer in (*siblings, *strangers)
+            stack.enter_context(connecting_to(peer)).start()
+            for peer in (*same_backend_pods, *other_backends_pods)
         ]
         pending, loop = set(connects), asyncio.get_running_loop()
-        deadline = loop.time() + _WITNESS_SECONDS
+        deadline = loop.time() + _CONTROL_POD_SECONDS
         while pending and (left := deadline - loop.time()) > 0:
             _, pending = await asyncio.wait(pending, timeout=left, return_when="FIRST_COMPLETED")
             answers = [each.result() if each.done() else ConnectResult.SILENT for each in connects]
             reached = answers.count(ConnectResult.ACCEPTED) + answers.count(ConnectResult.REFUSED)
-            if ConnectResult.ACCEPTED in answers[: len(siblings)] and 2 * reached >= len(answers):
+            if ConnectResult.ACCEPTED in answers[: len(same_backend_pods)] and 2 * reached >= len(
+                answers
+            ):
                 return True
     return False

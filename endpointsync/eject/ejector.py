@@ -2,7 +2,8 @@
 
 To eject a pod is to take it out of nginx's backends because it accepts no TCP connection, although
 Kubernetes still calls it ready. nginx's workers report suspect pods to a Unix socket, the
-*mailbox*. The Examiner connects to each and ejects the dead ones, and Recovery brings them back.
+*mailbox*. The HealthChecker connects to each and ejects the dead ones, and Recovery brings them
+back.
 
 Invariants:
  * The sidecar connects only to pods in its own address lists, and only after a report or while a
@@ -18,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from endpointsync.eject import suspects
-from endpointsync.eject.examiner import Examiner
+from endpointsync.eject.health_checker import HealthChecker
 from endpointsync.eject.recovery import Recovery
 from endpointsync.nginx.plane import Plane
 from endpointsync.support import logs
@@ -78,23 +79,24 @@ class Ejector:
 
     async def _work_until_the_role_changes(self) -> None:
         recovery = Recovery(self._plane)
-        examiner = Examiner(self._plane, recovery)
-        stream_filter = suspects.StreamFilter(examiner.take)
+        health_checker = HealthChecker(self._plane, recovery)
+        stream_filter = suspects.StreamFilter(health_checker.take)
 
         def take(report: suspects.Suspect) -> None:
-            if not examiner.concerns_us(report):
+            if not health_checker.concerns_us(report):
                 return
             # For TCP, workers report every pod that they try. The filter passes on only those to
             # which a connect hangs.
             if self._plane.snapshot.stream and not report.failed:
                 stream_filter.take(report)
             else:
-                examiner.take(report)
+                health_checker.take(report)
 
-        with suspects.listen(self._mailbox, take, examiner.hear):
+        with suspects.listen(self._mailbox, take, health_checker.note_answer):
             async with asyncio.TaskGroup() as group:
                 jobs = [
-                    group.create_task(each.run()) for each in (recovery, examiner, stream_filter)
+                    group.create_task(each.run())
+                    for each in (recovery, health_checker, stream_filter)
                 ]
                 await self._role_changed.wait()
                 for job in jobs:

@@ -2,8 +2,8 @@
 
 A pod is ejected when it accepts no TCP connection. This file connects to each such *peer* (a pod's
 address and port) once a second, and brings it back as soon as it accepts. A pod that keeps failing
-soon after its return stays out for longer. `snapshot.thinned` has the address lists (*entries*)
-from which a peer is ejected, by backend.
+soon after its return stays out for longer. `snapshot.with_ejections` has the address lists
+(*entries*) from which a peer is ejected, by backend.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ class Recovery:
         self._delays: dict[str, _Delay] = {}
         self._returns: dict[str, _Return] = {}
 
-    def admit(self, peer: str, now: float) -> float:
+    def note_ejection(self, peer: str, now: float) -> float:
         """Takes a pod that has just been ejected. Returns the least time that it stays out."""
         if peer not in self._returns:
             return 0
@@ -55,10 +55,10 @@ class Recovery:
         self._delays[peer] = _Delay(now + seconds, seconds)
         return seconds
 
-    def hurry(self, backend: str) -> None:
+    def end_delays(self, backend: str) -> None:
         """Ends the delays of a backend's flapping pods. It is called when the backend's other pods
         seem to fail too, because a pod that flaps is better than none."""
-        entry = self._snapshot.thinned.get(backend)
+        entry = self._snapshot.with_ejections.get(backend)
         for peer in self._delays.keys() & set(entry.ejected.split() if entry else ()):
             self._delays[peer] = self._delays[peer]._replace(until=0)
 
@@ -79,7 +79,9 @@ class Recovery:
     def _end_those_without_effect(self) -> None:
         """Forgets each ejection that keeps its pod out of no list: the pod is gone, its backends
         cannot spare it, or nginx has refused their entries."""
-        entries = [e for n, e in self._snapshot.thinned.items() if n not in self._plane.refused]
+        entries = [
+            e for n, e in self._snapshot.with_ejections.items() if n not in self._plane.refused
+        ]
         in_effect = {peer for entry in entries for peer in entry.ejected.split()}
         for peer in self._snapshot.ejected.keys() - in_effect:
             self._end(peer, "it has left our lists, or they cannot spare it")

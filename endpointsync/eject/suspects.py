@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from endpointsync.eject import connecting
+from endpointsync.eject import sock_diag
 from endpointsync.model import peers
 
 _DATAGRAM_BYTES = 65536
@@ -31,12 +31,12 @@ class Suspect(NamedTuple):
 
 @contextlib.contextmanager
 def listen(
-    path: Path, take: Callable[[Suspect], None], hear: Callable[[str, bool], None]
+    path: Path, take: Callable[[Suspect], None], note_answer: Callable[[str, bool], None]
 ) -> Iterator[None]:
     """Receives reports at `path` while the block runs. Raises OSError if it cannot listen there.
 
     Workers watch their requests only while this socket is open. `take` is given each suspect.
-    `hear` is given each peer that has answered, and whether the kind was "back".
+    `note_answer` is given each peer that has answered, and whether the kind was "back".
     """
 
     def read() -> None:
@@ -44,7 +44,7 @@ def listen(
             kind, _, rest = line.partition(" ")
             backend, _, peer = rest.partition(" ")
             if kind in ("answered", "back"):
-                hear(peer, kind == "back")
+                note_answer(peer, kind == "back")
             else:
                 take(Suspect(backend, peer, kind == "failed"))
 
@@ -83,8 +83,8 @@ class StreamFilter:
             await self._any.wait()
             self._any.clear()
             tried, self._tried = self._tried, {}
-            before = {each for each in await connecting.sockets() if each.peer in tried}
+            before = {each for each in await sock_diag.sockets() if each.peer in tried}
             await asyncio.sleep(_STUCK_SECONDS)
             if before:
-                for each in before & await connecting.sockets():
+                for each in before & await sock_diag.sockets():
                     self._take(tried[each.peer])

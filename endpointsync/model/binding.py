@@ -1,10 +1,10 @@
 """Works out which Service an nginx backend stands for.
 
 The backend's name does not tell: the Services a/b-c and a-b/c both give a-b-c-80. The ingress
-controller's *definition* of the backend has the Service's spec, but not its name. So a Service
-counts only if its *identity* matches that spec. The identity is the cluster IP or, for a headless
-Service, a digest of the selector and ports. A wrong match would send one tenant's requests to
-another tenant's pods.
+controller's record of the backend has the Service's spec, but not its name. So a Service counts
+only if its *identity* matches that spec. The identity is the cluster IP or, for a headless Service,
+a digest of the selector and ports. A wrong match would send one tenant's requests to another
+tenant's pods.
 
 Once confirmed, the *binding* follows that namespace and name, even if the Service is deleted and
 recreated, for as long as the controller sends an identity that this Service has had.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from endpointsync.model import peers
 from endpointsync.model.cache import Cache
-from endpointsync.model.catalog import Definition
+from endpointsync.model.controller_backends import ControllerBackend
 from endpointsync.model.objects import HEADLESS
 from endpointsync.model.reasons import Reason
 
@@ -26,13 +26,13 @@ class Binding(NamedTuple):
 
     service: str
     # First the identity that the controller has sent, then the Service's present one, then earlier
-    # ones. An nginx worker may have a definition with any of them, because the controller can be
-    # late, and a worker that outlives a reload gets no more updates.
+    # ones. An nginx worker may have a controller backend with any of them, because the controller
+    # can be late, and a worker that outlives a reload gets no more updates.
     identities: tuple[str, ...]
 
 
-def _has_listed_pod(definition: Definition, service: str, cache: Cache) -> bool:
-    listed = set(map(peers.address_of, definition.peers.split()))
+def _has_listed_pod(controller_backend: ControllerBackend, service: str, cache: Cache) -> bool:
+    listed = set(map(peers.address_of, controller_backend.peers.split()))
     return any(e.address in listed for each in cache.slices(service) for e in each.endpoints)
 
 
@@ -53,17 +53,21 @@ def may_have_had_twin(identity: str, stem: str, unseen: bool, cache: Cache) -> b
 
 
 def bind(
-    definition: Definition, stem: str, previous: Binding | None, in_doubt: bool, cache: Cache
+    controller_backend: ControllerBackend,
+    stem: str,
+    previous: Binding | None,
+    is_ambiguous: bool,
+    cache: Cache,
 ) -> Binding | Reason:
     """Returns the backend's binding, or the reason why no Service can be confirmed.
 
-    `stem` is the backend's name as "<namespace>-<service>-<port>". `in_doubt` says that the
+    `stem` is the backend's name as "<namespace>-<service>-<port>". `is_ambiguous` says that the
     identity has matched two Services, or may have. The controller may still mean the one that has
     gone, so the other counts only once the controller lists one of its pods.
     """
-    if definition.reason:
-        return definition.reason
-    identity = definition.identity
+    if controller_backend.reason:
+        return controller_backend.reason
+    identity = controller_backend.identity
     candidates = {each.key: each.identity for each in cache.candidates(stem)}
     matches = {key for key, theirs in candidates.items() if theirs == identity}
     if previous and identity in previous.identities:
@@ -71,10 +75,10 @@ def bind(
     if len(matches) > 1:
         return Reason.AMBIGUOUS
     if not matches:
-        return Reason.AMBIGUOUS if in_doubt else Reason.UNCONFIRMED
+        return Reason.AMBIGUOUS if is_ambiguous else Reason.UNCONFIRMED
     (service,) = matches
-    if in_doubt and not _has_listed_pod(definition, service, cache):
-        return Reason.AMBIGUOUS if definition.peers else Reason.UNPROVEN
+    if is_ambiguous and not _has_listed_pod(controller_backend, service, cache):
+        return Reason.AMBIGUOUS if controller_backend.peers else Reason.UNPROVEN
     earlier = previous.identities if previous and previous.service == service else ()
     known = dict.fromkeys((identity, candidates.pop(service, ""), *earlier))
     own = [each for each in known if each and each not in candidates.values()]

@@ -37,7 +37,7 @@ class Ejection(NamedTuple):
     at: float
 
 
-def among(listed: list[str], dead: Mapping[str, Ejection]) -> list[str]:
+def choose_ejected(listed: list[str], dead: Mapping[str, Ejection]) -> list[str]:
     """Returns the dead peers to eject from a backend's list. If that would be all, it returns none.
 
     Peers that are dead for another cause than a refusal take up at most half of the list, the
@@ -50,7 +50,7 @@ def among(listed: list[str], dead: Mapping[str, Ejection]) -> list[str]:
     return found if len(found) < len(listed) else []
 
 
-class Holders:
+class BackendsByPeer:
     """An index from peers, or addresses, to the backends that have them in some list."""
 
     def __init__(self) -> None:

@@ -24,7 +24,8 @@ from endpointsync.model.entry import Entry
 from endpointsync.model.objects import UNKNOWN_POD, Endpoint, Slice, State
 
 _SERVING = (State.READY, State.DRAINING)
-_Holder = tuple[str, int]  # another Service that has a pod's address, and the uid that it has there
+# Another Service that has a pod's address, and the uid that it has there.
+_OtherPod = tuple[str, int]
 
 
 class Standing(enum.StrEnum):
@@ -32,7 +33,8 @@ class Standing(enum.StrEnum):
 
     SERVING = "serving"  # the slices have it as terminating but serving, or on another port
     STOPPED = "stopped"  # they have it as not serving
-    KEPT = "kept"  # it was ready when it went missing, and stays in the list (see `Moment.keeps`)
+    # It was ready when it went missing, and stays in the list (see `UpdateContext.keeps`).
+    KEPT = "kept"
     GONE = "gone"  # it has left the slices
     TAKEN = "taken"  # another pod has its address
 
@@ -44,7 +46,8 @@ class Removed(NamedTuple):
     left: int  # the version at which it left the list
     born: int  # the version of its birth, or 0 if it may be used only while the controller lists it
     uid: int
-    others: frozenset[_Holder] | None = None  # the other Services' pods at its address when it left
+    # The other Services' pods at its address when it left.
+    others: frozenset[_OtherPod] | None = None
 
     @property
     def in_slices(self) -> bool:
@@ -57,7 +60,7 @@ class Pods(NamedTuple):
     removed: Mapping[str, Removed] = {}  # by peer
 
 
-class Moment(NamedTuple):
+class UpdateContext(NamedTuple):
     """The circumstances of one update of a backend."""
 
     service: str
@@ -70,7 +73,8 @@ class Moment(NamedTuple):
     keeps: bool
     # If false, the Service or its slices lack the backend's port, so they give no list.
     has_port: bool
-    has_gap: bool  # events were skipped, so a pod that has vanished may have been terminating first
+    # Events were skipped, so a pod that has vanished may have been terminating first.
+    has_missed_events: bool
 
 
 def _by_address(each: Slice) -> dict[str, Endpoint]:
@@ -128,18 +132,20 @@ def drop_unlisted(before: Pods, listed: str) -> Pods:
     return before._replace(removed=removed) if removed else before
 
 
-def _has_taken(peer: str, pod: Removed, other: Endpoint, where: Slice, moment: Moment) -> bool:
+def _has_taken(
+    peer: str, pod: Removed, other: Endpoint, where: Slice, context: UpdateContext
+) -> bool:
     """Whether `other`, an endpoint in another Service's slice, is a different pod that has taken
     over this removed pod's address. Without both uids, this is inferred from the namespaces and
     from whether `other` is new at that address."""
     is_new = (where.service, other.short_uid) not in (pod.others or ())
-    is_near = where.service.partition("/")[0] == moment.service.partition("/")[0]
+    is_near = where.service.partition("/")[0] == context.service.partition("/")[0]
     if UNKNOWN_POD not in (pod.uid, other.short_uid):
         is_another = other.short_uid != pod.uid and (is_new or not pod.in_slices)
     elif other.short_uid != UNKNOWN_POD and is_near:
         # We know our pod only from the controller's list, without a uid. The endpoint is in the
         # same namespace, so it may be that very pod, under a renamed Service.
-        is_another = not (moment.keeps or pod.in_slices)
+        is_another = not (context.keeps or pod.in_slices)
     else:
         is_another = is_new or not (pod.in_slices or is_near)
     if not is_another or not where.ports:
@@ -149,12 +155,12 @@ def _has_taken(peer: str, pod: Removed, other: Endpoint, where: Slice, moment: M
     # go on using ours too.
     port = int(peer.rpartition(":")[2])
     return any(each.number == port for each in where.ports) or not (
-        pod.in_slices or peers.has(moment.listed, peer)
+        pod.in_slices or peers.has(context.listed, peer)
     )
 
 
 def _follow_removed(
-    peer: str, pod: Removed, own: Endpoint | None, moment: Moment, cache: Cache
+    peer: str, pod: Removed, own: Endpoint | None, context: UpdateContext, cache: Cache
 ) -> Removed:
     """Updates a removed pod's standing. `own` is the Service's endpoint at its address, if any."""
     if own and own.short_uid != pod.uid:
@@ -162,8 +168,8 @@ def _follow_removed(
         pod = Removed(Standing.GONE, pod.left, 0, own.short_uid)
     if pod.standing is Standing.TAKEN:
         return pod
-    is_ready = own is None or (own.state is State.READY and not moment.has_port)
-    if pod.standing is Standing.KEPT and pod.born and moment.keeps and is_ready:
+    is_ready = own is None or (own.state is State.READY and not context.has_port)
+    if pod.standing is Standing.KEPT and pod.born and context.keeps and is_ready:
         standing = Standing.KEPT
     elif own:
         standing = Standing.SERVING if own.state in _SERVING else Standing.STOPPED
@@ -173,7 +179,7 @@ def _follow_removed(
     others = [
         (each.derived(_by_address)[address], each)
         for each in cache.slices_with(address)
-        if each.service != moment.service
+        if each.service != context.service
     ]
     if pod.others is None:
         pod = pod._replace(
@@ -182,7 +188,7 @@ def _follow_removed(
     if standing is not pod.standing:
         pod = pod._replace(standing=standing)
     for other, where in others:
-        if _has_taken(peer, pod, other, where, moment):
+        if _has_taken(peer, pod, other, where, context):
             return pod._replace(standing=Standing.TAKEN)
         # The same pod can be in another Service's slices, as after its Service was renamed.
         is_itself = other.short_uid == pod.uid != UNKNOWN_POD
@@ -198,27 +204,27 @@ def _is_usable(peer: str) -> bool:
     return peers.is_pod_peer(peer) and port.isdecimal() and 0 < int(port) < 65536
 
 
-def _first_record(peer: str, birth: str | None, moment: Moment) -> Removed:
+def _first_record(peer: str, birth: str | None, context: UpdateContext) -> Removed:
     """Makes the record of a pod that has just left our list. Without a `birth`, it is a pod that
     only the controller lists."""
     if birth is None:
-        return Removed(Standing.GONE, moment.version, 0, UNKNOWN_POD)
-    was_ready = not moment.has_gap or peers.has(moment.listed, peer)
+        return Removed(Standing.GONE, context.version, 0, UNKNOWN_POD)
+    was_ready = not context.has_missed_events or peers.has(context.listed, peer)
     standing = Standing.KEPT if was_ready else Standing.GONE
-    return Removed(standing, moment.version, *_read_birth(birth))
+    return Removed(standing, context.version, *_read_birth(birth))
 
 
-def follow(before: Pods, ready: str, moment: Moment, cache: Cache) -> Pods:
+def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Pods:
     """Returns the backend's new records, from the old ones and the peers that are `ready` now."""
-    present = by_address(moment.slices)
+    present = by_address(context.slices)
     births = dict(zip(before.peers.split(), before.births.split(), strict=False))
-    is_listed, is_ready = peers.as_set(moment.listed), peers.as_set(ready)
+    is_listed, is_ready = peers.as_set(context.listed), peers.as_set(ready)
     removed = {}
     for peer in sorted(is_listed.union(births, before.removed) - is_ready):
-        pod = before.removed.get(peer) or _first_record(peer, births.get(peer), moment)
+        pod = before.removed.get(peer) or _first_record(peer, births.get(peer), context)
         own = present.get(peers.address_of(peer))
         if pod.born or _is_usable(peer):
-            pod = _follow_removed(peer, pod, own, moment, cache)
+            pod = _follow_removed(peer, pod, own, context, cache)
             if own or peer in is_listed or pod.standing is Standing.KEPT:
                 removed[peer] = pod
     for peer, pod in before.removed.items():
@@ -233,28 +239,28 @@ def follow(before: Pods, ready: str, moment: Moment, cache: Cache) -> Pods:
         birth = births.get(peer, "")
         if peer in is_ready:
             ending = f".{present[peers.address_of(peer)].short_uid:x}"
-            birth = birth if birth.endswith(ending) else f"{moment.version}{ending}"
+            birth = birth if birth.endswith(ending) else f"{context.version}{ending}"
         found.append(birth or _birth(removed[peer].born, removed[peer].uid))
     pods = Pods(in_use, " ".join(found), removed or Pods().removed)
-    return drop_unlisted(pods, moment.listed) if is_ready == is_listed and not kept else pods
+    return drop_unlisted(pods, context.listed) if is_ready == is_listed and not kept else pods
 
 
 def _addresses(found: Set[str]) -> str:
     return " ".join(sorted(filter(peers.is_pod_address, found)))
 
 
-def last_resort(pods: Pods, slices: Sequence[Slice], is_blind: bool) -> str:
+def last_resort(pods: Pods, slices: Sequence[Slice], is_stale: bool) -> str:
     """Returns the addresses for a request with no ready pod left. nginx uses only those of them
     that the controller lists.
 
     They are the removed pods that are still in the slices, and all terminating pods that still
     serve, since a post that we have yet to read may list any of those. While our watch may be stale
-    (`is_blind`), pods that have left the slices count too: we may have missed that one is back, as
+    (`is_stale`), pods that have left the slices count too: we may have missed that one is back, as
     when a new selector is undone.
     """
     found = {address for each in slices for address in each.derived(_draining)}
     for peer, pod in pods.removed.items():
-        if pod.in_slices or (is_blind and pod.standing is Standing.GONE):
+        if pod.in_slices or (is_stale and pod.standing is Standing.GONE):
             found.add(peers.address_of(peer))
         else:
             found.discard(peers.address_of(peer))

@@ -8,8 +8,8 @@ Only nginx knows which requests a change covers. This file makes a coarse estima
 Ingresses' routes, which errs in only one direction: it may name a change that covers none of the
 backend's requests, but misses none that does. No request depends on it.
 
-A *peer* is "address:port". A backend's `entry` is the sidecar's record of it, and its `definition`
-is the controller's, whose peers are `listed`.
+A *peer* is "address:port". A backend's `entry` is the sidecar's record of it, and its
+`controller_backend` is the controller's, whose peers are `listed`.
 """
 
 import collections
@@ -18,15 +18,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from endpointsync.model import covers, peers, pods
-from endpointsync.model.catalog import Definition
 from endpointsync.model.changes import Change, Changes
+from endpointsync.model.controller_backends import ControllerBackend
 from endpointsync.model.covers import CATCH_ALL, Cover, Path
 from endpointsync.model.entry import Entry
 from endpointsync.model.pods import Standing
 from endpointsync.model.rules import Ingress, Route
 
 
-class Hold(NamedTuple):
+class Withholding(NamedTuple):
     """What the pending changes do to the requests that they cover."""
 
     label: str  # the object of the oldest such change, such as "ingress shop/web"
@@ -35,7 +35,7 @@ class Hold(NamedTuple):
     is_total: bool  # that change covers every request for the backend
     withheld: list[str]  # the ready peers that a covered request may not use
     in_use: list[str]  # the peers to which a covered request's first try may go
-    holding: Sequence[Change] = ()  # all the changes that may hold new pods back
+    changes: Sequence[Change] = ()  # all the changes that may hold new pods back
 
     @property
     def is_for_service(self) -> bool:
@@ -126,7 +126,7 @@ class _Index:
                 self.wildcards.append(change)
 
 
-class Holds:
+class WithheldPods:
     """Finds the pending changes of a backend, by the Ingresses that route to it."""
 
     def __init__(self, changes: Changes) -> None:
@@ -134,7 +134,7 @@ class Holds:
         self._ingresses: dict[str, dict[str, Ingress]] = {}  # by backend and key
         self._with_aliases = collections.Counter[str]()  # for each host, its Ingresses with aliases
         self._index = _Index()
-        self._revision = self._lifts = 0  # of the table, when it was last indexed
+        self._revision = self._pending_revision = 0  # of the table, when it was last indexed
 
     def put(self, old: Ingress | None, new: Ingress | None) -> None:
         """Updates the index of Ingresses. Call it for each change of an Ingress."""
@@ -151,65 +151,85 @@ class Holds:
             self._with_aliases.update(new.hosts if new.aliases else ())
 
     def of(
-        self, definition: Definition, entry: Entry, primaries: Sequence[str], cutoff_at: float
-    ) -> Hold | None:
+        self,
+        controller_backend: ControllerBackend,
+        entry: Entry,
+        primaries: Sequence[str],
+        cutoff_at: float,
+    ) -> Withholding | None:
         """Returns what the pending changes do to this backend's requests, or None if nothing.
 
         For a canary, `primaries` are the backends from which it takes requests. `entry.cutoff` is
         the resource version of a pending change of the Service, if there is one, and `cutoff_at` is
         when the sidecar saw that change.
         """
-        name, listed = definition.name, definition.peers
+        name, listed = controller_backend.name, controller_backend.peers
         if peers.are_same(entry.peers, listed) and not (entry.draining or entry.ejected):
             return None  # the controller lists the same pods, so nginx holds none back
-        found = sorted(self._covering(definition, primaries), key=lambda each: each.edit.since)
+        found = sorted(
+            self._covering(controller_backend, primaries), key=lambda each: each.edit.since
+        )
         if not (found or entry.cutoff):
             return None
-        holding = found if any(_holds_new_pods(each, name) for each in found) else []
+        withholding_changes = (
+            found if any(_withholds_new_pods(each, name) for each in found) else []
+        )
         own = int(entry.cutoff) if entry.cutoff else math.inf
         born_before, left_from = (
-            min([own, *(c.edit.since for c in e[:1])]) for e in (holding, found)
+            min([own, *(c.edit.since for c in e[:1])]) for e in (withholding_changes, found)
         )
         in_use = _covered_list(entry, listed, born_before, left_from)
         withheld = sorted(peers.as_set(entry.peers).difference(in_use))
         ejected = peers.as_set(entry.ejected)
         in_use = [peer for peer in in_use if peer not in ejected] or in_use
-        if not (in_use or definition.canary):
+        if not (in_use or controller_backend.canary):
             in_use = _fallback(entry, listed)
         if not withheld and set(in_use) == set(entry.usable):
             return None
         if own <= (born_before if withheld else left_from):
-            return Hold(f"service {entry.service}", cutoff_at, Cover(), True, withheld, in_use)
-        edit = (holding if withheld else found)[0].edit
-        is_total = bool(entry.cutoff) or self._is_total(edit.cover, definition)
-        return Hold(edit.label, edit.seen_at, edit.cover, is_total, withheld, in_use, holding)
+            return Withholding(
+                f"service {entry.service}", cutoff_at, Cover(), True, withheld, in_use
+            )
+        edit = (withholding_changes if withheld else found)[0].edit
+        is_total = bool(entry.cutoff) or self._is_total(edit.cover, controller_backend)
+        return Withholding(
+            edit.label, edit.seen_at, edit.cover, is_total, withheld, in_use, withholding_changes
+        )
 
-    def _is_total(self, cover: Cover, definition: Definition) -> bool:
-        names = definition.name, *definition.canaries
+    def _is_total(self, cover: Cover, controller_backend: ControllerBackend) -> bool:
+        names = controller_backend.name, *controller_backend.canaries
         if cover.everything or any(name in cover.backends for name in names):
             return True
-        ingresses = self._ingresses.get(definition.name, {})
-        return definition.name in cover.routed_to and all(k in cover.ingresses for k in ingresses)
+        ingresses = self._ingresses.get(controller_backend.name, {})
+        return controller_backend.name in cover.routed_to and all(
+            k in cover.ingresses for k in ingresses
+        )
 
     def _present_index(self) -> _Index:
         changes = self.changes
         added = changes.pending_after(self._revision)
-        if self._lifts != changes.lifts or any(e.edit.since < self._index.newest for e in added):
+        if self._pending_revision != changes.pending_revision or any(
+            e.edit.since < self._index.newest for e in added
+        ):
             self._index, added = _Index(), changes.pending
         self._index.add(added)
-        self._revision, self._lifts = changes.revision, changes.lifts
+        self._revision, self._pending_revision = changes.revision, changes.pending_revision
         return self._index
 
-    def _covering(self, definition: Definition, primaries: Sequence[str]) -> Iterator[Change]:
+    def _covering(
+        self, controller_backend: ControllerBackend, primaries: Sequence[str]
+    ) -> Iterator[Change]:
         index = self._present_index()
         yield from index.everything
-        for name in (definition.name, *definition.canaries, *primaries):
+        for name in (controller_backend.name, *controller_backend.canaries, *primaries):
             yield from index.by_backend.get(name, ())
-        for name in (definition.name, *primaries) if index.by_server or index.beneath else ():
+        for name in (
+            (controller_backend.name, *primaries) if index.by_server or index.beneath else ()
+        ):
             for ingress in self._ingresses.get(name, {}).values():
                 for route in ingress.routes:
                     if route.backend == name:
-                        yield from self._on_route(route, definition.hashed)
+                        yield from self._on_route(route, controller_backend.hashed)
 
     def _on_route(self, route: Route, is_keyed: bool) -> Iterator[Change]:
         """Yields the changes that may cover a route. On a sticky or hashed backend (`is_keyed`), a
@@ -227,7 +247,7 @@ class Holds:
             yield from index.wildcards[:1]
 
 
-def _holds_new_pods(change: Change, name: str) -> bool:
+def _withholds_new_pods(change: Change, name: str) -> bool:
     """Whether the change keeps requests from this backend's new pods. A change of a canary's share
     does not do so for the primary, unless the canary has the full weight."""
     cover = change.edit.cover

@@ -30,7 +30,7 @@ class Cause(enum.Enum):
     NOT_OURS = "a reply shows no live lease of ours"
     RENEWED = "nginx has accepted a push"
     COMPARED = "nginx's entries have been read"
-    DOUBTED = "nginx's entries may not be what we think"
+    RESYNC_REQUIRED = "nginx's entries may not be what we think"
 
 
 # Nothing is pushed while COMPARING. So if the entries cannot be read, the lease ends by itself.
@@ -41,7 +41,7 @@ _TRANSITIONS = {
     (Phase.CLAIMED, Cause.NOT_OURS): Phase.LOST,
     (Phase.COMPARING, Cause.COMPARED): Phase.HOLDING,
     (Phase.COMPARING, Cause.NOT_OURS): Phase.LOST,
-    (Phase.HOLDING, Cause.DOUBTED): Phase.CLAIMED,
+    (Phase.HOLDING, Cause.RESYNC_REQUIRED): Phase.CLAIMED,
     (Phase.HOLDING, Cause.NOT_OURS): Phase.LOST,
 }
 
@@ -83,9 +83,9 @@ class Lease:
     def compared(self) -> None:
         self._move(Cause.COMPARED)
 
-    def doubt(self) -> None:
+    def require_resync(self) -> None:
         """Notes that nginx's entries may not be what we think, so that they are read again."""
-        self._move(Cause.DOUBTED)
+        self._move(Cause.RESYNC_REQUIRED)
 
     def _move(self, cause: Cause) -> None:
         self.phase = _TRANSITIONS.get((self.phase, cause), self.phase)

@@ -1,7 +1,7 @@
 """Decides which pod lists go to nginx next, and records which ones nginx has acknowledged.
 
 An *entry* is the sidecar's pod list for one backend. The *snapshot* has the entries that nginx
-should have, and `snapshot.pending` names the backends whose entry has changed. A *push* is one
+should have, and `snapshot.unpushed` names the backends whose entry has changed. A *push* is one
 request that sends a batch of entries. nginx may *refuse* an entry, as invalid or for lack of room.
 That backend then uses the controller's addresses, and its entry is offered again every 5 s.
 
@@ -9,7 +9,7 @@ Invariants:
  * `acknowledged` is what nginx is known to have. A backend's entry there is UNSURE from when it is
    sent until the reply, so that it is sent again if the reply is lost.
  * While the sidecar has the *lease*, under which nginx uses its entries, a backend leaves
-   `snapshot.pending` only when nginx has its entry or has refused it.
+   `snapshot.unpushed` only when nginx has its entry or has refused it.
 
 This file reads no clock: callers pass the time in.
 """
@@ -21,7 +21,7 @@ from typing import NamedTuple
 from endpointsync.model import peers
 from endpointsync.model.entry import Entry
 from endpointsync.model.reasons import Reason
-from endpointsync.model.snapshot import LARGE_PEERS, REST_SECONDS_PER_PEER, Pending, Snapshot
+from endpointsync.model.snapshot import DEBOUNCE_SECONDS_PER_PEER, LARGE_PEERS, Snapshot, Unpushed
 
 UNSURE = Entry("", (), "", "")
 # An nginx worker serves no request while it checks a push, so a large change goes in several.
@@ -37,7 +37,7 @@ _SECONDS_PER_HASHED_PEER = 150e-6
 _MOST_SHARED_SECONDS = 2
 _RETRY_REFUSED_SECONDS = 5
 # This marks a backend whose entry must be sent although no event has changed it.
-_NO_EVENT = Pending(revision=0)
+_NO_EVENT = Unpushed(revision=0)
 
 
 class Batch(NamedTuple):
@@ -92,23 +92,23 @@ class Outbox:
                 # The two are equal. Keeping the snapshot's object saves the memory of the other.
                 self._acknowledge(name, entry)
             else:
-                self._snapshot.pending.setdefault(name, _NO_EVENT)
+                self._snapshot.unpushed.setdefault(name, _NO_EVENT)
 
-    def discard_pending(self, now: float) -> None:
+    def discard_unpushed(self, now: float) -> None:
         """Empties the queue, for when we have no lease and push nothing. After the next claim,
         `start_from` finds every difference again."""
-        self._on_settled(self._snapshot.pending)
-        self._snapshot.pending.clear()
+        self._on_settled(self._snapshot.unpushed)
+        self._snapshot.unpushed.clear()
         self._end_delays(now)
 
-    def put_off(self, name: str, until: float) -> None:
+    def delay(self, name: str, until: float) -> None:
         """Keeps a backend's entry from being pushed before `until`."""
         self._not_before[name] = until
 
     def next_due(self) -> float:
-        """Returns when the first change that has been put off may be pushed."""
-        waiting = (at for name, at in self._not_before.items() if name in self._snapshot.pending)
-        return min(waiting, default=math.inf)
+        """Returns when the first change that has been delayed may be pushed."""
+        delayed = (at for name, at in self._not_before.items() if name in self._snapshot.unpushed)
+        return min(delayed, default=math.inf)
 
     def heartbeat(self, now: float) -> Batch:
         """Returns a batch without entries, whose push only renews the lease."""
@@ -118,15 +118,15 @@ class Outbox:
         """Returns the entries that are due. The caller must send them, as they are now UNSURE."""
         self._queue_refused(now)
         self._end_delays(now)
-        entries, in_step = self._collect()
-        for name in in_step:
-            del self._snapshot.pending[name]
+        entries, up_to_date = self._collect()
+        for name in up_to_date:
+            del self._snapshot.unpushed[name]
             self.refused.pop(name, None)
-        self._on_settled(in_step)
-        if not self._snapshot.pending:
+        self._on_settled(up_to_date)
+        if not self._snapshot.unpushed:
             # An emptied dict keeps its size. After a start with 50,000 backends, walking it would
             # add 70 microseconds to each push.
-            self._snapshot.pending.clear()
+            self._snapshot.unpushed.clear()
         self._under_way = {
             name: (self.acknowledged.get(name), entry) for name, entry in entries.items()
         }
@@ -136,30 +136,30 @@ class Outbox:
 
     def leaves_outdated(self, batch: Batch) -> bool:
         """Whether nginx will still have an outdated entry after this batch, because the batch was
-        full. Entries that have been put off on purpose do not count."""
+        full. Entries that have been delayed on purpose do not count."""
         return any(
             name in self.acknowledged and name not in batch.entries and name not in self._not_before
-            for name in self._snapshot.pending
+            for name in self._snapshot.unpushed
         )
 
-    def accept(self, batch: Batch, no_room: Collection[str], now: float) -> list[Pending]:
+    def accept(self, batch: Batch, no_room: Collection[str], now: float) -> list[Unpushed]:
         """Notes that nginx has accepted a push, apart from the entries in `no_room`. Returns the
         changes that are now in effect."""
-        landed = []
+        applied = []
         for name, entry in batch.entries.items():
-            change = self._snapshot.pending.pop(name)
+            change = self._snapshot.unpushed.pop(name)
             self._acknowledge(name, None if name in no_room else entry)
             if name not in no_room and entry == batch.wanted[name]:
                 self.refused.pop(name, None)
-                landed.append(change)
+                applied.append(change)
             # The entry has changed again while the push was under way.
             if self._snapshot.entry(name) != batch.wanted[name]:
-                self._snapshot.pending[name] = Pending(batch.revision + 1, batch.sent_at)
+                self._snapshot.unpushed[name] = Unpushed(batch.revision + 1, batch.sent_at)
             if entry:
-                self._space_out(name, entry, now)
+                self._rate_limit(name, entry, now)
         self._under_way = {}
         self._on_settled(batch.entries)
-        return landed
+        return applied
 
     def refuse(self, name: str, reason: Reason, now: float) -> bool:
         """Notes that nginx does not take this entry. Returns whether that is new."""
@@ -176,27 +176,27 @@ class Outbox:
         if self.refused and now >= self._retry_at:
             self._retry_at = now + _RETRY_REFUSED_SECONDS
             for name in self.refused:
-                self._snapshot.pending.setdefault(name, _NO_EVENT)
+                self._snapshot.unpushed.setdefault(name, _NO_EVENT)
 
     def _collect(self) -> tuple[dict[str, Entry | None], list[str]]:
         """Returns as many pending entries as fit in a push, and the pending backends for which
         nginx has the right entry already."""
         entries: dict[str, Entry | None] = {}
-        in_step = []
+        up_to_date = []
         size = 0
-        for name in self._snapshot.pending:
+        for name in self._snapshot.unpushed:
             entry = self._snapshot.entry(name)
             if self.refused.get(name) is Reason.REJECTED and name in self.acknowledged:
                 # nginx has rejected the new entry, so its outdated one must be removed.
                 entry = None
             if entry == self.acknowledged.get(name):
-                in_step.append(name)
+                up_to_date.append(name)
             elif name not in self._not_before:
                 entries[name] = entry
                 size += entry.size if entry else 0
                 if len(entries) == _MAX_ENTRIES or size >= _MAX_BYTES:
                     break
-        return entries, in_step
+        return entries, up_to_date
 
     def _acknowledge(self, name: str, entry: Entry | None) -> None:
         if entry:
@@ -204,16 +204,20 @@ class Outbox:
         else:
             self.acknowledged.pop(name, None)
 
-    def _space_out(self, name: str, entry: Entry, now: float) -> None:
+    def _rate_limit(self, name: str, entry: Entry, now: float) -> None:
         """Applies the rate limit to a backend that has just been pushed, if it is large."""
         count = peers.size(entry.peers)
         backend = self._snapshot.backends.get(name)
         if backend and count >= LARGE_PEERS:
-            each = _SECONDS_PER_HASHED_PEER if backend.definition.hashed else REST_SECONDS_PER_PEER
+            each = (
+                _SECONDS_PER_HASHED_PEER
+                if backend.controller_backend.hashed
+                else DEBOUNCE_SECONDS_PER_PEER
+            )
             self._shares = {n: s for n, s in self._shares.items() if self._is_busy(n)}
             self._shares[name] = own = count * each
             shared = min(sum(self._shares.values()), _MOST_SHARED_SECONDS)
-            self.put_off(name, now + max(own, shared))
+            self.delay(name, now + max(own, shared))
 
     def _is_busy(self, name: str) -> bool:
-        return name in self._not_before or name in self._snapshot.pending
+        return name in self._not_before or name in self._snapshot.unpushed

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from endpointsync.model import covers, peers
 from endpointsync.model.covers import EVERYTHING, Cover
-from endpointsync.model.steps import Step, Summary
+from endpointsync.model.steps import BackendSummary, Step
 from endpointsync.observe.ledger import Sums
 
 DEPLOY_SECONDS = 60  # new pods of one Service that come closer together than this are one deploy
@@ -27,7 +27,7 @@ _MOST_OUTLOOKS = 8  # kept for each backend; nginx's counts reach us within a se
 
 # For each nginx location, as "namespace/ingress server path": how many requests, and when the last
 # one began.
-Counts = Mapping[str, tuple[int, float]]
+CountsByLocation = Mapping[str, tuple[int, float]]
 
 
 class _Outlook(NamedTuple):
@@ -41,11 +41,15 @@ class _Outlook(NamedTuple):
         return any(_covers_location(each, backend, location) for each in self.held_back)
 
 
-def _held_back(summary: Summary) -> tuple[Cover, ...]:
-    hold = summary.hold
-    if not hold or not peers.as_set(summary.listed or "").isdisjoint(hold.in_use):
+def _held_back(summary: BackendSummary) -> tuple[Cover, ...]:
+    withholding = summary.withholding
+    if not withholding or not peers.as_set(summary.our_peers or "").isdisjoint(withholding.in_use):
         return ()
-    return (EVERYTHING,) if hold.is_total else tuple(each.edit.cover for each in hold.holding)
+    return (
+        (EVERYTHING,)
+        if withholding.is_total
+        else tuple(each.edit.cover for each in withholding.changes)
+    )
 
 
 def _covers_location(cover: Cover, backend: str, location: str) -> bool:
@@ -71,17 +75,19 @@ class Forecast:
         self._outlooks: dict[str, collections.deque[tuple[float, _Outlook]]] = {}
 
     def take(self, step: Step) -> None:
-        if step.after is None or step.after.listed is None:
+        if step.after is None or step.after.our_peers is None:
             self._outlooks.pop(step.backend, None)
             return
-        outlook = _Outlook(not step.after.listed, _held_back(step.after), step.posted == _NO_PODS)
+        outlook = _Outlook(
+            not step.after.our_peers, _held_back(step.after), step.posted == _NO_PODS
+        )
         known = self._outlooks.get(step.backend)
         if outlook != (known[-1][1] if known else _Outlook()):
             known = self._outlooks[step.backend] = known or collections.deque(maxlen=_MOST_OUTLOOKS)
             ends_the_lag = step.is_post and step.wanted == step.posted
             known.append((step.at + _WORKER_SECONDS * ends_the_lag, outlook))
 
-    def classify(self, backend: str, failed: Counts, untried: Counts) -> Sums:
+    def classify(self, backend: str, failed: CountsByLocation, untried: CountsByLocation) -> Sums:
         """Sorts nginx's counts of failed requests by whether our list had a pod for them.
 
         `failed` has the requests that failed on pods which Kubernetes had removed. `untried` has
@@ -123,5 +129,5 @@ class Deploys:
         known = self._under_way.pop(service, None)
         was_held_back = bool(known and known[1])
         self._under_way[service] = now, is_held_back or was_held_back
-        is_news = is_held_back and not was_held_back
-        return Sums(deploys=int(not known), deploys_held_back=int(is_news))
+        is_newly_held_back = is_held_back and not was_held_back
+        return Sums(deploys=int(not known), deploys_held_back=int(is_newly_held_back))

@@ -8,7 +8,7 @@ time as an argument.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from endpointsync.observe.change import COLD, READY, Change
+from endpointsync.observe.history_item import COLD, READY, HistoryItem
 
 MOST_BYTES = 3 << 20
 _QUIET_SECONDS = 86400
@@ -17,13 +17,13 @@ _LEAST_SHARE = 2048
 _CHANGE_BYTES, _SERVICE_BYTES = 300, 300  # Python's overhead for each, beside its strings
 
 
-def _size(change: Change) -> int:
+def _size(change: HistoryItem) -> int:
     return _CHANGE_BYTES + len(change.note) + len(change.came) + len(change.went)
 
 
 @dataclass(slots=True)
 class _Service:
-    changes: list[Change] = field(default_factory=list)
+    changes: list[HistoryItem] = field(default_factory=list)
     size: int = _SERVICE_BYTES
     cut_at: float | None = None  # the time of the newest change that was dropped for room
 
@@ -45,7 +45,7 @@ class Journal:
     # unchanged comes first.
     services: dict[str, _Service] = field(default_factory=dict)
 
-    def add(self, service: str, change: Change) -> None:
+    def add(self, service: str, change: HistoryItem) -> None:
         key = service or change.backend
         self.size += _SERVICE_BYTES * (key not in self.services)
         kept = self.services[key] = self.services.pop(key, _Service())
@@ -67,7 +67,7 @@ class Journal:
             if change.awaited and change.at in settled and change.backend == backend:
                 change.awaited, change.caught_up_at = False, at
 
-    def since(self, at: float) -> Iterator[tuple[str, Change]]:
+    def since(self, at: float) -> Iterator[tuple[str, HistoryItem]]:
         for key, kept in self.services.items():
             service = key if "/" in key else ""
             yield from ((service, change) for change in kept.changes if change.at >= at)
@@ -95,7 +95,7 @@ class Journal:
                     return True
         return False
 
-    def _empty_for(self, kept: _Service, change: Change) -> float | None:
+    def _empty_for(self, kept: _Service, change: HistoryItem) -> float | None:
         """How long the backend had no ready pod before this change, or None if it had one."""
         emptied_at = None
         for earlier in reversed(kept.changes):

@@ -31,7 +31,8 @@ def _changes(awaited: list[_Awaited]) -> list[float]:
 
 @dataclass(slots=True)
 class Lag:
-    catalog: str = ""  # nginx's name for the last post that is accounted for
+    # nginx's id for the last post that is accounted for. The field's name is in the saved history.
+    catalog: str = ""
     awaited: dict[str, list[_Awaited]] = field(default_factory=dict)  # by backend, the oldest first
     services: dict[str, str] = field(default_factory=dict)  # the Service of each of those backends
     # When each last had a new list posted.

@@ -13,8 +13,8 @@ import random
 from collections.abc import Callable, Mapping
 
 from endpointsync.cluster.api import Api, ApiError
-from endpointsync.cluster.confirm import Confirmer
 from endpointsync.cluster.freshness import QUIET_SECONDS
+from endpointsync.cluster.spot_check import SpotChecker
 from endpointsync.cluster.watch import Watcher
 from endpointsync.model import objects
 from endpointsync.model.cache import Cache
@@ -30,7 +30,7 @@ _SECOND_READS = 5
 _SECOND_READ_SECONDS = 30
 # The longest time over which the pages of a list are spread. They must all be read before the
 # continue token expires.
-_LISTING_SECONDS = 120
+_LIST_SECONDS = 120
 
 
 class Audit:
@@ -41,7 +41,7 @@ class Audit:
         self._cache = cache
         self._watchers = watchers
         self._planes = planes
-        self._confirmer = Confirmer(api, cache, watchers, "audit", _SECOND_READ_SECONDS)
+        self._spot_checker = SpotChecker(api, cache, watchers, "audit", _SECOND_READ_SECONDS)
 
     async def run(self, interval: Callable[[], float]) -> None:
         while True:
@@ -51,7 +51,7 @@ class Audit:
                     await self._check_nginx(plane)
                 for watcher in self._watchers.values():
                     if not watcher.forbidden:
-                        await self._check_kind(watcher, min(interval() / 4, _LISTING_SECONDS))
+                        await self._check_kind(watcher, min(interval() / 4, _LIST_SECONDS))
                 metrics.AUDITS.inc()
             except (ApiError, NginxError) as error:
                 logs.warning("the audit has stopped short", error=str(error))
@@ -62,7 +62,7 @@ class Audit:
         unlisted, differing = dict(cached), []
         kind, namespace, _ = watcher.scope
         async for items, _ in self._api.pages(
-            kind, namespace, lane="audit", **watcher.scope.selectors
+            kind, namespace, pool="audit", **watcher.scope.selectors
         ):
             for key, resource_version in filter(None, map(objects.locate, items)):
                 old = unlisted.pop(key, None)
@@ -73,7 +73,7 @@ class Audit:
         # An object that the watch has changed since was only in flight, and is no difference.
         unchanged = [key for key, old in (*differing, *unlisted.items()) if cached.get(key) is old]
         for key in random.sample(unchanged, min(len(unchanged), _SECOND_READS)):
-            if not await self._confirmer.one(watcher.kind, key):
+            if not await self._spot_checker.one(watcher.kind, key):
                 return
 
     async def _check_nginx(self, plane: Plane) -> None:

@@ -9,26 +9,26 @@ import contextlib
 import os
 from pathlib import Path
 
-from endpointsync.config.local import Local
+from endpointsync.config.local import LocalSettings
 
 # The first start ends after this long even if the Ingresses and ConfigMaps have not been listed,
 # because the controller may have fallen behind by then.
 SECONDS = 60
 
 
-def _path(settings: Local) -> Path:
+def _path(settings: LocalSettings) -> Path:
     """The file is in a subdirectory, because each change at the top of the volume makes the sidecar
     read its settings again."""
     return settings.lua_dir / "state" / "started"
 
 
-def is_now(settings: Local) -> bool:
+def is_now(settings: LocalSettings) -> bool:
     """Whether this is the pod's first start. On a read-only volume no start could leave the file,
     so none counts as the first."""
     return os.access(settings.lua_dir, os.W_OK) and not _path(settings).exists()
 
 
-def end(settings: Local) -> None:
+def end(settings: LocalSettings) -> None:
     """Records that the first start is over."""
     with contextlib.suppress(OSError):
         _path(settings).parent.mkdir(exist_ok=True)

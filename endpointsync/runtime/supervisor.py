@@ -1,14 +1,14 @@
-"""The container's first process. It does nothing but keep one *worker* alive: the child process
-that runs the sidecar, and has nothing to do with nginx's workers.
+"""The container's first process. It does nothing but keep one *child* alive: the process that runs
+the sidecar.
 
 A container that is not running makes the whole ingress pod unready, and the kubelet waits longer
-before each restart. So a crash, a hang or a memory spike must end the worker and not the container.
-The worker shows that it is alive by a *beat*: a byte that it writes to a pipe every second.
+before each restart. So a crash, a hang or a memory spike must end the child and not the container.
+The child shows that it is alive by a *beat*: a byte that it writes to a pipe every second.
 
-The supervisor exits only after a signal, or if the first worker exits before its first beat. That
+The supervisor exits only after a signal, or if the first child exits before its first beat. That
 means an invalid variable or a broken image, and has to halt a rollout.
 
-The supervisor logs nothing, so a blocked log cannot stop it. Each worker reports why the last one
+The supervisor logs nothing, so a blocked log cannot stop it. Each child reports why the last one
 ended.
 """
 
@@ -27,22 +27,22 @@ from endpointsync.runtime import memory
 CAUSES = ("crash", "hang", "memory")
 BEAT_SECONDS = 1
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# A worker without a beat for this long is killed. nginx keeps the sidecar's addresses for 10 s by
-# default, so the next worker has over half of that time to take over. The limit doubles while
-# workers keep hanging, in case they are only starved of CPU.
+# A child without a beat for this long is killed. nginx keeps the sidecar's addresses for 10 s by
+# default, so the next child has over half of that time to take over. The limit doubles while
+# children keep hanging, in case they are only starved of CPU.
 _HANG_SECONDS = 4
-# How long a new worker has for its first beat.
+# How long a new child has for its first beat.
 _LOADING_SECONDS = 120
 _FIRST_DELAY, _LONGEST_DELAY, _SETTLED_SECONDS = 0.05, 30, 60
 _LAST_WORDS_SECONDS = 2
 
 
 class Link(NamedTuple):
-    """What a worker gets from the supervisor."""
+    """What a child gets from the supervisor."""
 
-    pipe: int  # The file descriptor to which the worker writes its beats.
+    pipe: int  # The file descriptor to which the child writes its beats.
     restarts: collections.Counter[str]
-    last_end: str  # How the previous worker ended, or "" for the first.
+    last_end: str  # How the previous child ended, or "" for the first.
 
 
 class _End(NamedTuple):
@@ -51,20 +51,20 @@ class _End(NamedTuple):
 
 
 def _log_failure() -> None:
-    """Logs the exception of a worker that is about to exit. If standard error is blocked, SIGALRM
-    ends the worker instead."""
+    """Logs the exception of a child that is about to exit. If standard error is blocked, SIGALRM
+    ends the child instead."""
     signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
     signal.alarm(_LAST_WORDS_SECONDS)
     from endpointsync.support import logs  # The import is here to keep the supervisor small.
 
-    logs.exception("the worker has failed")
+    logs.exception("the sidecar process has failed")
     logs.flush(_LAST_WORDS_SECONDS)
 
 
 class Supervisor:
     def __init__(self, work: Callable[[Link], int]) -> None:
         self._work = work
-        self._worker = 0  # The worker's process id, or 0 while there is no worker.
+        self._child = 0  # The child's process id, or 0 while there is no child.
         self._stopping = False
         self._ever_beat = False
 
@@ -91,25 +91,25 @@ class Supervisor:
 
     def _pass_on(self, number: int, _: object) -> None:
         self._stopping = True
-        if not self._worker:
+        if not self._child:
             os._exit(0)
-        os.kill(self._worker, number)
+        os.kill(self._child, number)
 
     def _start(self, restarts: collections.Counter[str], last_end: str) -> int:
-        """Forks a worker, and returns the pipe from which its beats are read."""
+        """Forks a child, and returns the pipe from which its beats are read."""
         beats, pipe = os.pipe()
-        # Signals wait until the parent knows the worker's id, and the child has dropped the
-        # parent's handler. Otherwise `_pass_on` would find no worker, and exit at once.
+        # Signals wait until the parent knows the child's id, and the child has dropped the parent's
+        # handler. Otherwise `_pass_on` would find no child, and exit at once.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        self._worker = os.fork()
-        if not self._worker:
+        self._child = os.fork()
+        if not self._child:
             os.close(beats)
-            self._be_the_worker(Link(pipe, restarts, last_end))
+            self._be_the_child(Link(pipe, restarts, last_end))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         os.close(pipe)
         return beats
 
-    def _be_the_worker(self, link: Link) -> NoReturn:
+    def _be_the_child(self, link: Link) -> NoReturn:
         status = 1
         try:
             for number in _SIGNALS:
@@ -122,7 +122,7 @@ class Supervisor:
             os._exit(status)
 
     def _watch(self, beats: int, patience: float) -> _End:
-        """Waits until the worker exits, has no beat for `patience` seconds, or takes too much
+        """Waits until the child exits, has no beat for `patience` seconds, or takes too much
         memory. Then kills it if need be, and returns how it ended."""
         cause, left = "", float(_LOADING_SECONDS)
         while not cause:
@@ -131,7 +131,7 @@ class Supervisor:
                 cause = "memory"
             elif not select.select([beats], [], [], wait)[0]:
                 # Only our own waits are counted. The clock also runs while the whole container is
-                # frozen, which is not the worker's fault.
+                # frozen, which is not the child's fault.
                 left -= wait
                 cause = "hang" if left <= 0 else ""
             elif os.read(beats, 4096):
@@ -142,8 +142,8 @@ class Supervisor:
         return _End(cause, self._reap())
 
     def _guard_memory(self) -> float | None:
-        """Limits the worker to the memory that the container has left. Returns the seconds until
-        the next check, or None if the worker must be killed to save the container."""
+        """Limits the child to the memory that the container has left. Returns the seconds until the
+        next check, or None if the child must be killed to save the container."""
         wait: float = BEAT_SECONDS
         with contextlib.suppress(Exception):  # a guard that fails must not end the container
             most = resource.RLIM_INFINITY
@@ -151,17 +151,17 @@ class Supervisor:
                 if (room := container.room()) <= 0:
                     return None
                 wait = min(wait, max(0.02, room / memory.FASTEST_GROWTH))
-                most = memory.data_size(self._worker) + room
+                most = memory.data_size(self._child) + room
             # A spike can be over the limit before the next check. With this rlimit, the kernel
             # refuses the allocation instead of killing the container.
-            resource.prlimit(self._worker, resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
+            resource.prlimit(self._child, resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
         return wait
 
     def _reap(self) -> int:
-        worker, self._worker = self._worker, 0
-        os.kill(worker, signal.SIGKILL)  # A worker that is already exiting keeps its own status.
+        child, self._child = self._child, 0
+        os.kill(child, signal.SIGKILL)  # A child that is already exiting keeps its own status.
         while True:
-            # As process 1, we also inherit the orphans that a worker leaves, and must reap them.
+            # As process 1, we also inherit the orphans that a child leaves, and must reap them.
             pid, status = os.wait()
-            if pid == worker:
+            if pid == child:
                 return os.waitstatus_to_exitcode(status)

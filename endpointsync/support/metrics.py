@@ -36,7 +36,9 @@ EVENT_TO_ACK = _histogram("event_to_ack_seconds", "From a watch event to nginx's
 TRIGGER_TO_ACK = _histogram(
     "trigger_to_ack_seconds", "From a slice's last-change-trigger-time to the acknowledgement."
 )
-LEAD = _histogram("controller_lag_seconds", "For each change, how long the controller was behind.")
+CONTROLLER_LAG = _histogram(
+    "controller_lag_seconds", "For each change, how long the controller was behind."
+)
 CHANGES = _counter("changes", "Changes of a backend's list.")
 CHANGE_LINES_DROPPED = _counter("change_lines_dropped", "Changes that the log had no room for.")
 SENT_TO_REMOVED = _counter(
@@ -53,7 +55,7 @@ BAD_OBJECTS = _counter("bad_objects", "Objects found to be partly or wholly unus
 AUDITS = _counter("audits", "Finished audits.")
 AUDIT_DIFFERENCES = _counter("audit_differences", "Differences that a check found.", "source")
 EJECTIONS = _counter("ejections", "Pods that were ejected, or would have been.", "cause")
-POD_PROBES = _counter("pod_probes", "TCP connects that the sidecar has made to pods.")
+TEST_CONNECTS = _counter("pod_probes", "TCP connects that the sidecar has made to pods.")
 RESTARTS = _counter("restarts", "Workers that have ended inside this container.", "cause")
 TASK_FAILURES = _counter("task_failures", "Internal errors that restarted a task.")
 

@@ -15,8 +15,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.002
-# The most idle time that a Ration credits against the next rest.
-_SAVED_REST_SECONDS = 2.5
+# The most idle time that a CpuBudget credits against the next sleep.
+_MOST_CREDIT_SECONDS = 2.5
 _TURNS = 4  # How many turns of the event loop a watch event needs to get from its socket to nginx.
 
 
@@ -70,22 +70,22 @@ class Alarm(asyncio.Event):
         self.clear()
 
 
-class Ration:
+class CpuBudget:
     """Limits a repeated job to a share of one core, by sleeping after each run in proportion to the
     CPU time that it took. Earlier idle time is credited, so a rare short run needs no sleep."""
 
-    def __init__(self, share: float, longest_rest: float) -> None:
+    def __init__(self, share: float, longest_sleep: float) -> None:
         self._share = share
-        self._longest_rest = longest_rest
-        self._rested_at = -math.inf
+        self._longest_sleep = longest_sleep
+        self._next_run_at = -math.inf
 
     @contextlib.asynccontextmanager
     async def spending(self) -> AsyncIterator[None]:
         began = time.process_time()
         yield
-        rest = min((time.process_time() - began) / self._share, self._longest_rest)
-        self._rested_at = max(self._rested_at, time.monotonic() - _SAVED_REST_SECONDS) + rest
-        await asyncio.sleep(self._rested_at - time.monotonic())
+        sleep = min((time.process_time() - began) / self._share, self._longest_sleep)
+        self._next_run_at = max(self._next_run_at, time.monotonic() - _MOST_CREDIT_SECONDS) + sleep
+        await asyncio.sleep(self._next_run_at - time.monotonic())
 
 
 async def give_way() -> None:

@@ -15,8 +15,9 @@ def listed(backend):
 
 
 def compare(backends, ours):
-    """`ours` gives a backend's list, or None, and the reason. Returns a tally of the outcomes."""
-    tally = collections.Counter()
+    """`ours` gives a backend's list, or None, and the reason. Returns the counts of the
+    outcomes."""
+    counts = collections.Counter()
     for backend in {each["name"]: each for each in backends}.values():  # in nginx, the last wins
         our_list, reason = ours(backend["name"])
         if our_list is None:
@@ -26,5 +27,5 @@ def compare(backends, ours):
             )
         else:
             assert set(our_list) == listed(backend), backend["name"]
-        tally[reason or ("equal" if our_list else "equal and empty")] += 1
-    return tally
+        counts[reason or ("equal" if our_list else "equal and empty")] += 1
+    return counts

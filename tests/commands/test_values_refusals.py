@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from endpointsync.tools.helm import ours, yaml_edit
+from endpointsync.tools.helm import our_values, yaml_edit
 from tests.commands.values import ARGO, FLUX, IMAGE, helm_values, installed, merged, refusal
 from tests.lab import ROOT
 
@@ -184,13 +184,13 @@ def test_a_faulty_edit_of_the_text_is_not_printed(monkeypatch, damage, cause):
 
 
 def test_a_faulty_change_of_the_data_is_not_printed(monkeypatch):
-    add = ours.add
+    add = our_values.add
 
     def add_and_lose(values, *arguments):
         del values["controller"]["kind"]
         return add(values, *arguments)
 
-    monkeypatch.setattr(ours, "add", add_and_lose)
+    monkeypatch.setattr(our_values, "add", add_and_lose)
     assert "without changing some of your values" in refusal(OWN)
 
 

@@ -6,7 +6,8 @@ _BACKENDS = "lua/endpointsync/pick/backends.lua"
 _CHOOSE = "lua/endpointsync/pick/choose.lua"
 _STORE = "lua/endpointsync/shared/store.lua"
 _LATE_PUSH = (
-    "tests/system/test_lock.py::test_a_late_repeated_or_fenced_push_gets_409_and_changes_nothing"
+    "tests/system/lease/test_generation_lock.py"
+    "::test_a_late_repeated_or_fenced_push_gets_409_and_changes_nothing"
 )
 _SIMULATION = (
     "tests/commands/test_simulation.py::test_many_faults_break_no_promise_beside_a_quick_controller"
@@ -25,19 +26,19 @@ FAULTS = {
         _BACKENDS,
         "  local born_before, left_from = changes.cutoffs(backend)\n",
         "  local born_before, left_from = 0, 0\n",
-        "tests/system/test_duel.py::test_we_serve_what_stock_fails",
+        "tests/system/lab_checks/test_duel.py::test_we_serve_what_stock_fails",
     ),
     "pods-before-rules": Fault(
         _BACKENDS,
         "  local born_before, left_from = changes.cutoffs(backend)\n",
         "  local born_before, left_from = changes.NONE, changes.NONE\n",
-        "tests/system/test_leaks.py::test_new_pods_are_not_reached_before_their_rules",
+        "tests/system/rules/test_rules_first.py::test_new_pods_are_not_reached_before_their_rules",
     ),
     "syncs-back-to-back-end-a-change": Fault(
         "endpointsync/model/evidence.py",
         "CATCH_UP_SECONDS = 2",
         "CATCH_UP_SECONDS = 0",
-        "tests/unit/test_changes.py::test_a_sync_right_after_another_proves_nothing",
+        "tests/unit/test_pending_changes.py::test_a_sync_right_after_another_proves_nothing",
     ),
     "old-worker-gains-a-pod": Fault(
         "lua/endpointsync/pick/changes.lua",
@@ -55,17 +56,19 @@ FAULTS = {
         _STORE,
         "local ANSWER_MS = 2000",
         "local ANSWER_MS = 3600000",
-        "tests/system/test_behind.py::test_the_news_wins_while_the_sidecar_gets_no_cpu",
+        "tests/system/lease/test_unconfirmed_posts.py"
+        "::test_a_newer_post_wins_while_the_sidecar_gets_no_cpu",
     ),
     "backlog-never-gives-way": Fault(
         "endpointsync/cluster/connection.py",
         "if busy > _SLICE_SECONDS:",
         "if False:",
-        "tests/system/test_behind.py::test_a_backlog_leaves_time_for_pushes_and_for_the_supervisor",
+        "tests/system/lease/test_unconfirmed_posts.py"
+        "::test_a_backlog_leaves_time_for_pushes_and_for_the_supervisor",
     ),
     "expired-watch-is-never-replaced": Fault(
-        "endpointsync/cluster/feed.py",
-        " and error.status not in POSITION_REFUSED",
+        "endpointsync/cluster/watch_loop.py",
+        " and error.status not in VERSION_REFUSED",
         "",
         _SIMULATION,
     ),
@@ -73,25 +76,29 @@ FAULTS = {
         _CHOOSE,
         "  return failure.reached\n",
         "  return false\n",
-        "tests/system/test_retries.py::test_a_request_that_crashes_its_hashed_pod_reaches_no_other",
+        "tests/system/traffic/test_retries.py"
+        "::test_a_request_that_crashes_its_hashed_pod_reaches_no_other",
     ),
     "no-trial": Fault(
         _CHOOSE,
         "request.ask.admit(request, backend, peer, key)",
         "true",
-        "tests/system/test_trial.py::test_a_cold_pod_costs_one_request_and_then_gets_its_share",
+        "tests/system/traffic/test_trial.py"
+        "::test_a_cold_pod_costs_one_request_and_then_gets_its_share",
     ),
     "overload-is-silence": Fault(
-        "endpointsync/eject/examiner.py",
+        "endpointsync/eject/health_checker.py",
         "if case.drops_connects and report.peer in self._overloaded_at:",
         "if False:",
-        "tests/system/test_stranded.py::test_pods_that_are_only_overloaded_are_not_ejected",
+        "tests/system/ejection/test_requests_at_lost_pods.py"
+        "::test_pods_that_are_only_overloaded_are_not_ejected",
     ),
     "no-last-resort": Fault(
         _CHOOSE,
         "local OWN_PODS = { READY, LAST_RESORT }",
         "local OWN_PODS = { READY }",
-        "tests/system/test_order.py::test_unready_pods_serve_as_in_stock_when_nothing_else_is_left",
+        "tests/system/traffic/test_pods_before_routes.py"
+        "::test_unready_pods_serve_as_in_stock_when_nothing_else_is_left",
     ),
     "fenced-push-is-applied": Fault(_STORE, "push.epoch ~= state.epoch", "false", _LATE_PUSH),
     "late-push-is-applied": Fault(_STORE, "push.base ~= state.generation", "false", _LATE_PUSH),
@@ -99,18 +106,20 @@ FAULTS = {
         _STORE,
         "(epoch or 0) >= floor",
         "true",
-        "tests/system/test_lock.py::test_a_lapsed_lease_is_final",
+        "tests/system/lease/test_generation_lock.py::test_a_lapsed_lease_is_final",
     ),
     "retry-keeps-an-old-list": Fault(
         "lua/endpointsync/pick/request.lua",
         "  refresh(request)\n",
         "",
-        "tests/system/test_leaks.py::test_a_hashed_retry_is_not_bound_by_the_view_of_an_earlier_lease",
+        "tests/system/rules/test_rules_first.py"
+        "::test_a_hashed_retry_is_not_bound_by_the_view_of_an_earlier_lease",
     ),
     "stock-balancer-misses-a-post": Fault(
         _BACKENDS,
         "    posts.catch_up(name)\n",
         "    return backend\n",
-        "tests/system/test_intake.py::test_every_post_arrives_and_only_a_lease_skips_rebuilds[leased]",
+        "tests/system/traffic/test_post_decoding.py"
+        "::test_every_post_arrives_and_only_a_lease_skips_rebuilds[leased]",
     ),
 }

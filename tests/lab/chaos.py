@@ -54,7 +54,7 @@ class Chaos:
         self.bystanders = [lab.app(f"still{n}", [A, B], _BALANCERS[n]) for n in range(2)]
         self.bystanders.append(lab.app("crashing", [A, B, C]))
         self.remote = lab.app("remote", [A, D])  # it has a load of its own, which may hang
-        self.ejection_tally = collections.Counter()
+        self.ejection_counts = collections.Counter()
         self.large = lab.app("large", [A])
         self.written = dict(zip(self.apps, _FIRST, strict=True))
         self.acknowledged = {app: Timeline(first) for app, first in self.written.items()}
@@ -137,7 +137,7 @@ class Chaos:
 
     @contextlib.contextmanager
     def _without_apiserver(self):
-        """The controller needs the API server too, so it has no news meanwhile."""
+        """The controller needs the API server too, so it has nothing new to post meanwhile."""
         with self.controller:
             self._await_answer()
             since = time.monotonic()
@@ -209,7 +209,7 @@ class Chaos:
         self.random.choice((self.reload_nginx, self.kill_worker))()
         for response in self.ingress.responses(app.host):
             good = response.status == 200 and pod not in response.tried
-            self.ejection_tally["good" if good else "sent to an ejected pod"] += 1
+            self.ejection_counts["good" if good else "sent to an ejected pod"] += 1
         self.lab.pods.recover(pod)
         self.ended = time.monotonic()
         until(lambda: self.sidecar.holds(app.backend, pod, *others), 2 * _CONVERGE_SECONDS)
@@ -272,10 +272,10 @@ class Chaos:
                 self.stopped.set()
                 for thread in threads:
                     thread.join()
-        return self.judge(load.samples) + self.ejection_tally
+        return self.judge(load.samples) + self.ejection_counts
 
     def judge(self, samples):
-        apps, tally = {app.host: app for app in self.apps}, collections.Counter()
+        apps, counts = {app.host: app for app in self.apps}, collections.Counter()
 
         def during(windows, sample):
             return any(start <= sample.ended and sample.began <= end for start, end in windows)
@@ -297,13 +297,13 @@ class Chaos:
                 verdict = "on the controller's list, during such a fault"
             else:
                 verdict = "older than the controller's list"
-            tally[verdict] += 1
-        return tally
+            counts[verdict] += 1
+        return counts
 
-    def passed(self, tally):
+    def passed(self, counts):
         fine = {"good", "while nginx restarted", "on the controller's list, during such a fault"}
         times = [each for times in self.convergence.values() for each in times]
-        return tally["good"] > 0 and tally.keys() <= fine and all(map(math.isfinite, times))
+        return counts["good"] > 0 and counts.keys() <= fine and all(map(math.isfinite, times))
 
 
 def main():
@@ -315,7 +315,7 @@ def main():
     lab_package.enter()
     with Lab() as lab, lab.pod() as (ingress, sidecar):
         chaos = Chaos(lab, ingress, sidecar, options.seed)
-        tally = chaos.run(options.faults, options.minutes * 60)
+        counts = chaos.run(options.faults, options.minutes * 60)
     print(f"\n{lab_package.describe()}\n\n{'fault':<32}{'times':>6}{'longest to converge':>22}")
     for name, times in sorted(chaos.convergence.items()):
         print(f"{name.replace('_', ' '):<32}{len(times):>6}{max(times):>20.2f} s")
@@ -326,11 +326,11 @@ def main():
         "sent to an ejected pod",
         "failed, untouched backend",
     ):
-        if not any(each.startswith(verdict) for each in tally):
-            tally[verdict] = 0
-    for verdict, count in tally.items():
+        if not any(each.startswith(verdict) for each in counts):
+            counts[verdict] = 0
+    for verdict, count in counts.items():
         print(f"{count:>10}  {verdict}")
-    return 0 if chaos.passed(+tally) else 1
+    return 0 if chaos.passed(+counts) else 1
 
 
 if __name__ == "__main__":

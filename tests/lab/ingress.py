@@ -60,7 +60,7 @@ class Ingress:
         self.mount = directory / "etc/nginx/lua/cjson"
         self.mount.mkdir(parents=True)
         self.snippets, self.worker_count = True, 2
-        self.post_limit_mib = 128  # the size of the host's dict for posts
+        self.post_limit_mib = 128  # the size of ingress-nginx's dict for posts
         self.env = {}  # for nginx and its workers
         self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
         self.name = f"controller-{slot}"  # of its pod and its ConfigMap
@@ -297,7 +297,7 @@ class Ingress:
             self.await_poll()
 
     def post_too_much(self):
-        """Posts more than the host's dict takes, which also destroys the post that it had."""
+        """Posts more than ingress-nginx's dict takes, which also destroys the post that it had."""
         body = json.dumps([{"name": "x" * (self.post_limit_mib << 20)}])
         assert web.request(self.status_port, "/configuration/backends", body).status == 400
 

@@ -174,7 +174,7 @@ class RealIngress(Ingress):
         yield
         self._signal(signal.SIGSTOP)
 
-    def sync_with_news(self):
+    def sync_and_post(self):
         self.sync()  # which moves a pod of its own
 
     def reload_rules(self):

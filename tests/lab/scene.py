@@ -15,15 +15,6 @@ from tests.lab.sidecar import own_pod
 SLOW_SECONDS = 2.5
 
 
-class WrongOutcome(AssertionError):
-    """Clients or pods have seen what they must not. Any other failure is one of the set-up."""
-
-
-def expect(actual, wanted):
-    if actual != wanted:
-        raise WrongOutcome(f"{actual!r} in place of {wanted!r}")
-
-
 def pod(at, conditions=None, uid=None):
     """An endpoint with a uid, as the EndpointSlice controller writes it."""
     target = {"targetRef": {"kind": "Pod", "uid": uid or f"pod-{at}"}}

@@ -118,7 +118,7 @@ class View:
 
 
 class ScriptedIngress(Ingress):
-    """Runs the stand-in host, or upstream's Lua if the lab has it.
+    """Runs the stand-in for ingress-nginx's Lua, or the real Lua if the lab has it.
 
     A backend's name also works as a host name, so one that is only posted can take traffic.
     """
@@ -326,7 +326,7 @@ class ScriptedIngress(Ingress):
             web.request(self.status_port, "/configuration/servers", "[]")
         return is_accepted
 
-    def sync_with_news(self):
+    def sync_and_post(self):
         """Runs a sync, and then posts as if a backend of another team had come and gone."""
         self.sync()
         backends = self.backends()

@@ -185,10 +185,10 @@ class Sidecar:
 
     def holds(self, backend, *peers):
         """Whether nginx has acknowledged this list. A peer without a port is on 8080."""
-        story = self.explain(backend)
+        explanation = self.explain(backend)
         wanted = {f"[{p}]:8080" if "::" in p else p if ":" in p else f"{p}:8080" for p in peers}
-        in_use = story.get("in_use")
-        return story.get("state") == "held" and in_use is not None and set(in_use) == wanted
+        in_use = explanation.get("in_use")
+        return explanation.get("state") == "held" and in_use is not None and set(in_use) == wanted
 
     def acknowledged(self, backend, *peers):
         try:
@@ -240,7 +240,7 @@ class Sidecar:
         """Lets the controller sync until no change is pending. One sync may have begun too early,
         so it takes two that post something new."""
         for _ in range(8):
-            self.ingress.sync_with_news()
+            self.ingress.sync_and_post()
             with contextlib.suppress(TimeoutError):
                 until(lambda: not self.pending_changes(), 1.5)
                 return self.caught_up()

@@ -42,8 +42,8 @@ class Exchange(http.server.BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.resource, self.query = url.path.rpartition("/")[2], dict(parse_qsl(url.query))
         self.is_watch, self.at = "watch" in self.query, time.monotonic()
-        self.is_probe = "endpointsync-probe" in url.query
-        self.is_listing = not self.is_watch and "Selector" not in url.query
+        self.is_freshness_check = "endpointsync-probe" in url.query
+        self.is_list = not self.is_watch and "Selector" not in url.query
         if "Upgrade" in self.headers:  # as some proxies do, and so the watches can be edited
             self.server.upgrades_refused += 1
             self.refuse(400)

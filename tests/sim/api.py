@@ -124,7 +124,7 @@ class Server(Api):
             await asyncio.sleep(0 if error else 10)
             raise error or ApiError("the API server has gone silent")
 
-    async def get(self, action, path, query=None, seconds=30, lane=""):
+    async def get(self, action, path, query=None, seconds=30, pool=""):
         plural = action.split()[1]
         if plural == "pods":
             return self._pod, 0
@@ -137,12 +137,12 @@ class Server(Api):
         self.version += 1  # in a real cluster, something is always being written
         return {"metadata": {"resourceVersion": str(self.version)}}, 0
 
-    async def pages(self, kind, namespace, *, lane, **selectors):
+    async def pages(self, kind, namespace, *, pool, **selectors):
         await self.request(kind.plural)
         selection = Selection(kind.plural, namespace, **selectors)
         writes = list(filter(selection.has, self._latest.values()))
         yield [e.event.object for e in writes if e.event.type != "DELETED"], str(self.version)
-        for write in writes if lane.startswith("listing") else ():
+        for write in writes if pool.startswith("listing") else ():
             self.tell(write)
 
 
@@ -154,21 +154,23 @@ class Watch:
         self.selection = Selection(scope.kind.plural, scope.namespace, **scope.selectors)
         self.action = f"watch {scope.kind.plural}"
         self.is_mute, self.has_ended = False, False
-        self._backlog, self._news, self._error = collections.deque(), Alarm(), None
+        self._backlog, self._alarm, self._error = collections.deque(), Alarm(), None
 
     def add(self, write):
         self._backlog.append(write)
-        self._news.set()
+        self._alarm.set()
 
     def end(self, error):
         self.has_ended, self._error = True, error
-        self._news.set()
+        self._alarm.set()
 
-    async def open(self, position):
+    async def open(self, resource_version):
         await self._server.request(self.selection.plural)
-        if int(position) < self._server.oldest:
+        if int(resource_version) < self._server.oldest:
             raise ApiError("too old", 410)
-        later = (e for e in self._server.log[self.selection.plural] if e.version > int(position))
+        later = (
+            e for e in self._server.log[self.selection.plural] if e.version > int(resource_version)
+        )
         self._backlog.extend(filter(self.selection.has, later))
         self._server.watches.append(self)
 
@@ -187,6 +189,6 @@ class Watch:
                 self._server.tell(write)
                 apply(write.event)
             else:
-                await self._news.sleep(wait)
+                await self._alarm.sleep(wait)
         if self._error:
             raise self._error

@@ -13,7 +13,8 @@ import time
 
 from tests.sim.routing import TOTAL_WEIGHT, www_twin
 
-RECOVERY_SECONDS = 20  # after a fault: a request's time-out, the longest back-off, and a probe
+# After a fault: a request's time-out, the longest back-off, and a freshness check.
+RECOVERY_SECONDS = 20
 NOTICE_SECONDS = 1.3  # the sidecar asks nginx once a second, and a worker looks for a post as often
 _SYNCS_APART_SECONDS = 3.2  # the 2 s for a controller that has stood still, and the time to notice
 _CONFIGMAP_SECONDS = 10  # that the sidecar may allow for the two steps
@@ -204,7 +205,7 @@ class Pending:
     def fault(self):
         self._add(doubt := Doubt())
         doubt.has_hidden_edit = self._edited_at > doubt.at - _SILENT_SECONDS
-        # An edit that is still pending may be undone and made again while the sidecar is blind.
+        # An edit that is still pending may be undone and made again while the sidecar is stale.
         edits = IngressChange | ConfigMapChange
         doubt.has_hidden_edit |= any(isinstance(each, edits) for each in self._unended())
         self._faults, self.calm_at = self._faults + 1, math.inf

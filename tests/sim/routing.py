@@ -1,6 +1,6 @@
 """How the controller and nginx route a request. It shares no code with the sidecar.
 
-tests/system/test_routing_model.py compares it with the real controller.
+tests/system/lab_checks/test_routing_model.py compares it with the real controller.
 """
 
 import posixpath

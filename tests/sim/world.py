@@ -14,7 +14,7 @@ from endpointsync.cluster import connection, own_pod
 from endpointsync.cluster.api import ApiError
 from endpointsync.config.settings import Settings
 from endpointsync.nginx.channel import Channel
-from endpointsync.observe.timeline import Past, Timeline
+from endpointsync.observe.timeline import History, Timeline
 from endpointsync.runtime import memory
 from endpointsync.runtime.engine import Engine
 from endpointsync.support import loopback
@@ -105,7 +105,9 @@ class World:
     async def _run_sidecar(self):
         self.server.forget_sidecar()
         controller = await own_pod.discover(self.server, self.settings)
-        self._engine = Engine(self.server, controller, self.settings, Timeline(Past.beginning(0)))
+        self._engine = Engine(
+            self.server, controller, self.settings, Timeline(History.beginning(0))
+        )
         await self._engine.run()
 
     def follow_worker(self):
@@ -144,7 +146,7 @@ class World:
 
     async def restart_sidecar(self):
         await self._stop("sidecar")
-        self.nginx.on_news, self.stopped_since = None, time.monotonic()
+        self.nginx.on_connection_closed, self.stopped_since = None, time.monotonic()
         await self._last(0.05, self.random.choice((1, 14)))
         self.stopped_since = math.inf
         self._start("sidecar", self._run_sidecar())
@@ -318,13 +320,13 @@ def play(seed, lua, chosen_habits=None):
     async def run():
         world = World(seed, lua, chosen_habits)
 
-        async def open_line(channel):
+        async def open_connection(channel):
             """Pushes do without the lasting connection, but its end still tells of a post."""
-            world.nginx.on_news = channel.on_news
+            world.nginx.on_connection_closed = channel.on_connection_closed
 
         with (
             mock.patch.object(loopback, "exchange", world.nginx.exchange),
-            mock.patch.object(Channel, "_open_line", open_line),
+            mock.patch.object(Channel, "_open_connection", open_connection),
         ):
             await world.run()
         return world

@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry
 
 from endpointsync.api.routes import Routes
 from endpointsync.cluster.own_pod import Controller
-from endpointsync.commands import doctor, explain, query
+from endpointsync.commands import doctor, explain, status
 from endpointsync.model.rules import ClassFlags
-from endpointsync.nginx.channel import Tally
+from endpointsync.nginx.channel import RequestCounts
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import metrics
@@ -48,10 +48,10 @@ class Console(Rig):
 
     def fail_requests(self, count, pod, location="a/web h /"):
         """As nginx counts requests that a removed pod has refused."""
-        last, is_held = (count, time.time()), self.settings.mode == "enforce"
+        last, is_enforced = (count, time.time()), self.settings.mode == "enforce"
         tries = {f"{pod}:1053 refused": last}
         self.nginx.tallies.append(
-            Tally(WEB, is_held, tries, count, count, failed_at={location: last})
+            RequestCounts(WEB, is_enforced, tries, count, count, failed_at={location: last})
         )
 
     async def get(self, route, **parameters):
@@ -60,7 +60,7 @@ class Console(Rig):
         return json.loads((await getattr(self._routes, route)(request)).body)
 
     async def status(self):
-        return "\n".join(query._status_lines(await self.get("status")))
+        return "\n".join(status._status_lines(await self.get("status")))
 
     async def explain(self):
         return "\n".join(explain.explain_lines(await self.get("explain", what=WEB)))

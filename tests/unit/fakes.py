@@ -14,14 +14,14 @@ from endpointsync.nginx.channel import Handover, NginxError, Reply
 
 
 class Nginx:
-    """Accepts every request, and keeps a lease that an unanswered post ends."""
+    """Accepts every request, and keeps a lease that an unconfirmed post ends."""
 
     url = "fake"
 
     def __init__(self):
         self.writer, self.ends_at, self.routes, self.unreadable = "", 0, [], False
         self.posts, self.stored, self.errors = [""], {}, 0
-        self.on_news, self._answered = lambda: None, 0
+        self.on_connection_closed, self._confirmed = lambda: None, 0
         self.keeps_entries = False  # the last claim came within a lease
         self.posted_at, self.loaded_at, self.left = 0, 1, Handover("", "", 0, 0)
         self.tallies, self.requests = [], 0
@@ -30,7 +30,7 @@ class Nginx:
         self.posts.append(json.dumps(backends))
         self.posted_at = time.monotonic() if len(self.posts) > 2 else 1  # the first predates a test
         self.ends_at = min(self.ends_at, time.monotonic() + 2)
-        self.on_news()
+        self.on_connection_closed()
 
     async def call(self, route, message=None):
         self.routes.append(route)
@@ -42,9 +42,13 @@ class Nginx:
             texts = (message.get(name, getattr(self.left, name)) for name in ("changes", "summary"))
             self.left = Handover(*texts, int(message["position"]), time.monotonic())
         is_alive = route == "claim" or time.monotonic() < self.ends_at
-        is_answered = route == "release" or (message or {}).get("answered") == len(self.posts)
-        if message is not None and is_alive and (is_answered or self._answered == len(self.posts)):
-            self._answered = len(self.posts)
+        is_confirmed = route == "release" or (message or {}).get("answered") == len(self.posts)
+        if (
+            message is not None
+            and is_alive
+            and (is_confirmed or self._confirmed == len(self.posts))
+        ):
+            self._confirmed = len(self.posts)
             self.ends_at = time.monotonic() + message.get("lease_ms", 0) / 1000
         left = max(0, int((self.ends_at - time.monotonic()) * 1000))
         posts = len(self.posts)
@@ -63,7 +67,7 @@ class Nginx:
     async def last_post(self, _):
         return bytearray(self.posts[-1].encode())
 
-    async def tally(self, _):
+    async def exchange_counts(self, _):
         """Returns what a test has put in `tallies`, as if the workers had counted it."""
         taken, self.tallies = self.tallies, []
         return taken
@@ -113,25 +117,25 @@ class Server(Api):
         await asyncio.sleep(0.001)
         await self.fault(verb)
 
-    async def get(self, action, path, query, seconds, lane):
+    async def get(self, action, path, query, seconds, pool):
         with self.failures(action):
             async with asyncio.timeout(seconds):
-                await self.request("probe", action.split()[1])
+                await self.request("check", action.split()[1])
         self.revision += 1  # in a real cluster, something is always being written
         return {"metadata": {"resourceVersion": str(self.revision)}}, 0
 
-    async def pages(self, kind, namespace, lane, **selectors):
+    async def pages(self, kind, namespace, pool, **selectors):
         selectors = {} if kind is Kind.SECRET else selectors
         wanted = "".join(selectors.values()).partition("=")[2]  # slices are named after a Service
         items = [
             raw for name, raw in self.objects[kind].items() if wanted in ("", name.split("-")[0])
         ]
-        position = str(self.revision)
+        resource_version = str(self.revision)
         for at in range(0, len(items) or 1, 100):
             with self.failures(f"list {kind.plural}"):
                 async with asyncio.timeout(30):
                     await self.request("read" if selectors else "list", kind.plural)
-            yield items[at : at + 100], position
+            yield items[at : at + 100], resource_version
 
 
 class Connection:
@@ -139,7 +143,7 @@ class Connection:
         self.server, self.kind, self.queue = server, scope.kind, asyncio.Queue()
         self.websocket, self.action = websocket, f"watch {scope.kind.plural}"
 
-    async def open(self, position):
+    async def open(self, resource_version):
         await self.server.request("watch", self.kind.plural)
         self.server.watches.append(self)
 

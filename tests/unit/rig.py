@@ -8,7 +8,7 @@ from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.own_pod import Controller
 from endpointsync.config.settings import Settings
 from endpointsync.model.objects import Kind
-from endpointsync.observe.timeline import Past, Timeline
+from endpointsync.observe.timeline import History, Timeline
 from endpointsync.runtime import engine
 from tests.lab.apps import A, ingress_body, slice_body
 from tests.unit import fakes
@@ -35,7 +35,7 @@ class Rig:
             self.server,
             Controller(None, "", "", None, None, ""),
             self.settings,
-            Timeline(Past.beginning(0)),
+            Timeline(History.beginning(0)),
         )
 
     def configure(self, **settings):
@@ -77,8 +77,8 @@ class Rig:
     @property
     def withheld(self):
         """Whether a pending change keeps the pod in nginx's entry from some request."""
-        hold = self.engine.planes[0].snapshot.hold(WEB)
-        return bool(hold and hold.withheld)
+        withholding = self.engine.planes[0].snapshot.withholding_of(WEB)
+        return bool(withholding and withholding.withheld)
 
     @property
     def held(self):

@@ -3,13 +3,13 @@
 import collections
 import json
 
-from endpointsync.model import catalog, objects
+from endpointsync.model import controller_backends, objects
 from endpointsync.model.cache import Cache
 from endpointsync.model.changes import Changes
 from endpointsync.model.objects import Kind
 from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import Snapshot
-from endpointsync.model.withheld import Holds
+from endpointsync.model.withheld import WithheldPods
 from tests.agreement.compare import SAMPLE, compare
 
 
@@ -22,11 +22,11 @@ def test_no_list_differs_from_the_recorded_ones():
             key, version = objects.locate(raw)
             cache.put(kind, key, objects.parse(kind, raw, key, version, ""))
 
-    def tally(plane):
+    def counts(plane):
         options = Options("zone-a", (1, 15, 1))
-        snapshot = Snapshot(cache, options, Holds(Changes()), stream=plane == "stream")
-        for definition in catalog.read(json.dumps(rows[plane]).encode(), {}):
-            snapshot.define(definition, 0)
+        snapshot = Snapshot(cache, options, WithheldPods(Changes()), stream=plane == "stream")
+        for controller_backend in controller_backends.read(json.dumps(rows[plane]).encode(), {}):
+            snapshot.record_posted(controller_backend, 0)
 
         def ours(name):
             backend = snapshot.backends[name]
@@ -34,4 +34,4 @@ def test_no_list_differs_from_the_recorded_ones():
 
         return compare(rows[plane], ours)
 
-    assert tally("http")["equal"] > 60 and tally("stream")["equal"] > 3
+    assert counts("http")["equal"] > 60 and counts("stream")["equal"] > 3

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import pytest
 
-from endpointsync.model import covers, keys, rules
-from endpointsync.model.catalog import Definition
+from endpointsync.model import covers, rules, setting_effects
 from endpointsync.model.changes import Changes, Edit
+from endpointsync.model.controller_backends import ControllerBackend
 from endpointsync.model.entry import Entry
 from endpointsync.model.objects import Kind, Object
 from endpointsync.model.rules import ClassFlags
-from endpointsync.model.withheld import Holds
+from endpointsync.model.withheld import WithheldPods
 from tests.lab import ROOT
 from tests.lab.apps import PREFIX, A, ingress_body
 from tests.unit import lua
@@ -87,12 +87,12 @@ def is_covered(old, new, **fields):
 def is_estimated(cover, request):
     host = {WILDCARD: "*.shop.test", "_": ""}.get(request.server_name, request.server_name)
     is_alias = host == HOST != request.host
-    holds = Holds(Changes())
+    withheld_pods = WithheldPods(Changes())
     notes = {"server-alias": request.host} if is_alias else None
-    holds.put(None, web(notes, host=host, paths=[request.location_path]))
-    holds.changes.add(Edit("ingress", cover, 7, 0, 0, 0))
+    withheld_pods.put(None, web(notes, host=host, paths=[request.location_path]))
+    withheld_pods.changes.add(Edit("ingress", cover, 7, 0, 0, 0))
     entry = Entry("a/web", (), f"{A}:8080", births="8.0")
-    return holds.of(Definition(request.name, hashed=request.is_keyed), entry, (), 0)
+    return withheld_pods.of(ControllerBackend(request.name, hashed=request.is_keyed), entry, (), 0)
 
 
 @pytest.mark.parametrize(
@@ -365,7 +365,11 @@ def test_only_digests_are_kept():
 def test_the_docs_list_what_is_harmless():
     page = (ROOT / "docs/how-it-works.md").read_text()
     table = page.partition("#### Harmless settings")[2].partition("\n#")[0].partition("|")[2]
-    harmless = {*keys.HARMLESS_ANNOTATIONS, *keys.HARMLESS_IF_VALID, *keys.HARMLESS_KEYS}
+    harmless = {
+        *setting_effects.HARMLESS_ANNOTATIONS,
+        *setting_effects.HARMLESS_IF_VALID,
+        *setting_effects.HARMLESS_KEYS,
+    }
     assert set(re.findall(r"`([^`]+)`", table.partition("\n\n")[0])) == harmless
 
 

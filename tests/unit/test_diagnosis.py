@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from endpointsync.commands import query
+from endpointsync.commands import diff, status
 from endpointsync.model.objects import Kind
-from endpointsync.nginx.channel import Tally
+from endpointsync.nginx.channel import RequestCounts
 from tests.lab.apps import A, B, C, ingress_body, slice_body
 from tests.unit.console import ALLOW
 from tests.unit.rig import WEB
@@ -35,15 +35,15 @@ async def test_a_host_that_is_down_because_we_hold_its_pods_back(console, caplog
         assert console.labels("backend_failing", "cause") == ["withheld"]
 
         health = f"health             requests fail while ready pods are held back: {WEB}"
-        assert health in await console.status() and not query.is_well(await console.get("status"))
+        assert health in await console.status() and not status.is_well(await console.get("status"))
         assert (await console.checks())["withheld pods"].result == "failed"
-        assert f"  withheld: {B}:1053" in query._diff_lines(await console.get("diff"))
+        assert f"  withheld: {B}:1053" in diff._diff_lines(await console.get("diff"))
         note = "waiting-for-rules: new pods are held back until nginx has loaded ingress a/web"
         assert (await console.get("history"))["changes"][-1]["note"] == note
         assert note in [record.fields.get("note") for record in caplog.records]
 
         await console.after(lambda: console.configure(rules_first=False), seconds=5)
-        assert query.is_well(await console.get("status"))
+        assert status.is_well(await console.get("status"))
         assert not console.labels("backend_failing", "cause")
 
 
@@ -59,7 +59,7 @@ async def test_one_host_of_two_is_down_although_the_other_answers(console):
     async with console.running():
         await hold_back(console)
         await console.after(console.fail_requests, 5, A)
-        answered = Tally(WEB, True, {}, answered_at=time.time())
+        answered = RequestCounts(WEB, True, {}, answered_at=time.time())
         await console.after(console.nginx.tallies.append, answered, seconds=5)
         assert "held back from some requests" in await console.explain()
         assert console.labels("backend_failing", "cause") == ["withheld"]

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from endpointsync.eject import connect, examiner, suspects
+from endpointsync.eject import connect, health_checker, suspects
 from endpointsync.eject.ejector import Ejector, Role
 from endpointsync.eject.suspects import Suspect
 from endpointsync.model.ejection import ConnectResult
@@ -44,8 +44,8 @@ class Rig:
         return answer
 
     @contextlib.contextmanager
-    def _listen(self, _, take, hear):
-        self._take, self.hear = take, hear
+    def _listen(self, _, take, note_answer):
+        self._take, self.note_answer = take, note_answer
         yield
 
     def add(self, pods, name="dns"):
@@ -56,9 +56,7 @@ class Rig:
 
     @contextlib.asynccontextmanager
     async def running(self):
-        async with running(
-            self.plane.pusher.run(), self.plane.follow_catalog(), self.ejector.run()
-        ):
+        async with running(self.plane.pusher.run(), self.plane.follow_posts(), self.ejector.run()):
             await asyncio.sleep(2)
             yield
         await asyncio.sleep(0)
@@ -187,7 +185,7 @@ async def test_two_of_three_can_be_out_but_never_the_last(rig):
         await rig.seconds_until(set())
 
 
-async def test_a_pod_that_leaves_the_list_is_probed_no_more(rig):
+async def test_a_pod_that_leaves_the_list_gets_no_more_test_connects(rig):
     async with rig.running():
         await rig.kill(A)
         rig.world.pods("a/dns", [B, C])
@@ -210,7 +208,7 @@ async def test_a_pause_during_an_examination_ends_it(rig):
 
 
 @pytest.mark.parametrize("dead_share", [0, 0.3, 1])
-async def test_probes_are_bounded_however_many_pods_are_suspect(rig, dead_share):
+async def test_connects_are_bounded_however_many_pods_are_suspect(rig, dead_share):
     pods = list(map(address, range(1000)))
     rig.world.pods("a/dns", pods)
     for number in range(8):
@@ -221,7 +219,7 @@ async def test_probes_are_bounded_however_many_pods_are_suspect(rig, dead_share)
             for pod in pods:
                 rig.report(pod, failed=False)
             await asyncio.sleep(0.1)
-        assert len(rig.out) == (examiner.MOST_OUT if dead_share == 0.3 else 0)
+        assert len(rig.out) == (health_checker.MOST_OUT if dead_share == 0.3 else 0)
         assert 0 < len(rig.connects) / 10 < 600
 
 
@@ -272,7 +270,7 @@ async def _overload(rig, pod):
     for _ in range(20):
         rig.report(pod, failed=False)
         await asyncio.sleep(0.5)
-        rig.hear(f"{pod}:1053", False)
+        rig.note_answer(f"{pod}:1053", False)
     assert not rig.out
 
 
@@ -299,7 +297,7 @@ async def test_the_last_answers_of_a_lost_pod_are_no_sign_of_overload(rig):
     async with rig.running():
         rig.report(A, failed=False)
         await asyncio.sleep(0.2)
-        rig.hear(f"{A}:1053", False)
+        rig.note_answer(f"{A}:1053", False)
         assert await rig.seconds_until({A}) < 2
 
 

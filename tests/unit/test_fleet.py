@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from endpointsync.api.waiting import query as wait_query
+from endpointsync.api.wait import query as wait_query
 from endpointsync.commands.arguments import make_parser
 from endpointsync.support import version
 from endpointsync.tools import fleet
-from endpointsync.tools.fleet.asking import Reply
+from endpointsync.tools.fleet.exec_all import Reply
+from endpointsync.tools.fleet.output import summarise, understands
 from endpointsync.tools.fleet.replicas import Replica
-from endpointsync.tools.fleet.summary import summarise, understands
 from tests.lab.apps import B
 from tests.unit.console import ALLOW
 from tests.unit.rig import WEB

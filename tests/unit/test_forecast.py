@@ -1,4 +1,4 @@
-"""What `report` says that enforcing would prevent. system/test_forecast.py tries that out."""
+"""What `report` says that enforcing would prevent. A system test tries that out."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ import pytest
 
 from endpointsync.commands import report
 from endpointsync.model.objects import Kind
-from endpointsync.nginx.channel import Tally
+from endpointsync.nginx.channel import RequestCounts
 from endpointsync.observe.forecast import DEPLOY_SECONDS, Deploys
 from endpointsync.observe.ledger import Sums
 from tests.lab.apps import A, B, C, ingress_body, slice_body
@@ -97,7 +97,9 @@ async def test_a_failure_counts_as_of_its_own_time_although_we_hear_of_it_later(
 async def test_a_503_counts_only_while_we_have_a_pod_and_the_controller_lists_none(console):
     async def refuse(count):
         untried = {"a/web h /": (count, time.time())}
-        await console.after(console.nginx.tallies.append, Tally(WEB, False, {}, untried_at=untried))
+        await console.after(
+            console.nginx.tallies.append, RequestCounts(WEB, False, {}, untried_at=untried)
+        )
 
     async with console.running(mode="shadow"):
         await refuse(1)  # This is a rate limit's.
@@ -126,7 +128,7 @@ async def test_each_list_that_is_cut_says_so(console):
         for number in range(12):
             sums = Sums(changes=1, waits=1, deploys=1, deploys_held_back=1)
             now = asyncio.get_running_loop().time()
-            console.sidecar.timeline.past.shadow.add(f"a/s{number:02}", sums, now)
+            console.sidecar.timeline.history.shadow.add(f"a/s{number:02}", sums, now)
         shown = "\n".join(report.figure_lines(await console.get("report")))
         assert "12, of which 12 would" in shown and "a/s09, and others)" in shown
         assert "and more Services" in shown

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from endpointsync.cluster import events
 from endpointsync.cluster.api import ApiError
+from endpointsync.cluster.cache_writer import CacheWriter, ListResult
 from endpointsync.cluster.events import BrokenStream, Event, EventReader
-from endpointsync.cluster.mirror import Listing, Mirror
-from endpointsync.model import catalog, objects
+from endpointsync.model import controller_backends, objects
 from endpointsync.model.cache import Cache
 from endpointsync.model.objects import Kind
 from tests.fuzz import FUZZ, JSON
@@ -96,7 +96,7 @@ def test_a_damaged_event_leaves_other_objects_alone(data, sample):
     event = damage(data, {"type": data.draw(kinds), "object": raw})
     with contextlib.suppress(BrokenStream, ApiError):
         for each in EventReader().feed(json.dumps(event).encode() + b"\n"):
-            Mirror(kind, cache, lambda *_: None, None).apply(each)
+            CacheWriter(kind, cache, lambda *_: None, None).apply(each)
     assert cache.objects[kind]["other/one"] is bystander
     assert all(each.readable or each.problem for each in cache.objects[kind].values())
 
@@ -105,17 +105,19 @@ def at(name, resource_version):
     return {"metadata": {"namespace": "a", "name": name, "resourceVersion": str(resource_version)}}
 
 
-async def test_neither_a_listing_nor_an_event_takes_an_object_backwards():
-    cache, listing = Cache(), Listing()
-    mirror = Mirror(Kind.SLICE, cache, lambda *_: None, "")
-    listing.position = "10"
-    with mirror.recording() as delivered:
-        mirror.apply(Event("ADDED", at("gone-by-10", 3)))
-        await mirror.add_page(listing, [at("changed-later", 4), at("deleted-later", 5), at("x", 9)])
-        mirror.apply(Event("MODIFIED", at("changed-later", 11)))
-        mirror.apply(Event("DELETED", at("deleted-later", 12)))
-        await mirror.swap_in(listing, delivered)
-    assert not mirror.apply(Event("MODIFIED", at("x", 8)))
+async def test_neither_a_list_nor_an_event_takes_an_object_backwards():
+    cache, list_result = Cache(), ListResult()
+    cache_writer = CacheWriter(Kind.SLICE, cache, lambda *_: None, "")
+    list_result.resource_version = "10"
+    with cache_writer.recording() as delivered:
+        cache_writer.apply(Event("ADDED", at("gone-by-10", 3)))
+        await cache_writer.add_page(
+            list_result, [at("changed-later", 4), at("deleted-later", 5), at("x", 9)]
+        )
+        cache_writer.apply(Event("MODIFIED", at("changed-later", 11)))
+        cache_writer.apply(Event("DELETED", at("deleted-later", 12)))
+        await cache_writer.swap_in(list_result, delivered)
+    assert not cache_writer.apply(Event("MODIFIED", at("x", 8)))
     cached = cache.objects[Kind.SLICE]
     assert {k: v.resource_version for k, v in cached.items()} == {
         "a/changed-later": "11",
@@ -170,17 +172,19 @@ def test_a_post_that_comes_in_pieces_reads_the_same_and_is_not_kept(piece, inden
     listed = [{"address": address(n), "port": "80"} for n in range(500)]
     backends = [{"name": f"ü{n}", "endpoints": listed[: n % 9 or n]} for n in range(500)]
     text = f" {json.dumps(backends, indent=indent, ensure_ascii=False)}".encode()
-    whole = {each.name: each for each in catalog.read(text, {})}
+    whole = {each.name: each for each in controller_backends.read(text, {})}
     for known in ({}, whole):
         kept, found = bytearray(), {}
         for start in range(0, len(text), piece):
             kept += text[start : start + piece]
-            found |= {each.name: each for each in catalog.read(kept, known, is_whole=False)}
+            found |= {
+                each.name: each for each in controller_backends.read(kept, known, is_whole=False)
+            }
             assert len(kept) < len(text) / 8
-        assert found | {each.name: each for each in catalog.read(kept, known)} == whole
+        assert found | {each.name: each for each in controller_backends.read(kept, known)} == whole
         with pytest.raises(ValueError):
-            list(catalog.read(kept[:-1], known))
+            list(controller_backends.read(kept[:-1], known))
 
 
 def read_post(text, known):
-    return catalog.read(bytearray(text.encode()), known)
+    return controller_backends.read(bytearray(text.encode()), known)

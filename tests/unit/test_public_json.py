@@ -20,7 +20,7 @@ from prometheus_client import CollectorRegistry
 
 from endpointsync import cli
 from endpointsync.api.routes import Routes
-from endpointsync.api.waiting import others
+from endpointsync.api.wait import other_replicas
 from endpointsync.cluster import own_pod
 from endpointsync.cluster.api import ApiError
 from endpointsync.commands import doctor
@@ -34,9 +34,9 @@ from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs, loopback, metrics
 from endpointsync.tools import fleet
-from endpointsync.tools.fleet import summary
-from endpointsync.tools.fleet.asking import Reply
+from endpointsync.tools.fleet.exec_all import Reply
 from endpointsync.tools.fleet.kubectl import Kubectl
+from endpointsync.tools.fleet.output import summarise, understands
 from endpointsync.tools.fleet.replicas import Replica
 from tests.lab.apps import (
     DRAINING,
@@ -163,7 +163,7 @@ class Recording:
         self.rig, self.answers = Rig(monkeypatch, directory), {}
         self._other_replica_status = 200
         monkeypatch.setattr(metrics, "REGISTRY", CollectorRegistry())
-        monkeypatch.setattr(others, "_get", self._ask_other_replica)
+        monkeypatch.setattr(other_replicas, "_get", self._ask_other_replica)
         monkeypatch.setattr(own_pod, "discover", self._refuse)
         clock.run(self._record(Settings(lua_dir=directory, mode="shadow")))
 
@@ -259,10 +259,10 @@ def test_fleet_reads_a_replica_that_lacks_the_newer_fields(run_in_pod):
         new = json.loads(run_in_pod(name, *words, "--json"))
         old = as_oldest_release(new, name)
         assert old != new or name not in ("status", "diff", "explain", "report")
-        assert summary.understands(name, old), name
+        assert understands(name, old), name
         for answers in ((old, new), (new, old)):
             replies = [Reply(Replica("ns", f"pod{n}", "", ""), e) for n, e in enumerate(answers)]
-            assert not summary.summarise(name, replies)[0]["disagreements"], name
+            assert not summarise(name, replies)[0]["disagreements"], name
 
 
 def test_the_public_fields_are_those_in_the_list(recording, run_in_pod, monkeypatch):

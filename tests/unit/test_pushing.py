@@ -28,11 +28,11 @@ def nginx_with_a_post():
     return nginx
 
 
-def world_with(pods, **definition):
+def world_with(pods, **controller_backend):
     world = World()
     world.service("a/dns", SPEC)
     world.pods("a/dns", pods)
-    world.post(NAME, SPEC, **definition)
+    world.post(NAME, SPEC, **controller_backend)
     return world
 
 
@@ -53,7 +53,7 @@ def test_a_lease_is_in_effect_only_from_the_comparison_to_its_end():
     assert not lease.in_effect(1)
     lease.compared()
     assert lease.in_effect(9.9) and not lease.in_effect(10)
-    lease.doubt()
+    lease.require_resync()
     assert lease.ours and not lease.in_effect(1)
 
 
@@ -68,7 +68,7 @@ def test_only_a_first_claim_takes_a_live_lease_over():
 
 
 @pytest.mark.parametrize(
-    ("size", "definition", "due"),
+    ("size", "controller_backend", "due"),
     [
         (100, STICKY, math.inf),
         (1000, {}, 0.05),
@@ -76,8 +76,8 @@ def test_only_a_first_claim_takes_a_live_lease_over():
         (1000, {"upstreamHashByConfig": {"upstream-hash-by": "$host"}}, 0.15),
     ],
 )
-def test_pushes_are_spaced_by_what_a_rebuild_costs(size, definition, due):
-    world = world_with(map(address, range(size)), **definition)
+def test_pushes_are_spaced_by_what_a_rebuild_costs(size, controller_backend, due):
+    world = world_with(map(address, range(size)), **controller_backend)
     outbox = Outbox(world.snapshot, list)
     outbox.accept(outbox.take(0), [], 0)
     world.pods("a/dns", map(address, range(1, size + 1)))
@@ -124,7 +124,7 @@ async def test_without_a_lease_the_delays_of_removed_backends_do_not_pile_up():
     plane = Plane("http", world.snapshot, nginx, lambda: LeaseGoal.RELEASE, lambda: None)
     async with running(plane.pusher.run()):
         for number in range(200):
-            plane.pusher.outbox.put_off(f"review-{number}", time.monotonic() + 1)
+            plane.pusher.outbox.delay(f"review-{number}", time.monotonic() + 1)
             await asyncio.sleep(1)
     assert len(plane.pusher.outbox._not_before) < 10
 
@@ -144,7 +144,7 @@ def test_an_entry_without_room_is_tried_again_after_five_seconds():
 async def test_a_change_wakes_only_a_pusher_with_a_lease(goal, requests):
     world, nginx = world_with([A]), nginx_with_a_post()
     plane = Plane("http", world.snapshot, nginx, lambda: goal, lambda: None)
-    async with running(plane.pusher.run(), plane.follow_catalog()):
+    async with running(plane.pusher.run(), plane.follow_posts()):
         await asyncio.sleep(5.5)
         nginx.routes.clear()
         world.pods("a/dns", [C])
@@ -157,7 +157,7 @@ async def test_a_lease_whose_entries_cannot_be_read_ends_and_is_claimed_anew():
     nginx = nginx_with_a_post()
     nginx.unreadable = True
     plane = Plane("http", world_with([A]).snapshot, nginx, lambda: LeaseGoal.CLAIM, lambda: None)
-    async with running(plane.pusher.run(), plane.follow_catalog()):
+    async with running(plane.pusher.run(), plane.follow_posts()):
         await asyncio.sleep(9)
         assert (nginx.routes.count("claim"), nginx.routes.count("push")) == (1, 1)
         await asyncio.sleep(3)

@@ -32,7 +32,7 @@ def test_an_event_costs_only_the_backends_that_it_touches(monkeypatch):
         world.service(f"a/s{number}", spec)
         world.post(f"a-s{number}-53", spec)
     updated, update = [], backend.Backend.update
-    spy = lambda self, *rest: updated.append(self.definition.name) or update(self, *rest)  # noqa: E731
+    spy = lambda self, *rest: updated.append(self.controller_backend.name) or update(self, *rest)  # noqa: E731
     monkeypatch.setattr(backend.Backend, "update", spy)
     revision = world.snapshot.revision
     world.pods("a/s1", [A])
@@ -60,12 +60,12 @@ def test_a_reused_cluster_ip_does_not_move_a_backend_to_another_tenant():
 def test_an_expired_backend_leaves_nothing_behind():
     world = World()
     empty = [name for name, value in vars(world.snapshot).items() if value in ({}, [], set())]
-    empty.remove("pending")
+    empty.remove("unpushed")
     world.service("a/web", SPEC)
     world.post("a-web-53", SPEC)
-    world.snapshot.depart("a-web-53", 10)
+    world.snapshot.record_removed("a-web-53", 10)
     world.snapshot.expire(9)
     assert world.outcome("a-web-53") == ""
     world.snapshot.expire(10)
-    assert not world.snapshot.backends and not world.snapshot.departed
+    assert not world.snapshot.backends and not world.snapshot.removed_backends
     assert empty and all(len(getattr(world.snapshot, name)) == 0 for name in empty)

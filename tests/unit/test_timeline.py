@@ -7,10 +7,10 @@ import tracemalloc
 
 import pytest
 
-from endpointsync.model.steps import Step, Summary
-from endpointsync.observe import allowance, change, journal, lag
+from endpointsync.model.steps import BackendSummary, Step
+from endpointsync.observe import history_item, journal, lag, log_limit
 from endpointsync.observe.ledger import Ledger, Sums
-from endpointsync.observe.timeline import Past, Timeline
+from endpointsync.observe.timeline import History, Timeline
 from tests.lab.apps import A, B, C, D, address, endpoint
 from tests.unit.clock import running
 from tests.unit.world import SPEC, World
@@ -20,7 +20,7 @@ NAME = "a-web-53"
 
 class Told(Timeline):
     def __init__(self):
-        super().__init__(Past.beginning(0))
+        super().__init__(History.beginning(0))
         self.resume("http", "")
         self.visible = []
 
@@ -36,11 +36,11 @@ class Told(Timeline):
     @property
     def samples(self):
         asyncio.run(self.catch_up())
-        return self.past.enforce.between(-1, 1).lags.total()
+        return self.history.enforce.between(-1, 1).lags.total()
 
 
 def describe(step):
-    return change.describe(step, is_enforced=True)
+    return history_item.describe(step, is_enforced=True)
 
 
 def told_world():
@@ -54,7 +54,7 @@ def told_world():
 
 
 def step(service, number, at=0):
-    before, after = (Summary(f"{address(n)}:80") for n in (number, number + 1))
+    before, after = (BackendSummary(f"{address(n)}:80") for n in (number, number + 1))
     return Step(service.replace("/", "-") + "-80", service, at, before, after, None, None, False)
 
 
@@ -88,17 +88,17 @@ def test_a_stuck_controller_loses_no_sample_and_takes_bounded_memory():
 def test_a_pod_name_that_is_none_spoils_no_other_field(name):
     world, told = told_world()
     world.pods("a/web", [endpoint(B) | {"targetRef": {"name": name}}])
-    assert change.pods(describe(told.visible[0]).came) == [(f"{B}:1053", "-", "-", "ready")]
+    assert history_item.pods(describe(told.visible[0]).came) == [(f"{B}:1053", "-", "-", "ready")]
 
 
 def test_a_large_change_names_some_pods_and_counts_the_rest():
     world, told = told_world()
     world.pods("a/web", [address(number) for number in range(300)])
     described = describe(told.visible[0])
-    assert len(change.pods(described.came)) + described.unnamed == described.size == 300
+    assert len(history_item.pods(described.came)) + described.unnamed == described.size == 300
 
 
-def test_a_busy_service_erases_only_its_own_past(monkeypatch):
+def test_a_busy_service_erases_only_its_own_history(monkeypatch):
     monkeypatch.setattr(journal, "MOST_BYTES", 1_000_000)
     tracemalloc.start()
     kept = journal.Journal(0)
@@ -138,14 +138,14 @@ def test_the_ledger_keeps_exact_sums_for_days_and_recent_seconds_apart():
 
 async def test_the_log_is_limited_for_each_service_and_counts_what_it_drops(caplog):
     caplog.set_level(logging.INFO, "endpointsync")
-    timeline, now = Timeline(Past.beginning(0)), asyncio.get_running_loop().time()
+    timeline, now = Timeline(History.beginning(0)), asyncio.get_running_loop().time()
     async with running(timeline.run()):
-        for number in range(allowance.MOST_LINES_EACH + 7):
+        for number in range(log_limit.MOST_LINES_EACH + 7):
             timeline.take("http", step("a/busy", number, now), True)
         timeline.take("http", step("a/quiet", 0, now), True)
-        await asyncio.sleep(allowance.WINDOW_SECONDS + 1)
+        await asyncio.sleep(log_limit.WINDOW_SECONDS + 1)
     *lines, last = (record.fields for record in caplog.records)
-    assert len(lines) == allowance.MOST_LINES_EACH + 1 and lines[-1]["service"] == "a/quiet"
+    assert len(lines) == log_limit.MOST_LINES_EACH + 1 and lines[-1]["service"] == "a/quiet"
     assert last == {"count": 7, "most": {"a/busy": 7}}
 
 
@@ -162,7 +162,7 @@ def test_a_controller_that_still_has_a_deleted_service_is_behind():
     world.service("a/web", None)
     assert list(told.account.behind) == [NAME]
     world.pods("a/web", [endpoint(A, {"ready": False})])
-    assert change.pods(describe(told.visible[-1]).went)[0].reason == "not ready"
+    assert history_item.pods(describe(told.visible[-1]).went)[0].reason == "not ready"
     world.post(NAME, {})
     assert (told.samples, told.account.behind) == (1, {})
 
@@ -171,7 +171,10 @@ def test_a_pod_that_leaves_a_kept_list_for_its_reused_address_says_so():
     world, told = told_world()
     world.service("a/web", None)
     world.pods("a/neighbour", [A])
-    assert change.pods(describe(told.visible[-1]).went)[0].reason == "reused or not ready elsewhere"
+    assert (
+        history_item.pods(describe(told.visible[-1]).went)[0].reason
+        == "reused or not ready elsewhere"
+    )
 
 
 def test_a_busy_service_spares_many_quiet_ones(monkeypatch):
@@ -185,7 +188,7 @@ def test_a_busy_service_spares_many_quiet_ones(monkeypatch):
 
 
 def test_time_that_nobody_saw_does_not_count_as_empty():
-    kept, empty, full = journal.Journal(0), Summary(""), Summary(f"{A}:80")
+    kept, empty, full = journal.Journal(0), BackendSummary(""), BackendSummary(f"{A}:80")
     for at, before, after in ((1, full, empty), (2, empty, None), (9, None, full)):
         kept.add("a/web", describe(Step(NAME, "a/web", at, before, after, 0, 0, False)))
     assert [each.empty_for for _, each in kept.since(0)] == [None] * 3
@@ -193,13 +196,13 @@ def test_time_that_nobody_saw_does_not_count_as_empty():
 
 def test_a_burst_of_large_changes_is_not_held_unwritten():
     timeline, listed = (
-        Timeline(Past.beginning(0)),
+        Timeline(History.beginning(0)),
         " ".join(f"{address(n)}:80" for n in range(5000)),
     )
     for number in range(40):
-        before, after = Summary(listed), Summary(f"{listed} {A}:80")
+        before, after = BackendSummary(listed), BackendSummary(f"{listed} {A}:80")
         timeline.take("http", Step(NAME, "a/web", number, before, after, None, None, False), True)
-    assert len(list(timeline.past.journal.since(0))) > 20
+    assert len(list(timeline.history.journal.since(0))) > 20
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -212,7 +215,7 @@ def test_the_peers_that_moved_are_found_anywhere_in_a_long_list(seed):
         after = before.copy()
         after[start : start + draw.randrange(3)] = pool[250 : 250 + draw.randrange(3)]
         expected = sorted({*after} - {*before}), sorted({*before} - {*after})
-        assert change.moved(" ".join(before), " ".join(after)) == expected
+        assert history_item.moved(" ".join(before), " ".join(after)) == expected
 
 
 def test_a_list_that_we_have_skipped_settles_the_changes_from_before_the_last_post():

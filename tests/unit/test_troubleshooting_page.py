@@ -13,8 +13,8 @@ from tests.lab import ROOT
 SOURCES = {path: ast.parse(path.read_text()) for path in ROOT.glob("endpointsync/**/*.py")}
 NODES = [node for tree in SOURCES.values() for node in ast.walk(tree)]
 # The health message passes on whatever is assigned to these names, or given to these calls.
-ERROR_NAMES = {"idle_because", "error", "_catalog_error", "BEHIND"}
-ERROR_CALLS = {"NginxError", "ApiError", "distrust", "_distrust", "_doubt"}
+ERROR_NAMES = {"idle_because", "error", "_post_error", "BEHIND"}
+ERROR_CALLS = {"NginxError", "ApiError", "distrust", "_distrust", "_set_stale"}
 # `doctor` shows the first as its reason for skipping a check. The second never reaches the health
 # message, because only the counting of requests reads tallies.
 NOT_A_HEALTH_MESSAGE = {

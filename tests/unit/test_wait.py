@@ -7,13 +7,13 @@ import time
 
 import pytest
 
-from endpointsync.api.waiting import backend as wait_backend
-from endpointsync.api.waiting import checker as wait_lookout
-from endpointsync.api.waiting import others as wait_others
-from endpointsync.api.waiting import query as wait_query
-from endpointsync.api.waiting.here import NoSuchBackend
-from endpointsync.api.waiting.query import WaitError
-from endpointsync.api.waiting.route import WaitRoute
+from endpointsync.api.wait import checker as wait_checker
+from endpointsync.api.wait import membership as wait_backend
+from endpointsync.api.wait import other_replicas as wait_others
+from endpointsync.api.wait import query as wait_query
+from endpointsync.api.wait.query import WaitError
+from endpointsync.api.wait.route import WaitRoute
+from endpointsync.api.wait.this_replica import NoSuchBackend
 from endpointsync.cluster import connection
 from endpointsync.cluster.api import ApiError
 from endpointsync.cluster.own_pod import Controller, Pod
@@ -22,7 +22,7 @@ from endpointsync.config.settings import Settings
 from endpointsync.model.ejection import ConnectResult
 from endpointsync.model.objects import Kind
 from endpointsync.nginx.channel import NginxError
-from endpointsync.observe.timeline import Past, Timeline
+from endpointsync.observe.timeline import History, Timeline
 from endpointsync.runtime import engine
 from tests.lab.apps import (
     DRAINING,
@@ -106,7 +106,7 @@ class Rig:
         self.configure(**settings)
         controller = Controller(None, "", "", None, None, "", pod=Pod("ingress", "our-uid", (US,)))
         self.engine = engine.Engine(
-            self.server, controller, self.settings, Timeline(Past.beginning(0))
+            self.server, controller, self.settings, Timeline(History.beginning(0))
         )
         async with running(self.engine.run()):
             await asyncio.sleep(5)
@@ -134,7 +134,7 @@ class Rig:
         assert not call.done(), call.result()
         return call
 
-    async def positions(self, pod, backend=WEB):
+    async def memberships(self, pod, backend=WEB):
         asked = {"backend": backend, "address": pod, "timeout": 0}
         return [s for s in ("in", "out") if (await self.ask(**asked, state=s))["status"] == 200]
 
@@ -153,7 +153,7 @@ def examined(monkeypatch):
         names.append(name)
         return wait_backend.examine(plane, name, wanted)
 
-    monkeypatch.setattr(wait_lookout, "examine", examine)
+    monkeypatch.setattr(wait_checker, "examine", examine)
     return names
 
 
@@ -251,13 +251,13 @@ async def test_a_terminating_pod_is_out_and_the_answer_says_what_it_still_gets(
 ):
     rig.post("web", A, B, **STICKY)
     async with rig.running(**settings):
-        assert await rig.positions(A) == ["in"]
+        assert await rig.memberships(A) == ["in"]
         rig.pods("web", pods)
         await asyncio.sleep(0.1)
         rig.post("web", *listed, **STICKY)
         await asyncio.sleep(3)
         assert (await rig.ask(timeout=0))["remaining_traffic"] == remaining
-        assert await rig.positions(A) == ["out"]
+        assert await rig.memberships(A) == ["out"]
 
 
 async def test_an_ejected_pod_is_neither_in_nor_out(rig):
@@ -265,7 +265,7 @@ async def test_an_ejected_pod_is_neither_in_nor_out(rig):
         rig.planes[0].allow_ejections(True)
         rig.planes[0].eject(f"{A}:8080", ConnectResult.REFUSED)
         await asyncio.sleep(0.1)
-        assert (await rig.positions(A), await rig.positions(B)) == ([], ["in"])
+        assert (await rig.memberships(A), await rig.memberships(B)) == ([], ["in"])
 
 
 async def test_during_a_push_only_what_it_changes_is_open(rig):
@@ -273,7 +273,7 @@ async def test_during_a_push_only_what_it_changes_is_open(rig):
         rig.nginx.delay = 0.9
         rig.pods("web", [B, C])
         await asyncio.sleep(0.01)
-        assert [await rig.positions(pod) for pod in (A, B, C, D)] == [[], ["in"], [], ["out"]]
+        assert [await rig.memberships(pod) for pod in (A, B, C, D)] == [[], ["in"], [], ["out"]]
 
 
 async def test_a_backend_that_is_pushed_without_a_break_still_answers(rig):
@@ -299,7 +299,7 @@ async def test_where_nginx_is_on_the_controllers_list_the_wait_is_for_that(rig, 
         call = await rig.begin()
         rig.post("web", B)
         assert (await call)["status"] == 200
-        posted_at = rig.planes[0].snapshot.backends[WEB].defined_at
+        posted_at = rig.planes[0].snapshot.backends[WEB].list_posted_at
         assert time.monotonic() - posted_at == pytest.approx(1.2, abs=0.005)
 
 
@@ -316,11 +316,11 @@ async def test_a_pause_counts_before_the_pusher_has_heard_of_it(rig):
     async with rig.running():
         rig.pods("web", [B])
         await asyncio.sleep(0.1)
-        assert await rig.positions(A) == ["out"]
+        assert await rig.memberships(A) == ["out"]
         pause_file(rig.settings).touch()
-        assert await rig.positions(A) == []
+        assert await rig.memberships(A) == []
         await asyncio.sleep(2)
-        assert await rig.positions(A) == ["in"]
+        assert await rig.memberships(A) == ["in"]
         call = await rig.begin()
         pause_file(rig.settings).unlink()
         assert (await call)["status"] == 200

@@ -59,10 +59,10 @@ async def test_an_idle_replica_stays_fresh_within_its_budget(rig):
 
 
 @pytest.mark.parametrize("error", [None, ApiError("HTTP 429", 429)], ids=["hangs", "429"])
-async def test_news_wins_two_seconds_after_its_post_if_no_read_answers(rig, error):
+async def test_an_unexplained_post_wins_after_two_seconds_if_no_read_answers(rig, error):
     async with running(rig.engine.run()):
         await asyncio.sleep(1.5)
-        rig.fail(error, "read", "probe", "list")
+        rig.fail(error, "read", "check", "list")
         watches = len(rig.server.times("watch"))
         rig.move(B, deliver=False)
         rig.post(B)
@@ -88,7 +88,7 @@ async def test_an_entry_outlasts_the_post_that_ends_it_until_workers_have_polled
         assert rig.held is None
 
 
-async def test_news_that_a_read_refutes_changes_nothing(rig):
+async def test_an_unexplained_post_that_a_read_verifies_changes_nothing(rig):
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
         rig.post(C)
@@ -125,7 +125,7 @@ async def test_a_change_that_is_undone_behind_a_mute_watch_is_found_without_a_po
 async def test_lists_are_held_without_the_api_server_for_max_stale_seconds(rig):
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
-        rig.fail(ApiError("down"), "read", "probe", "list", "watch")
+        rig.fail(ApiError("down"), "read", "check", "list", "watch")
         rig.server.cut(ApiError("cut"))
         await asyncio.sleep(55)
         assert rig.held == A
@@ -153,10 +153,10 @@ async def test_a_new_lease_time_makes_nothing_stale(rig, before, after):
 async def test_refusals_are_backed_off_from(rig, retry_after):
     async with running(rig.engine.run()):
         await asyncio.sleep(10)
-        rig.fail(ApiError("refused", 429, retry_after), "watch", "probe")
+        rig.fail(ApiError("refused", 429, retry_after), "watch", "check")
         rig.server.cut(ApiError("cut"))
         await asyncio.sleep(120)
-    for verb in ("watch", "probe"):
+    for verb in ("watch", "check"):
         assert min(gaps(rig.server.times(verb))[-4:]) >= max(retry_after, 3.75)
 
 
@@ -164,14 +164,14 @@ async def test_watches_that_end_at_once_prove_nothing_and_slow_down(rig):
     async with running(rig.engine.run()):
         rig.server.lifetime = 0.01
         await asyncio.sleep(30)
-        assert rig.engine.watchers[Kind.SLICE].proven_at in rig.server.times("list")
+        assert rig.engine.watchers[Kind.SLICE].fresh_as_of in rig.server.times("list")
         rig.fail(None, "list")
         await asyncio.sleep(10)
         assert rig.engine.stale and "ended it early" in rig.engine.watchers[Kind.SLICE].error
     assert gaps(rig.server.times("watch"))[-1] >= 3.75
 
 
-async def test_watches_that_expire_at_once_do_not_cause_a_storm_of_listings(rig):
+async def test_watches_that_expire_at_once_do_not_cause_a_storm_of_lists(rig):
     async with running(rig.engine.run()):
         rig.fail(ApiError("too old", 410), "watch")
         await asyncio.sleep(60)
@@ -192,22 +192,23 @@ async def test_a_cluster_that_is_restored_to_an_earlier_state_is_listed_again(ri
 
 
 @pytest.mark.parametrize("has_pending_change", [False, True])
-async def test_the_pushed_position_goes_back_with_the_cluster(rig, has_pending_change):
-    """A change that is in the table keeps the position at its own version, until it is dropped."""
+async def test_the_pushed_version_goes_back_with_the_cluster(rig, has_pending_change):
+    """A change that is in the table keeps the pushed resource version at its own version, until it
+    is dropped."""
     rig.server.revision = 100_000
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
         if has_pending_change:
             rig.annotate({"whitelist-source-range": "192.0.2.0/24"})
         await asyncio.sleep(5)
-        assert rig.nginx.left.position >= 100_000
+        assert rig.nginx.left.resource_version >= 100_000
         rig.server.revision = 10
         await asyncio.sleep(30)
         for pods in ([A, B], [A], [A, B], [A]):
             rig.post(*pods)
             await asyncio.sleep(5)
         await asyncio.sleep(rig.settings.drain_seconds + 30)
-        assert rig.nginx.left.position <= rig.server.revision < 100_000
+        assert rig.nginx.left.resource_version <= rig.server.revision < 100_000
 
 
 async def test_a_version_that_is_a_second_old_is_no_restore(rig):
@@ -247,10 +248,10 @@ async def test_an_api_server_that_answers_late_gets_no_new_lease(rig):
         assert rig.held == A
 
 
-async def test_the_watch_of_ingresses_is_replaced_after_we_have_been_blind(rig):
+async def test_the_watch_of_ingresses_is_replaced_after_we_have_been_stale(rig):
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
-        rig.fail(None, "probe", "list")
+        rig.fail(None, "check", "list")
         await asyncio.sleep(20)
         assert len(rig.server.times("watch", Kind.INGRESS)) > 1 and rig.engine.rules.error
         rig.fail(None)
@@ -258,10 +259,10 @@ async def test_the_watch_of_ingresses_is_replaced_after_we_have_been_blind(rig):
         assert len(rig.server.watches) == 3 and not rig.engine.changes.pending
 
 
-async def test_a_doubted_watch_proves_nothing_and_its_backlog_is_listed(rig):
+async def test_a_distrusted_watch_passes_no_check_and_its_backlog_is_listed(rig):
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
-        rig.fail(ApiError("HTTP 429", 429), "probe", "watch")
+        rig.fail(ApiError("HTTP 429", 429), "check", "watch")
         rig.move(B, deliver=False)
         await asyncio.sleep(70)
         rig.fail(ApiError("HTTP 429", 429), "watch")
@@ -272,23 +273,23 @@ async def test_a_doubted_watch_proves_nothing_and_its_backlog_is_listed(rig):
         assert rig.held == B
 
 
-async def test_a_straggling_event_does_not_cost_a_proof_but_a_lagging_watch_is_replaced(rig):
+async def test_a_straggling_event_does_not_fail_a_check_but_a_lagging_watch_is_replaced(rig):
     async with running(rig.engine.run()):
         await asyncio.sleep(1)
         for lag, watches in ((0.5, 1), (2.5, 2)):
             rig.move(B, deliver=False)
-            probes = len(rig.server.times("probe"))
+            probes = len(rig.server.times("check"))
             event = Event("MODIFIED", rig.server.objects[Kind.SLICE]["web-1"])
             rig.server.revision += 1
-            while len(rig.server.times("probe")) == probes:
+            while len(rig.server.times("check")) == probes:
                 await asyncio.sleep(0.01)
-            probed_at = rig.server.times("probe")[-1]
+            probed_at = rig.server.times("check")[-1]
             await asyncio.sleep(lag)
             (watch,) = [each for each in rig.server.watches if each.kind is Kind.SLICE]
             watch.queue.put_nowait(event)
             await asyncio.sleep(1.2)
             assert len(rig.server.times("watch")) == watches
-            assert lag > 1 or rig.engine.watchers[Kind.SLICE].proven_at == probed_at
+            assert lag > 1 or rig.engine.watchers[Kind.SLICE].fresh_as_of == probed_at
 
 
 async def test_websockets_that_are_cut_at_once_give_way_to_plain_watches(rig):

@@ -2,15 +2,15 @@
 
 import json
 
-from endpointsync.model import catalog, objects
+from endpointsync.model import controller_backends, objects
 from endpointsync.model.cache import Cache
 from endpointsync.model.changes import Changes, Edit
 from endpointsync.model.covers import Cover
-from endpointsync.model.evidence import Proof
+from endpointsync.model.evidence import AppliedUntil
 from endpointsync.model.objects import Kind
 from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import Snapshot
-from endpointsync.model.withheld import Holds
+from endpointsync.model.withheld import WithheldPods
 from tests.lab.apps import slice_body
 
 PORTS = [
@@ -23,17 +23,17 @@ SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
 
 class World:
     def __init__(self, stream=False):
-        self.snapshot = Snapshot(Cache(), Options(), Holds(Changes()), stream)
+        self.snapshot = Snapshot(Cache(), Options(), WithheldPods(Changes()), stream)
         self.resource_version = 0
 
     def put(self, kind, key, raw):
         self.resource_version += 1
         parsed = raw and objects.parse(kind, raw, key, str(self.resource_version), "")
         cache = self.snapshot.cache
-        cache.positions[kind] = self.resource_version
+        cache.resource_versions[kind] = self.resource_version
         for service in cache.put(kind, key, parsed):
             self.snapshot.touch(kind, service, 0, "")
-        self.snapshot.take_postponed(0, all_of_them=True)
+        self.snapshot.flush_debounced(0, all_of_them=True)
         self.refresh_due()
 
     def edit(self, *names):
@@ -44,7 +44,7 @@ class World:
 
     def load(self):
         """The controller and the workers have caught up with every rule."""
-        self.snapshot.changes.apply(Proof(until=0, posted_at=1))
+        self.snapshot.changes.apply(AppliedUntil(until=0, posted_at=1))
         self.snapshot.changes.follow_workers(loaded_at=1, current_at=2, now=2)
 
     def refresh_due(self):
@@ -57,12 +57,12 @@ class World:
     def pods(self, key, pods, part=1, ports=SLICE_PORTS):
         self.put(Kind.SLICE, f"{key}-{part}", slice_body(*key.split("/"), "", pods, ports))
 
-    def post(self, name, spec, *pods, port=1053, is_refuted=True, **more):
+    def post(self, name, spec, *pods, port=1053, is_verified=True, **more):
         listed = [{"address": pod, "port": str(port)} for pod in pods]
         text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed, **more}])
-        self.snapshot.define(next(catalog.read(text.encode(), {})), 0)
-        if is_refuted:
-            self.snapshot.refute(self.snapshot.posts + 1)
+        self.snapshot.record_posted(next(controller_backends.read(text.encode(), {})), 0)
+        if is_verified:
+            self.snapshot.verify(self.snapshot.posts + 1)
             self.refresh_due()
 
     def outcome(self, name):

@@ -12,7 +12,7 @@ import sys
 
 from endpointsync.commands import CommandError
 from endpointsync.commands.client import show
-from endpointsync.tools.fleet import arguments, asking, replicas, summary
+from endpointsync.tools.fleet import arguments, exec_all, output, replicas
 from endpointsync.tools.fleet.kubectl import Kubectl
 
 
@@ -20,10 +20,10 @@ def main(argv: list[str], program: str = "endpointsync fleet") -> int:
     options = arguments.parse(argv, program)
     kubectl = Kubectl(options.kubeconfig, options.context)
     words = arguments.for_replica(options)
-    understands = functools.partial(summary.understands, options.command)
+    understands = functools.partial(output.understands, options.command)
     try:
         found = replicas.find(kubectl, options.namespace, options.selector)
-        replies = asking.ask_all(kubectl, found, words, options.timeout, understands)
+        replies = exec_all.ask_all(kubectl, found, words, options.timeout, understands)
     except CommandError as error:
         # kubectl's errors may quote text from the cluster, so `show` escapes control characters.
         with contextlib.redirect_stdout(sys.stderr):
@@ -31,7 +31,7 @@ def main(argv: list[str], program: str = "endpointsync fleet") -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    document, lines = summary.summarise(options.command, replies)
+    document, lines = output.summarise(options.command, replies)
     show(document, options.as_json, lambda _: lines)
     return 0 if document["ok"] else 1
 

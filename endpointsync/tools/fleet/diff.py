@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpointsync.commands import text
-from endpointsync.commands.query import difference_lines
+from endpointsync.commands.diff import difference_lines
 from endpointsync.tools.fleet.merging import Answers, Facts, Merged, group, who
 
 

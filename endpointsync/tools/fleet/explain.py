@@ -1,10 +1,10 @@
 """`fleet explain`: merges the answers to `explain` from all ingress-nginx pods (*replicas*).
 
 Replicas that give the same answer form a group, and the answer is printed once for each group. An
-answer describes one backend (a *story*), and has the stories of further backends under `also`. Each
-field of a story becomes a *fact*, which all replicas should give alike, and the caller reports
-those that differ. Every field is compared unless it is named below, so a new field needs no edit
-here.
+answer describes one backend (an *explanation*), and has the explanations of further backends under
+`also`. Each field of an explanation becomes a *fact*, which all replicas should give alike, and the
+caller reports those that differ. Every field is compared unless it is named below, so a new field
+needs no edit here.
 """
 
 import json
@@ -18,7 +18,8 @@ from endpointsync.tools.fleet.merging import Answers, Facts, Merged, group, who
 _OWN_FIELDS = frozenset({"generations", "since", "last", "tries"})
 # These fields only put other fields into words.
 _WORDING = frozenset({"meaning", "advice"})
-# These fields belong to the whole answer, although they stand beside those of its first story.
+# These fields belong to the whole answer, although they stand beside those of its first
+# explanation.
 _OF_THE_ANSWER = frozenset({"also", "left_out", "problem"})
 _TITLES = {"controller_list": "controller's list"}
 
@@ -44,10 +45,10 @@ def _facts(answer: Any, fields: list[str]) -> Facts:
     """Returns one replica's facts. A field that its version lacks is None, which does not count as
     a disagreement."""
     facts: dict[str, str | None] = {name: _said(answer[name]) for name in ("problem", "left_out")}
-    for story in [answer, *answer["also"]]:
+    for explanation in [answer, *answer["also"]]:
         for field in fields:
-            topic = f"{story['backend']}: {_TITLES.get(field, field.replace('_', ' '))}"
-            facts[topic] = _said(story[field]) if field in story else None
+            topic = f"{explanation['backend']}: {_TITLES.get(field, field.replace('_', ' '))}"
+            facts[topic] = _said(explanation[field]) if field in explanation else None
     return facts
 
 

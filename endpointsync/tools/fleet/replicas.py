@@ -14,7 +14,7 @@ from endpointsync.tools.fleet.kubectl import Kubectl, complaint
 
 SIDECAR = "endpointsync"  # the container's name
 # The timeout for listing the pods. It leaves time for a login, which kubectl may have to do first.
-_LISTING_SECONDS = 60
+_LIST_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _list_pods(kubectl: Kubectl, namespace: str | None, selector: str | None) ->
     if selector:
         words += ["-l", selector]
     try:
-        done = kubectl.run(words, _LISTING_SECONDS)
+        done = kubectl.run(words, _LIST_SECONDS)
     except CommandError as error:
         raise CommandError(f"cannot list the pods: {error}") from error
     if done.returncode != 0:

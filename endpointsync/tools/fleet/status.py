@@ -12,7 +12,7 @@ from typing import Any
 
 from endpointsync.api.pace import SLOW_SECONDS, Pace
 from endpointsync.commands import text
-from endpointsync.commands.query import (
+from endpointsync.commands.status import (
     comparison,
     health,
     idle_namespaces,

@@ -9,18 +9,18 @@ The values come from up to three sources:
  * `parameters` are single values that override the rest, like Helm's --set. Their names start at
    the top chart, so `keys` is the path from there to ingress-nginx if that is a subchart.
 
-A `Bare` is a number or a boolean that was written without quotes.
+An `Unquoted` is a number or a boolean that was written without quotes.
 """
 
 import re
 from typing import Any
 
 from endpointsync.nginx.snippets import include_line
-from endpointsync.tools.helm.yaml_read import Bare, at, overlay
+from endpointsync.tools.helm.yaml_read import Unquoted, at, overlay
 
 # The lists under `controller` to which endpointsync adds items.
 LISTS = ("extraVolumes", "extraVolumeMounts", "extraInitContainers", "extraContainers")
-_USUAL_USER = {"runAsUser": Bare("101"), "runAsGroup": Bare("82")}
+_USUAL_USER = {"runAsUser": Unquoted("101"), "runAsGroup": Unquoted("82")}
 # Those of the chart's defaults that matter here.
 _DEFAULTS = {"image": _USUAL_USER, "resources": {"requests": {"cpu": "100m", "memory": "90Mi"}}}
 # Matches the name of a parameter that would replace one of those lists, or an nginx snippet.
@@ -34,7 +34,7 @@ def _with_parameters(values: Any, parameters: dict[str, Any], keys: tuple[str, .
     for name, value in parameters.items():
         if overrides_ours(name, keys):
             continue  # Its value must not be copied into the user's lists and snippets.
-        value = Bare(value) if value in ("true", "false") else value
+        value = Unquoted(value) if value in ("true", "false") else value
         for key in reversed(re.split(r"(?<!\\)\.", name)):
             value = {key: value}
         values = overlay(values, at(value, *keys) or {})
@@ -71,7 +71,7 @@ def switch(value: Any) -> bool | None:
     quotes, which the chart takes for true."""
     if str(value).lower() in ("true", "yes", "on", "y"):
         return True
-    is_off = isinstance(value, Bare) and str(value).lower() in ("false", "no", "off", "n")
+    is_off = isinstance(value, Unquoted) and str(value).lower() in ("false", "no", "off", "n")
     return False if is_off or not value else None
 
 

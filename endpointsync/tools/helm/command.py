@@ -3,10 +3,10 @@
 It reads the user's files, finds the chart's values in them, adds or removes endpointsync's part
 ("ours"), and prints the user's text with only those edits. It writes no file.
 
-A *place* is where one instance of the chart has its values. A *wrapper* is what holds them: a plain
-file, or a field of a resource such as a Flux HelmRelease. `computed` is the output of `helm get
-values --all`, if the user has given it. The *effective* values are what the chart will see, from
-all the sources that are known.
+A *location* is where one instance of the chart has its values. A *source* is what holds them: a
+plain file, or a field of a resource such as a Flux HelmRelease. `computed` is the output of `helm
+get values --all`, if the user has given it. The *effective* values are what the chart will see,
+from all the sources that are known.
 """
 
 import contextlib
@@ -17,8 +17,16 @@ from copy import deepcopy
 from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.tools.helm import chart, files, ours, places, warn, warnings, yaml_edit
-from endpointsync.tools.helm.places import Place
+from endpointsync.tools.helm import (
+    chart,
+    input_files,
+    locations,
+    our_values,
+    warn,
+    warnings,
+    yaml_edit,
+)
+from endpointsync.tools.helm.locations import Location
 from endpointsync.tools.helm.yaml_read import at, overlay
 
 
@@ -34,28 +42,28 @@ def _put(parent: Any, keys: tuple[str | int, ...], value: Any) -> Any:
     if child or isinstance(key, int):
         parent[key] = child
     elif was_filled:
-        ours.drop(parent, key)
+        our_values.drop(parent, key)
     return parent
 
 
 @contextlib.contextmanager
-def _changing(documents: list[Any], place: Place) -> Iterator[dict[str, Any]]:
+def _changing(documents: list[Any], location: Location) -> Iterator[dict[str, Any]]:
     """Yields a copy of the chart's values for the caller to change, and then writes it back into
-    `documents`. If the wrapper holds the values as YAML in a string, that string is edited."""
-    wrapper = place.wrapper
-    if wrapper.is_text and (given := at(documents, *wrapper.keys)) and isinstance(given, dict):
-        key = wrapper.keys[-1]
+    `documents`. If the source holds the values as YAML in a string, that string is edited."""
+    source = location.source
+    if source.is_text and (given := at(documents, *source.keys)) and isinstance(given, dict):
+        key = source.keys[-1]
         raise CommandError(
-            f"{wrapper.name} must be text, but is a map; write `{key}: |` in place of `{key}:`"
+            f"{source.name} must be text, but is a map; write `{key}: |` in place of `{key}:`"
         )
-    held, *empty = places.held_documents(documents, wrapper)
-    yield (values := deepcopy(at(held, *place.keys) or {}))
-    held = _put(held, place.keys, values)
-    for part, key in warnings.large_numbers(held):
+    document, *empty = locations.documents_in(documents, source)
+    yield (values := deepcopy(at(document, *location.keys) or {}))
+    document = _put(document, location.keys, values)
+    for part, key in warnings.large_numbers(document):
         warn(f"Helm reads {key}: {part[key]} as a float; put it in quotes")
-    if wrapper.is_text:
-        held = yaml_edit.edit(at(documents, *wrapper.keys) or "", [held, *empty])
-    _put(documents, wrapper.keys, held)
+    if source.is_text:
+        document = yaml_edit.edit(at(documents, *source.keys) or "", [document, *empty])
+    _put(documents, source.keys, document)
 
 
 def _without_empties(value: Any) -> Any:
@@ -66,7 +74,7 @@ def _without_empties(value: Any) -> Any:
 
 def _users_own(computed: Any, values: dict[str, Any]) -> Any:
     """Returns the values without ours and without empty ones. Adding ours must not change this."""
-    ours.remove(own := deepcopy(overlay(computed, values)))
+    our_values.remove(own := deepcopy(overlay(computed, values)))
     return _without_empties(own)
 
 
@@ -79,46 +87,46 @@ def _warn_of_other_files(lists: list[str]) -> None:
         )
 
 
-def _install(values: dict[str, Any], computed: Any, place: Place, options: Namespace) -> None:
+def _install(values: dict[str, Any], computed: Any, location: Location, options: Namespace) -> None:
     """Adds ours to `values`, or updates it, and prints the warnings that apply.
 
     An obstacle stops a first install. If ours is already there, it gives only a warning, so that
     the user can still upgrade.
     """
-    wrapper, before = place.wrapper, _users_own(computed, values)
-    sources = (place.values, computed, wrapper.parameters, place.keys)
-    effective, had_ours = chart.effective(*sources), ours.lists_with_ours(values)
-    is_first = not ours.is_installed(effective)
+    source, before = location.source, _users_own(computed, values)
+    layers = (location.values, computed, source.parameters, location.keys)
+    effective, had_ours = chart.effective(*layers), our_values.lists_with_ours(values)
+    is_first = not our_values.is_installed(effective)
     overridden = [
         f"the parameter {name} would override ours; move it into the values"
-        for name in wrapper.parameters
-        if chart.overrides_ours(name, place.keys)
+        for name in source.parameters
+        if chart.overrides_ours(name, location.keys)
     ]
-    for obstacle in filter(None, [*overridden, chart.obstacle(effective), place.other_chart]):
+    for obstacle in filter(None, [*overridden, chart.obstacle(effective), location.other_chart]):
         if is_first:
             raise CommandError(obstacle)
         warn(obstacle)
     mode = options.mode or ("shadow" if is_first else None)
-    qos_class = chart.qos_class(effective) if chart.sets_resources(*sources) else None
-    sidecar = ours.add(values, options, mode, effective, qos_class)
+    qos_class = chart.qos_class(effective) if chart.sets_resources(*layers) else None
+    sidecar = our_values.add(values, options, mode, effective, qos_class)
     if _users_own(computed, values) != before:
         raise CommandError("cannot add ours without changing some of your values")
     if is_first and not options.mode:
         warn("it starts in shadow mode, which changes no traffic; later, add --mode enforce")
-    if ours.is_in_chroot(values) and not chart.sets_chroot(effective):
+    if our_values.is_in_chroot(values) and not chart.sets_chroot(effective):
         warn(
             "our mount stays under /chroot, as these values do not set controller.image.chroot;"
             " if the controller has left the chroot image, set that to false and run this again"
         )
-    _warn_of_other_files([key for key in ours.lists_with_ours(values) if key not in had_ours])
-    if is_first and not computed and wrapper.unseen:
-        warn(f"these lists and snippets replace any in {wrapper.unseen}")
-    elif is_first and not computed and place.keys:
+    _warn_of_other_files([key for key in our_values.lists_with_ours(values) if key not in had_ours])
+    if is_first and not computed and source.unseen:
+        warn(f"these lists and snippets replace any in {source.unseen}")
+    elif is_first and not computed and location.keys:
         warn(
             "unless this is the umbrella chart's own values.yaml, these lists and snippets replace"
             " any in it; to keep them, append the output of `helm get values --all`"
         )
-    version = "" if place.keys else wrapper.version
+    version = "" if location.keys else source.version
     for warning in warnings.about(overlay(effective, values), sidecar, version):
         warn(warning)
 
@@ -126,23 +134,25 @@ def _install(values: dict[str, Any], computed: Any, place: Place, options: Names
 def helm_values(options: Namespace) -> int:
     if options.remove and (options.kind or options.stream or options.metrics or options.mode):
         raise CommandError("--remove takes out all of endpointsync, so it goes only with --path")
-    source, was_there = files.read(options.files), False
-    for place in places.choose(source.documents, source.computed, options.paths, options.remove):
-        with _changing(source.documents, place) as values:
+    user_input, was_there = input_files.read(options.files), False
+    for location in locations.choose(
+        user_input.documents, user_input.computed, options.paths, options.remove
+    ):
+        with _changing(user_input.documents, location) as values:
             if options.remove:
                 before = deepcopy(values)
-                ours.remove(values)
+                our_values.remove(values)
                 was_there |= values != before
             else:
-                _install(values, at(source.computed, *place.keys), place, options)
-            for part, key in warnings.large_numbers(values) if source.is_export else ():
+                _install(values, at(user_input.computed, *location.keys), location, options)
+            for part, key in warnings.large_numbers(values) if user_input.is_export else ():
                 # In the output of `helm get values`, such a number came from --set, which reads it
                 # as an integer. From a file Helm would read it as a float, so it gets quotes.
                 part[key] = str(part[key])
     if options.remove and not was_there:
         warn("endpointsync is not in these values, so they are unchanged")
-    elif not any(source.documents):
+    elif not any(user_input.documents):
         warn("no values are left; `helm upgrade` needs --reset-values, or it keeps the old ones")
-    text = yaml_edit.edit(source.text, source.documents)
-    sys.stdout.buffer.write((text if text.strip() else "{}\n").encode(source.encoding))
+    text = yaml_edit.edit(user_input.text, user_input.documents)
+    sys.stdout.buffer.write((text if text.strip() else "{}\n").encode(user_input.encoding))
     return 0

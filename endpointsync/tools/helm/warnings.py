@@ -7,8 +7,8 @@ from typing import Any
 
 from endpointsync.config.settings import Settings
 from endpointsync.tools.helm import chart
-from endpointsync.tools.helm.ours import find
-from endpointsync.tools.helm.yaml_read import Bare, at
+from endpointsync.tools.helm.our_values import find
+from endpointsync.tools.helm.yaml_read import Unquoted, at
 
 # The maps whose values the chart renders as text.
 _TEXT_MAPS = re.compile(r"config|extraArgs|nodeSelector|\w*([aA]nnotations|[lL]abels|Headers)")
@@ -21,7 +21,7 @@ def large_numbers(values: Any) -> Iterator[tuple[dict[str, Any], str]]:
     for name, part in values.items() if isinstance(values, dict) else ():
         yield from large_numbers(part)
         for key in part if isinstance(part, dict) and _TEXT_MAPS.fullmatch(name) else ():
-            if isinstance(part[key], Bare) and re.fullmatch(r"-?[1-9]\d{6,}", str(part[key])):
+            if isinstance(part[key], Unquoted) and re.fullmatch(r"-?[1-9]\d{6,}", str(part[key])):
                 yield part, key
 
 

@@ -5,7 +5,7 @@ compares the parsed data with the wanted data, and makes *splices*, each of whic
 of the text. It then parses the result, and fails unless that has the wanted data and every line
 that was not meant to change.
 
-A `Node` is a parsed value with its position in the text, and an `Entry` is one key of a map or one
+A `Node` is a parsed value with its position in the text, and a `Member` is one key of a map or one
 item of a list. A map or list has a `style` if it is in brackets, and none if it is a block. A
 *note* is a comment such as "# was [] before endpointsync". It is left where an empty value or an
 alias is replaced, so that `helm-values --remove` can put that back. A map's `earlier` has the
@@ -22,9 +22,9 @@ from typing import Any
 
 from endpointsync.commands import CommandError
 from endpointsync.tools.helm import warn, yaml_write
-from endpointsync.tools.helm.yaml_read import MERGE, NOTE, Entry, Node, at, parse, with_lf
+from endpointsync.tools.helm.yaml_read import MERGE, NOTE, Member, Node, at, parse, with_lf
 
-# Stands for the value of an entry that must be deleted.
+# Stands for the value of a member that must be deleted.
 _GONE = object()
 # An edit inside an anchor also changes its aliases, so a second pass writes those out with the data
 # that they had. The last pass only confirms the result.
@@ -32,25 +32,26 @@ _PASSES = 3
 
 
 def _match(node: Node, wanted: Any) -> tuple[list[Any], Any]:
-    """Pairs the entries of a map or list with the wanted data. List items are paired by `name`.
+    """Pairs the members of a map or list with the wanted data. List items are paired by `name`.
 
-    Returns the value that each entry must get, or _GONE, and the data to add after the last entry.
+    Returns the value that each member must get, or _GONE, and the data to add after the last
+    member.
     """
     if isinstance(wanted, list):
         values, rest = [], wanted[::-1]
-        for entry in node.entries:
-            stays = rest and at(rest[-1], "name") == at(entry.value.data, "name")
+        for member in node.members:
+            stays = rest and at(rest[-1], "name") == at(member.value.data, "name")
             values.append(rest.pop() if stays else _GONE)
         return values, rest[::-1]
-    values, last = [], {entry.key: entry for entry in node.entries}
-    for entry in node.entries:
-        key, present, earlier = entry.key, entry.value.data, node.data.earlier
+    values, last = [], {member.key: member for member in node.members}
+    for member in node.members:
+        key, present, earlier = member.key, member.value.data, node.data.earlier
         if key == MERGE and isinstance(present, dict):
             values.append({name: each for name, each in present.items() if name in wanted})
-        elif key == MERGE or (key in wanted and entry is not last[key]):
+        elif key == MERGE or (key in wanted and member is not last[key]):
             values.append(present)
-        elif not entry.note and present != wanted.get(key) == earlier.get(key, _GONE):
-            # The merge key already gives the wanted value, so this entry is not needed.
+        elif not member.note and present != wanted.get(key) == earlier.get(key, _GONE):
+            # The merge key already gives the wanted value, so this member is not needed.
             values.append(_GONE)
         else:
             values.append(wanted.get(key, _GONE))
@@ -91,15 +92,15 @@ class _Editor:
     def __init__(self, text: str, roots: list[Node]) -> None:
         self.text = text
         self.splices: list[tuple[int, int, str]] = []
-        self.changing: list[tuple[int, int]] = []  # the entries whose lines may differ afterwards
+        self.changing: list[tuple[int, int]] = []  # the members whose lines may differ afterwards
         steps = dict(reversed([step for root in roots for step in self.steps(root)]))
         self.indent = yaml_write.Indent(steps.get(False, 2), steps.get(True, 0))
 
     def steps(self, node: Node) -> Iterator[tuple[bool, int]]:
         """Yields, for each block below a key, whether it is a list and how far it is indented. New
         lines copy the indentation of the file's first map and first list."""
-        for key, start, value, _ in node.entries:
-            if key and value.entries and not value.style:
+        for key, start, value, _ in node.members:
+            if key and value.members and not value.style:
                 yield isinstance(value.data, list), self.column(value.start) - self.column(start)
             yield from self.steps(value)
 
@@ -134,8 +135,8 @@ class _Editor:
         self.splice(root.start, root.end, lines if root.start == root.end else lines[:-1])
 
     def within(self, node: Node, wanted: Any) -> bool:
-        """Edits a map or list entry by entry. Returns False if it must be replaced as a whole."""
-        if not node.entries or not isinstance(
+        """Edits a map or list member by member. Returns False if it must be replaced as a whole."""
+        if not node.members or not isinstance(
             wanted, list if isinstance(node.data, list) else dict
         ):
             return False
@@ -143,18 +144,18 @@ class _Editor:
         if node.style and all(value is _GONE for value in values):
             return False
         follows_one = False
-        for index, (entry, value) in enumerate(zip(node.entries, values, strict=True)):
+        for index, (member, value) in enumerate(zip(node.members, values, strict=True)):
             if value is not _GONE:
                 follows_one = True
-                self.entry(node, entry, value)
+                self.member(node, member, value)
             elif not node.style:
-                self.changing.append((entry.start, entry.value.end))
-                self.splice(self.line(entry.start), self.next_line(entry.value.end), "")
+                self.changing.append((member.start, member.value.end))
+                self.splice(self.line(member.start), self.next_line(member.value.end), "")
             elif follows_one:
-                self.splice(node.entries[index - 1].value.end, entry.value.end, "")
+                self.splice(node.members[index - 1].value.end, member.value.end, "")
             else:
-                self.splice(entry.start, node.entries[index + 1].start, "")
-        end, column = node.entries[-1].value.end, self.column(node.start)
+                self.splice(member.start, node.members[index + 1].start, "")
+        end, column = node.members[-1].value.end, self.column(node.start)
         if node.style and (added or _GONE in values):
             self.changing.append((node.start, node.end))
             self.splice(end, end, f", {yaml_write.flow(added)[1:-1]}" if added else "")
@@ -162,23 +163,25 @@ class _Editor:
             self.insert_below(end, column, yaml_write.block(added, self.indent, column))
         return True
 
-    def entry(self, parent: Node, entry: Entry, wanted: Any) -> None:
-        """Gives one entry the wanted value, and rewrites as little of it as it can."""
-        node, column = entry.value, self.column(entry.start)
-        is_as_before = entry.note and parent.data.earlier[entry.key] == wanted
+    def member(self, parent: Node, member: Member, wanted: Any) -> None:
+        """Gives one member the wanted value, and rewrites as little of it as it can."""
+        node, column = member.value, self.column(member.start)
+        is_as_before = member.note and parent.data.earlier[member.key] == wanted
         if node.data == wanted or (wanted and not is_as_before and self.within(node, wanted)):
             return
-        self.changing.append((entry.start, node.end))
+        self.changing.append((member.start, node.end))
         source = self.text[node.start : node.end]
-        if entry.note and is_as_before:
-            self.restore(node, entry.note)
+        if member.note and is_as_before:
+            self.restore(node, member.note)
         elif spelling := self.respell(parent, node, wanted, column):
             self.splice(node.start, node.end, spelling)
         elif parent.style:
             self.splice(node.start, node.end, " " * (not source) + yaml_write.flow(wanted))
-        elif not entry.key or (node.entries and not node.style):
-            whole = {entry.key: wanted} if entry.key else [wanted]
-            self.splice(entry.start, node.end, yaml_write.block(whole, self.indent, column).strip())
+        elif not member.key or (node.members and not node.style):
+            whole = {member.key: wanted} if member.key else [wanted]
+            self.splice(
+                member.start, node.end, yaml_write.block(whole, self.indent, column).strip()
+            )
         else:
             beside, below = yaml_write.after_key(wanted, self.indent, column)
             if below and (node.style == "*" or not node.data) and not re.search("[\n#]", source):
@@ -190,7 +193,7 @@ class _Editor:
         """Puts back the empty value or the alias that a note names."""
         start, is_blank = min(node.start, note.start()), note[1] == "blank"
         self.splice(start - is_blank, note.end(), "" if is_blank else note[1])
-        first = self.line(node.start) if node.entries else self.next_line(note.end())
+        first = self.line(node.start) if node.members else self.next_line(note.end())
         self.splice(first, self.next_line(node.end), "")
 
     def respell(self, parent: Node, node: Node, wanted: Any, column: int) -> str:
@@ -204,7 +207,7 @@ class _Editor:
         return ""
 
     def other_lines(self) -> list[str]:
-        """Returns the lines that belong to no changing entry, and so must survive the edit."""
+        """Returns the lines that belong to no changing member, and so must survive the edit."""
         parts, done = [], 0
         for start, end in sorted(self.changing):
             parts.append(self.text[done : self.line(start)])

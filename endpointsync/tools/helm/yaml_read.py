@@ -2,8 +2,8 @@
 
 The positions let the command edit a user's file without reformatting it. The parser is libyaml, of
 which Helm's parser is a port. Helm and Python disagree on what y, 1e3 and 22:22 mean, so no scalar
-is converted: one that Helm may read as a number or a boolean is kept as it was spelled, in a
-`Bare`.
+is converted: one that Helm may read as a number or a boolean is kept as it was spelled, in an
+`Unquoted`.
 """
 
 import re
@@ -36,7 +36,7 @@ _TEMPLATES = {
 
 
 @dataclass(frozen=True)
-class Bare:
+class Unquoted:
     """An unquoted number, boolean or date, as it was spelled."""
 
     spelling: str
@@ -50,7 +50,7 @@ class Map(dict[str, Any]):
     earlier: dict[str, Any]
 
 
-class Entry(NamedTuple):
+class Member(NamedTuple):
     """One key of a map with its value, or one item of a list."""
 
     key: str  # empty in a list
@@ -67,7 +67,7 @@ class Node:
     end: int  # the comments and blank lines that follow are not its own
     data: Any
     style: str = ""  # a quote or block sign, * for an alias, or [ for a list or map in brackets
-    entries: list[Entry] = field(default_factory=list)
+    members: list[Member] = field(default_factory=list)
 
 
 def at(data: Any, *keys: str | int) -> Any:
@@ -108,7 +108,7 @@ class _Builder:
         """Copies data, and counts it against the limits. Every value passes through here once, and
         again for each alias that repeats it."""
         self.values += 1
-        self.characters += len(str(data)) if isinstance(data, str | Bare) else 0
+        self.characters += len(str(data)) if isinstance(data, str | Unquoted) else 0
         if depth > MOST_LEVELS:
             raise self.error(f"it is nested more than {MOST_LEVELS} levels deep")
         if self.values > MOST_VALUES or self.characters > MOST_BYTES:
@@ -150,7 +150,7 @@ class _Builder:
             rest = re.compile(rf".*(\n.*){{{blank_lines}}}")
             end = self.skip(rest, start + len(source.rstrip()), end)
         elif not style and event.tag != "tag:yaml.org,2002:str":
-            data = None if data in NULLS else Bare(data) if NOT_TEXT.fullmatch(data) else data
+            data = None if data in NULLS else Unquoted(data) if NOT_TEXT.fullmatch(data) else data
         return Node(start, end, data, style)
 
     def collection(self, opening: Any, start: int, depth: int) -> Node:
@@ -161,21 +161,21 @@ class _Builder:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             child = self.node(event, depth)
             if is_map:
-                entry = self.pair(node.data, event.start_mark.index, child, depth)
+                member = self.pair(node.data, event.start_mark.index, child, depth)
             else:
                 dash = self.skip(_GAP, node.end, child.start)
-                entry = Entry("", event.start_mark.index if opening.flow_style else dash, child)
+                member = Member("", event.start_mark.index if opening.flow_style else dash, child)
                 node.data.append(child.data)
-            node.entries.append(entry)
-            node.end = entry.value.end
+            node.members.append(member)
+            node.end = member.value.end
         if opening.flow_style:
             node.style, node.end = "[", event.end_mark.index
         else:
-            node.start = node.entries[0].start
+            node.start = node.members[0].start
         return node
 
-    def pair(self, data: Map, start: int, key: Node, depth: int) -> Entry:
-        if not isinstance(key.data, str | Bare):
+    def pair(self, data: Map, start: int, key: Node, depth: int) -> Member:
+        if not isinstance(key.data, str | Unquoted):
             raise self.error("a key is empty or not text")
         name, value = str(key.data), self.node(next(self.events), depth)
         # In Helm, a merge key overrides the keys that stand above it, so it does so here too.
@@ -185,13 +185,13 @@ class _Builder:
                     raise self.error(f"{MERGE} must name a map")
                 data.update(source)
                 data.earlier.update(self.copy(source, depth))
-            return Entry(name, start, value)
+            return Member(name, start, value)
         data[name] = value.data
         header_end = self.text.find("\n", value.start) if value.style in ("|", ">") else value.start
         if note := _NOTE.search(self.text, key.end, header_end):
             kinds: dict[str, Any] = {"[": [], "{": {}, "*": self.anchors.get(note[1][1:])}
             data.earlier[name] = None if note[1] in (*NULLS, "blank") else kinds.get(note[1][0], "")
-        return Entry(name, start, value, note)
+        return Member(name, start, value, note)
 
 
 def parse(text: str) -> list[Node]:
@@ -212,7 +212,7 @@ def with_lf(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text).removesuffix("\n") + "\n"
 
 
-def load(text: str, name: str, way_for_a_template: str = "") -> list[Any]:
+def load(text: str, name: str, template_workaround: str = "") -> list[Any]:
     """Returns the data of each document, which is a map or None. There is at least one. Raises a
     CommandError that calls the text `name` if it has anything else."""
     try:
@@ -223,6 +223,6 @@ def load(text: str, name: str, way_for_a_template: str = "") -> list[Any]:
                 " on the file that has the values"
             )
     except ValueError as error:
-        advice = template_advice(text, way_for_a_template)
+        advice = template_advice(text, template_workaround)
         raise CommandError(f"cannot read {name}: {error}{advice}") from error
     return documents or [None]

@@ -1,14 +1,14 @@
 """Writes the pieces of YAML that `helm-values` inserts into a user's file, with that file's
 indentation. PyYAML's writer is not used, because it cannot indent lists as the file does.
 
-A `Bare` is a number, boolean or date that must be written as it was spelled, without quotes.
+An `Unquoted` is a number, boolean or date that must be written as it was spelled, without quotes.
 """
 
 import json
 import re
 from typing import Any, NamedTuple
 
-from endpointsync.tools.helm.yaml_read import NOT_TEXT, NULLS, Bare
+from endpointsync.tools.helm.yaml_read import NOT_TEXT, NULLS, Unquoted
 
 
 class Indent(NamedTuple):
@@ -24,7 +24,7 @@ def flow(value: Any) -> str:
         return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(flow, value)) + "]"
-    return str(value) if isinstance(value, Bare) else json.dumps(value, ensure_ascii=False)
+    return str(value) if isinstance(value, Unquoted) else json.dumps(value, ensure_ascii=False)
 
 
 def _word(value: Any) -> str:

@@ -1,0 +1,107 @@
+"""What a post says about the controller, and what a read says about our watch."""
+
+import pytest
+
+from endpointsync.cluster.freshness import Freshness
+from endpointsync.model.recent_lists import RecentLists, Verdict
+
+MATCHES_CONTROLLER, LATE, UNEXPLAINED = Verdict
+
+
+def history_of(lists):
+    history = RecentLists()
+    history.posted(lists[0], 0)
+    for each in lists:
+        history.add(each, 0, 0)
+    return history
+
+
+@pytest.mark.parametrize(
+    ("ours", "posts", "verdicts"),
+    [
+        ("abc", "bc", [LATE, MATCHES_CONTROLLER]),
+        ("abcd", "cb", [LATE, UNEXPLAINED]),
+        ("ab", "ba", [MATCHES_CONTROLLER, UNEXPLAINED]),
+        ("ab", "x", [UNEXPLAINED]),
+        ("abcbd", "bcb", [LATE, LATE, LATE]),
+        ("aba", "b", [UNEXPLAINED]),
+        ("abc", "xb", [UNEXPLAINED, LATE]),
+        ("ab", "a", [None]),
+    ],
+)
+def test_a_post_is_late_only_if_it_is_further_along(ours, posts, verdicts):
+    history = history_of(ours)
+    assert [history.posted(each, 0) for each in posts] == verdicts
+
+
+def test_a_controller_that_is_further_behind_than_we_remember_can_still_be_late():
+    history = history_of([str(n) for n in range(1100)])
+    assert [history.posted(each, 0) for each in ("5", "80", "90")] == [UNEXPLAINED, LATE, LATE]
+    history.posted("1099", 0)
+    assert len(history.records) == 32
+
+
+def test_the_second_post_without_our_change_is_unexplained_once():
+    history = history_of("ab")
+    assert [history.post_ended() for _ in range(4)] == [False, True, False, False]
+
+
+@pytest.fixture
+def fresh():
+    freshness = Freshness(10)
+    freshness.watch_opened(0)
+    freshness.listed(0)
+    return freshness
+
+
+def test_an_open_watch_and_its_events_prove_nothing(fresh):
+    fresh.delivered(7, 9)
+    fresh.settle(11)
+    assert fresh.is_fresh(9.9) and not fresh.is_fresh(11)
+
+
+def test_a_check_counts_once_the_watch_has_reached_it_or_stayed_quiet(fresh):
+    fresh.checked(100, 20, 20)
+    fresh.settle(20.9)
+    assert not fresh.is_fresh(20.9)
+    fresh.settle(21)
+    assert fresh.is_fresh(21)
+    fresh.checked(200, 40, 40)
+    fresh.delivered(201, 40.1)
+    assert fresh.is_fresh(40.1)
+
+
+def test_a_backlog_is_not_fresh_until_its_end(fresh):
+    fresh.checked(100, 20, 20)
+    for resource_version in range(1, 100):
+        now = 20 + resource_version / 20
+        fresh.delivered(resource_version, now)
+        fresh.settle(now + 0.04)
+        assert not fresh.is_fresh(now)
+    fresh.delivered(100, 25)
+    assert fresh.is_fresh(25)
+
+
+def test_an_old_event_after_a_quiet_second_takes_the_check_back(fresh):
+    fresh.checked(100, 5, 5)
+    fresh.settle(6)
+    fresh.delivered(50, 8)
+    assert (fresh.is_fresh(8), fresh.fresh_as_of) == (False, 0)
+
+
+def test_no_check_counts_without_a_watch_or_over_missed_events_or_from_before_a_failure(fresh):
+    fresh.checked(100, 1, 1)
+    fresh.distrust("failed", 1.5)
+    fresh.settle(2)
+    assert not fresh.is_fresh(2)
+    fresh.watch_closed()
+    fresh.checked(100, 3, 3)
+    fresh.settle(4)
+    assert not fresh.is_fresh(4)
+    fresh.watch_opened(4)
+    fresh.note_missed_events(4)
+    fresh.settle(5)
+    fresh.listed(3.9)
+    assert not fresh.is_fresh(5)
+    fresh.listed(4)
+    assert fresh.is_fresh(5)
