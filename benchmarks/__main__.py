@@ -5,26 +5,26 @@ import json
 import os
 import platform
 import re
+import sys
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks import (
-    backlog,
     busy_pods,
     chart,
-    cost,
+    commands,
     dead_pods,
-    delay,
     deploys,
-    large_config,
-    locks,
-    rolling,
+    heavy_tenant,
+    live,
+    quiet,
     rule_cost,
-    stall,
-    streams,
+    start,
+    storm,
     targets,
-    tenants,
     throughput,
     waiters,
     worst_hour,
@@ -34,92 +34,69 @@ from tests import lab as lab_package
 from tests.lab import REAL_CONTROLLER, ROOT, UPSTREAM
 from tests.lab.session import Lab
 
-Steps = Iterator[tuple[str, Callable[[], Figures]]]
+# Each scenario's name and figures. The scenarios of one such iterator share a lab.
+Results = Iterator[tuple[str, Figures]]
 BESIDE_THE_CONTROLLER = {
-    "quiet": delay.quiet,
-    "storm": rolling.storm,
-    "churn": delay.churn,
-    "burst_50": delay.burst_small,
-    "burst_1000": delay.burst_large,
-    "large_service": rolling.large_service,
-    "heavy_tenant": tenants.heavy_tenant,
-    "sticky_tenant": tenants.sticky_tenant,
-    "refusing_grpc": tenants.refusing_grpc,
+    "quiet": quiet.compare,
+    "storm": storm.compare,
+    "heavy_tenant": heavy_tenant.compare,
     "drain": worst_hour.drain,
 }
-BY_SIZE = {
-    3000: ("cpu_3000", "stall_3000", "idle"),
-    5000: ("cold_5000", "waiters", "relist"),
-    30000: ("stall_30000", "worker_30000"),
-    50000: ("cold_50000", "restart_50000"),
-}
 APART = {
+    "live": live.compare,
     "deploys": deploys.compare,
+    "throughput": throughput.compare,
     "request_cost": rule_cost.of_a_request,
     "edit_cost": rule_cost.of_an_edit,
     "starved": worst_hour.starved,
-    "event_cost": backlog.event_cost,
-    "backlog": backlog.backlog,
     "dead_pods": dead_pods.compare,
-    "eject_cost": partial(throughput.option_cost, eject="true"),
     "busy_pods": busy_pods.compare,
-    "least_busy_cost": partial(throughput.option_cost, least_busy_namespaces="*"),
-    "throughput": throughput.throughput,
-    "other_throughput": throughput.other_throughput,
-    "hooks": throughput.hooks,
-    "locks": locks.compare,
-    "cpu_30000": cost.cpu_growth,
-    "large_config": large_config.compare,
 }
-NAMES = [
-    *BESIDE_THE_CONTROLLER,
-    "streams",
-    *APART,
-    *(name for each in BY_SIZE.values() for name in each),
-]
+BY_SIZE = {
+    "start_5000": (5000, start.compare),
+    "commands_5000": (5000, commands.compare),
+    "waiters": (5000, waiters.compare),
+    "start_50000": (50000, start.compare),
+    "commands_50000": (50000, commands.compare),
+}
+NAMES = [*BESIDE_THE_CONTROLLER, *APART, *BY_SIZE]
 
 
-def _beside_the_controller(wanted: list[str], scale: float) -> Steps:
+def _beside_the_controller(names: list[str], scale: float) -> Results:
     with Lab() as lab, lab.pod() as (ingress, sidecar):
         rig = Rig(lab, ingress, sidecar, scale)
-        rig.grow(rig.scaled(3000), 1, exposed=True)
-        ingress.flags, ingress.free, ingress.patience = [], True, 600  # the controller's defaults
+        rig.grow(rig.scaled(3000), 1)
         progress("waiting for the controller's first sync")
-        sidecar.install()
-        ingress.sync()
-        for name in wanted:
-            yield name, partial(BESIDE_THE_CONTROLLER[name], rig)
+        rig.start_controller()
+        for name in names:
+            progress(name)
+            yield name, BESIDE_THE_CONTROLLER[name](rig)
 
 
-def _streams(_: list[str], scale: float) -> Steps:
-    if not UPSTREAM:
-        progress("skipping streams: Debian's nginx has no stream Lua module; set LAB_UPSTREAM")
-        return
-    with Lab() as lab, lab.pod() as (ingress, sidecar):
-        yield "streams", partial(streams.together, Rig(lab, ingress, sidecar, scale))
+def _apart(name: str, scale: float) -> Results:
+    progress(name)
+    with Lab() as lab:
+        yield name, APART[name](lab, scale)
 
 
-def _apart(wanted: list[str], scale: float) -> Steps:
-    for name in wanted:
-        with Lab() as lab:
-            yield name, partial(APART[name], lab, scale)
-
-
-def _by_size(wanted: list[str], scale: float) -> Steps:
+def _by_size(names: list[str], scale: float) -> Results:
     with Lab() as lab, lab.pod(real=False) as (ingress, sidecar):
         rig = Rig(lab, ingress, sidecar, scale)
         sidecar.install()
         ingress.sync()
-        for size, names in BY_SIZE.items():
-            for name in (name for name in names if name in wanted):
-                post = cost.resize(rig, size)  # anew, since the last scenario may have moved pods
-                measures = {"cpu": cost.cpu_per_change, "idle": cost.idle}
-                measures |= {"relist": cost.relist, "restart": cost.restart}
-                measures["worker"] = cost.worker_start
-                measures["cold"] = partial(cost.cold_start, post=post)
-                measures["stall"] = partial(stall.stall, post=post)
-                measures["waiters"] = partial(waiters.compare, post=post)
-                yield name, partial(measures[name.partition("_")[0]], rig)
+        for name in names:
+            progress(name)
+            size, measure = BY_SIZE[name]
+            # Each gets a new post, because the last scenario may have moved pods.
+            yield name, measure(rig, rig.grow_and_post(size))
+
+
+def _groups(wanted: list[str]) -> Iterator[Callable[[float], Results]]:
+    if names := [name for name in BESIDE_THE_CONTROLLER if name in wanted]:
+        yield partial(_beside_the_controller, names)
+    yield from (partial(_apart, name) for name in APART if name in wanted)
+    if names := [name for name in BY_SIZE if name in wanted]:
+        yield partial(_by_size, names)
 
 
 def _machine() -> Figures:
@@ -134,7 +111,7 @@ def _machine() -> Figures:
     }
 
 
-def main() -> None:
+def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
     parser.add_argument(
         "--only", nargs="+", choices=NAMES, default=NAMES, metavar="NAME", help=", ".join(NAMES)
@@ -151,33 +128,50 @@ def main() -> None:
         if not (options.beside / "endpointsync/__main__.py").exists():
             parser.error(f"{options.beside} is not a checkout of endpointsync")
         VERSIONS["other"] = options.beside.resolve()
+    return options
+
+
+def _save(options: argparse.Namespace, figures: Figures, seconds: dict[str, int]) -> None:
+    verdicts = {
+        side: [each._asdict() | {"met": each.met} for each in targets.evaluate(figures, side)]
+        for side in VERSIONS
+    }
+    report = {"machine": _machine(), "trial": options.trial, "seconds": seconds}
+    report |= {"figures": figures, "targets": verdicts}
+    (options.output / "results.json").write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _print_summary(figures: Figures, seconds: dict[str, int]) -> None:
+    print("\nMinutes and seconds, with the setting up of each lab")
+    for name, each in (seconds | {"all": sum(seconds.values())}).items():
+        print(f"{name:<16}{each // 60:3}:{each % 60:02}")
+    for side in VERSIONS:
+        print(f"\nTargets of {side}", *targets.evaluate(figures, side), sep="\n")
+
+
+def main() -> None:
+    options = _options()
     lab_package.enter()
     progress(lab_package.describe())
     if not REAL_CONTROLLER:
         progress("without the real controller (LAB_CONTROLLER=real), stock's delay is left out")
     options.output.mkdir(parents=True, exist_ok=True)
-    figures: Figures = {}
-    for group, names in (
-        (_beside_the_controller, list(BESIDE_THE_CONTROLLER)),
-        (_streams, ["streams"]),
-        (_apart, list(APART)),
-        (_by_size, [name for each in BY_SIZE.values() for name in each]),
-    ):
-        wanted = [name for name in names if name in options.only]
-        for name, run in group(wanted, 0.05 if options.trial else 1) if wanted else ():
-            progress(name)
-            figures[name] = run()
-            progress(f"  {json.dumps(figures[name])}")
-            verdicts = [each._asdict() | {"met": each.met} for each in targets.evaluate(figures)]
-            report = {
-                "machine": _machine(),
-                "trial": options.trial,
-                "figures": figures,
-                "targets": verdicts,
-            }
-            (options.output / "results.json").write_text(json.dumps(report, indent=2) + "\n")
+    figures, seconds, began = {}, {}, time.monotonic()
+    for group in _groups(options.only):
+        try:
+            for name, found in group(0.05 if options.trial else 1):
+                figures[name], seconds[name] = found, round(time.monotonic() - began)
+                began = time.monotonic()
+                progress(f"  {name} took {seconds[name]} s: {json.dumps(found)}")
+                _save(options, figures, seconds)
+        except Exception:  # the scenarios in other labs can still run
+            traceback.print_exc()
+            began = time.monotonic()
     chart.draw(figures, options.output / "delay.svg")
-    print("", *targets.evaluate(figures), f"\nThe figures are in {options.output}", sep="\n")
+    _print_summary(figures, seconds)
+    print(f"\nThe figures are in {options.output}")
+    if unfinished := [name for name in options.only if name not in figures]:
+        sys.exit(f"These scenarios have not finished: {', '.join(unfinished)}")
 
 
 main()

@@ -42,10 +42,8 @@ class Stage:
         self.sides = {"least_busy": (ours.port, web)}
         self.sides |= {"round_robin": (stock.port, web), "ewma": (stock.port, ewma)}
         for side, (port, *settings) in _HAPROXIES.items():
-            self.sides[side] = (
-                stack.enter_context(proxies.haproxy(lab, _PODS, port, *settings)),
-                web,
-            )
+            stack.enter_context(proxies.haproxy(lab, _PODS, port, *settings))
+            self.sides[side] = (port, web)
 
     def new(self, count: int, cold: bool = False) -> list[str]:
         pods = [next(self._unused) for _ in range(count)]

@@ -9,11 +9,7 @@ from benchmarks.rig import Figures
 
 _SCENARIOS = {
     "quiet": "One pod moves",
-    "churn": "... while Services come and go",
     "storm": "... in a reload storm",
-    "large_config": "... with a 200 MB nginx.conf",
-    "burst_50": "50 Services move",
-    "burst_1000": "1,000 Services move",
 }
 _SIDES = {
     "stock": ("stock ingress-nginx", "#d55e00"),

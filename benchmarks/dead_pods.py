@@ -92,8 +92,8 @@ def compare(lab: Lab, scale: float) -> Figures:
             ingress.sync()
             if side != "stock":
                 sidecar.start(eject=side == "ejecting")
-        ports["nginx"] = stack.enter_context(proxies.plain_nginx(lab, _PODS, 8500))
-        ports["haproxy"] = stack.enter_context(proxies.haproxy(lab, _PODS, 8600))
+        ports["nginx"] = stack.enter_context(proxies.plain_nginx(lab, _PODS, 8500)).port
+        ports["haproxy"] = stack.enter_context(proxies.haproxy(lab, _PODS, 8600)).port
         for fault, kill in (("crash", lab.pods.crash), ("lost_node", lab.pods.silence)):
             progress(f"  {fault}")
             victims = _PODS if scale == 1 else _PODS[:1] if fault == "crash" else _PODS[1:2]

@@ -9,8 +9,8 @@ import asyncio
 import contextlib
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
@@ -19,13 +19,17 @@ from benchmarks.rig import Rig
 from tests.lab.apps import App, slice_body
 from tests.lab.cluster import path
 
-Reach = Callable[[App, str], Awaitable[bool]]  # whether this pod answers for the app
-_PATIENCE_SECONDS = 1200
+SLOW_SAMPLES = 10  # of a side that takes seconds
+_PATIENCE_SECONDS = 300
+
+
+class Move(NamedTuple):
+    seconds: float  # from the start of the write
+    since_event: float  # from when the bare watcher saw the event
 
 
 class Probe:
     def __init__(self, rig: Rig, session: aiohttp.ClientSession) -> None:
-        self.reach: Reach = self.request
         self.port = rig.ingress.port
         self._rig, self._session = rig, session
         self._awaited: dict[str, asyncio.Future[None]] = {}
@@ -70,36 +74,36 @@ class Probe:
             assert response.status == 200, await response.text()
             await response.read()
 
-    async def _follow(self, app: App, pod: str, seen: asyncio.Future[None], land: bool) -> float:
+    async def _follow(
+        self, app: App, pod: str, seen: asyncio.Future[None], land: bool
+    ) -> tuple[float, float]:
+        """Returns when the event came, and when the last request was answered."""
         await seen
         began = time.perf_counter()
-        while not await self.reach(app, pod) and land:
+        while not await self.request(app, pod) and land:
             # The pause grows with the wait, and adds at most a twentieth to it.
             if (pause := (time.perf_counter() - began) / 20) > 0.001:
                 await asyncio.sleep(min(pause, 0.02))
-        return time.perf_counter()
+        return began, time.perf_counter()
 
-    async def move(self, apps: Sequence[App], land: bool = True) -> float:
-        """Moves these Services at once. Returns the seconds until the last has landed or, without
-        `land`, until the floor."""
-        moves = [(app, self._rig.new_address()) for app in apps]
-        followers = []
-        for app, pod in moves:
-            seen = self._awaited[f"{app.name}-1"] = asyncio.get_running_loop().create_future()
-            followers.append(asyncio.create_task(self._follow(app, pod, seen, land)))
+    async def move(self, app: App, land: bool = True) -> Move:
+        """Gives this Service a new pod. It is timed until that pod answers or, without `land`,
+        until the floor."""
+        pod = self._rig.new_address()
+        seen = self._awaited[f"{app.name}-1"] = asyncio.get_running_loop().create_future()
+        follower = asyncio.create_task(self._follow(app, pod, seen, land))
         await asyncio.sleep(0)
         began = time.perf_counter()
         async with asyncio.timeout(_PATIENCE_SECONDS):
-            await asyncio.gather(*(self._write(app, pod) for app, pod in moves))
-            return max(await asyncio.gather(*followers)) - began
+            await self._write(app, pod)
+            seen_at, ended = await follower
+        return Move(ended - began, ended - seen_at)
 
-    async def series(
-        self, apps: Sequence[App], count: int, pause: float, land: bool = True
-    ) -> list[float]:
+    async def series(self, app: App, count: int, pause: float, land: bool = True) -> list[float]:
         results = []
         for _ in range(count):
             await asyncio.sleep(pause)
-            results.append(await self.move(apps, land))
+            results.append((await self.move(app, land)).seconds)
         return results
 
     def close(self) -> None:
@@ -130,40 +134,34 @@ async def probing(rig: Rig) -> AsyncIterator[Probe]:
 
 
 def measure(
-    rig: Rig,
-    apps: Sequence[App],
-    count: int,
-    pause: float,
-    land: bool = True,
-    reach: Reach | None = None,
-    port: int = 0,
+    rig: Rig, app: App, count: int, pause: float, land: bool = True, port: int = 0
 ) -> list[float]:
     """`count` moves, after one that only opens the connections."""
 
     async def run() -> list[float]:
         async with probing(rig) as probe:
-            probe.reach, probe.port = reach or probe.reach, port or probe.port
-            await probe.move(apps, land=False)
-            return await probe.series(apps, count, pause, land)
+            probe.port = port or probe.port
+            await probe.move(app, land=False)
+            return await probe.series(app, count, pause, land)
 
     return asyncio.run(run())
 
 
 def beside_the_floor(
-    rig: Rig, apps: Sequence[App], turns: int, count: int, pause: float
+    rig: Rig, app: App, turns: int, count: int, pause: float
 ) -> tuple[list[float], list[float]]:
     """The floors and the delays of `count` moves a turn. The sidecar is frozen for the floor."""
 
     async def run() -> tuple[list[float], list[float]]:
         floors, delays = [], []
         async with probing(rig) as probe:
-            await probe.move(apps)
+            await probe.move(app)
             for _ in range(turns):
                 with rig.sidecar.process.frozen():
-                    floors += await probe.series(apps, count, pause, land=False)
+                    floors += await probe.series(app, count, pause, land=False)
                 rig.sidecar.caught_up()
-                await probe.move(apps[:1])  # it lands after all that has piled up
-                delays += await probe.series(apps, count, pause)
+                await probe.move(app)  # it lands after all that has piled up
+                delays += await probe.series(app, count, pause)
         return floors, delays
 
     return asyncio.run(run())

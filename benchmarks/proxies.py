@@ -4,6 +4,8 @@ time-outs and tries, and Traefik on the lab's cluster."""
 import contextlib
 import socket
 from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 from tests.lab import ROOT, nginx, web
 from tests.lab.process import Process
@@ -50,42 +52,54 @@ listen pods
 """
 
 
+class Proxy(NamedTuple):
+    port: int
+    pids: list[int]  # these processes and their descendants are the proxy
+
+
 @contextlib.contextmanager
-def _serving(process: Process, port: int, host: str = "any") -> Iterator[int]:
+def serving(process: Process, port: int, host: str = "any") -> Iterator[Proxy]:
     try:
         process.wait_until(lambda: web.request(port, "/", None, {"Host": host}).status == 200, 300)
-        yield port
+        yield Proxy(port, [process.pid])
     finally:
         process.stop()
 
 
-def plain_nginx(lab: Lab, pods: list[str], port: int) -> contextlib.AbstractContextManager[int]:
+def plain_nginx(lab: Lab, pods: list[str], port: int) -> contextlib.AbstractContextManager[Proxy]:
     directory, servers = lab.directory(), "".join(f"server {pod}:8080;" for pod in pods)
     values = {"temp": nginx.temp_paths(), "servers": servers, "port": port}
     nginx.write_conf(directory, _NGINX % values)
-    return _serving(nginx.start(directory), port)
+    return serving(nginx.start(directory), port)
 
 
 def haproxy(
     lab: Lab, pods: list[str], port: int, balance: str = "roundrobin", options: str = ""
-) -> contextlib.AbstractContextManager[int]:
+) -> contextlib.AbstractContextManager[Proxy]:
     conf = lab.directory() / "haproxy.cfg"
     servers = "\n".join(f"    server {pod} {pod}:8080" for pod in pods)
     values = {"port": port, "servers": servers, "balance": balance, "options": options}
     conf.write_text(_HAPROXY % (values | {"socket": lab.shared / f"haproxy-{port}"}))
-    return _serving(Process(["haproxy", "-db", "-f", conf], conf.with_name("log")), port)
+    return serving(Process(["haproxy", "-db", "-f", conf], conf.with_name("log")), port)
+
+
+def tell_haproxy(admin_socket: Path, commands: str) -> str:
+    """Returns the answer of HAProxy's runtime API."""
+    with socket.socket(socket.AF_UNIX) as admin:
+        admin.connect(str(admin_socket))
+        admin.sendall(f"{commands}\n".encode())
+        with admin.makefile() as answer:
+            return answer.read().strip()
 
 
 def set_haproxy_pod(lab: Lab, port: int, pod: str, is_in: bool) -> None:
-    with socket.socket(socket.AF_UNIX) as admin:
-        admin.connect(str(lab.shared / f"haproxy-{port}"))
-        admin.sendall(f"set server pods/{pod} state {'ready' if is_in else 'maint'}\n".encode())
-        assert not admin.recv(1000).strip()
+    command = f"set server pods/{pod} state {'ready' if is_in else 'maint'}"
+    assert not tell_haproxy(lab.shared / f"haproxy-{port}", command)
 
 
 def traefik(
     lab: Lab, host: str, port: int, throttled: bool
-) -> contextlib.AbstractContextManager[int]:
+) -> contextlib.AbstractContextManager[Proxy]:
     """It is ready when it serves this host. Its default throttle is 2 s."""
     command = [
         *(ROOT / ".lab/traefik/bin/traefik", "--providers.kubernetesingress"),
@@ -94,4 +108,4 @@ def traefik(
         *([] if throttled else ["--providers.providersthrottleduration=0"]),
     ]
     env = {"KUBECONFIG": str(lab.cluster.kubeconfig)}
-    return _serving(Process(command, lab.directory() / "log", env), port, host)
+    return serving(Process(command, lab.directory() / "log", env), port, host)

@@ -3,19 +3,23 @@
 import collections
 import contextlib
 import itertools
+import json
+import math
 import multiprocessing
 import shutil
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any
 
 from tests.lab import REAL_CONTROLLER, ROOT
 from tests.lab.apps import App, address
 from tests.lab.ingress import Ingress
+from tests.lab.load import Load, Sample
 from tests.lab.process import until
+from tests.lab.scripted import View
 from tests.lab.session import Lab
 from tests.lab.sidecar import Sidecar
 
@@ -24,6 +28,7 @@ Figures = dict[str, Any]
 VERSIONS = {"endpointsync": ROOT}
 _BEGAN = time.monotonic()
 _BACKGROUND_SECONDS = 3600
+_PODS_WHEN_POSTED = 8
 _FORGET = """
 local dict = ngx.shared.endpointsync_http
 for _, key in ipairs(dict and dict:get_keys(0) or {}) do
@@ -55,6 +60,19 @@ def spread(seconds: Sequence[float]) -> Figures:
     }
 
 
+def mean_ratio(ratios: Sequence[float]) -> Figures:
+    """Returns the geometric mean of these turns, and its standard error."""
+    mean = statistics.geometric_mean(ratios)
+    error = mean * statistics.stdev(map(math.log, ratios)) / len(ratios) ** 0.5
+    return {"turns": len(ratios), "ratio": round(mean, 3), "error": round(error, 3)}
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
 class Rig:
     def __init__(self, lab: Lab, ingress: Ingress, sidecar: Sidecar, scale: float) -> None:
         self.lab, self.ingress, self.sidecar, self.scale = lab, ingress, sidecar, scale
@@ -70,17 +88,41 @@ class Rig:
         """One that no pod has had lately. Those from 30,000 on are left to the scenarios."""
         return address(next(self._addresses) % 30_000)
 
-    def grow(self, count: int, pods: int, exposed: bool) -> None:
+    def grow(self, count: int, pods: int) -> None:
+        """Adds Services until there are so many. Each has an Ingress and so many pods."""
         progress(f"growing from {len(self.apps)} Services to {count}")
         names = [f"app{n}" for n in range(len(self.apps), count)]
         added = [App(self.lab.cluster, name, namespace=self.namespace) for name in names]
         work = [(app, [self.new_address() for _ in range(pods)]) for app in added]
         # Each cluster IP takes the API server longer to allocate than the one before.
         spec = {"clusterIP": "None"} if count > 5000 else None
-        self.lab.cluster.each(
-            lambda job: job[0].create(job[1], None, spec, None, exposed), work, 16
-        )
+        self.lab.cluster.each(lambda job: job[0].create(job[1], spec=spec), work, 16)
         self.apps += added
+
+    def grow_and_post(self, count: int) -> bytes:
+        """Grows the cluster, sends nginx its backends in the controller's place, and returns that
+        request's body (the *post*). The real controller would take too long, because its sync time
+        grows with the square of the number of Services."""
+        self.forget_last_sidecar()
+        self.grow(self.scaled(count), _PODS_WHEN_POSTED)
+        view, backends = View(self.lab.cluster), []
+        for app in self.apps:
+            app.host = app.backend  # the scripted nginx takes a backend's name as a host
+            backends.append(view.backend(app.backend, (app.namespace, app.name), app.port, {}))
+        post = json.dumps(backends, separators=(",", ":")).encode()
+        self.ingress.post(post)
+        return post
+
+    def start_controller(self) -> None:
+        """Starts the controller with its default flags, and lets it sync freely."""
+        self.ingress.flags, self.ingress.free, self.ingress.patience = [], True, 600
+        self.sidecar.install()
+        self.ingress.sync()
+
+    def renew_workers(self) -> None:
+        """Reloads nginx, and waits until the old workers have exited."""
+        self.ingress.reload()
+        until(lambda: not self.ingress.workers("is shutting down"), 300)
 
     def forget_last_sidecar(self) -> None:
         """Stops the sidecar, and removes what it has left in nginx and on the volume.
@@ -95,21 +137,17 @@ class Rig:
             self.ingress.lua(_FORGET)
 
     def become(self, side: str) -> None:
-        """Takes "stock", or a key of VERSIONS."""
-        self.switch(side != "stock", VERSIONS.get(side, ROOT))
-
-    def switch(self, ours: bool, tree: Path = ROOT) -> None:
-        """Stock has no loader, so nginx runs none of our Lua."""
+        """Takes "stock", or a key of VERSIONS. Stock has no loader, so it runs none of our Lua."""
+        ours = side != "stock"
         self.forget_last_sidecar()
-        self.sidecar.env["PYTHONPATH"] = str(tree)
+        self.sidecar.env["PYTHONPATH"] = str(VERSIONS.get(side, ROOT))
         if ours:
             self.sidecar.install()
         else:
             (self.ingress.mount / "safe.lua").unlink(missing_ok=True)
-        self.ingress.reload()
+        self.renew_workers()
         expected = 401 if ours else 404
         until(lambda: self.sidecar.control("state", Authorization=None).status == expected, 300)
-        until(lambda: not self.ingress.workers("is shutting down"), 300)
         if ours:
             self.sidecar.start()
 
@@ -139,6 +177,27 @@ def background(step: Callable[[int], object], interval: float) -> Iterator[Calla
         stopped.set()
         process.join()
     assert process.exitcode == 0, "a background job has failed"
+
+
+@contextlib.contextmanager
+def traffic(rig: Rig, hosts: list[str], pause: float) -> Iterator[list[Sample]]:
+    """Load from a process of its own. The list is filled when the block ends."""
+
+    def run(pipe: Connection) -> None:
+        with Load(rig.ingress.port, hosts, pause, seconds=900) as load:
+            pipe.poll(900)
+        pipe.send(load.samples)
+
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=run, args=(theirs,), daemon=True)
+    process.start()
+    samples: list[Sample] = []
+    try:
+        yield samples
+    finally:
+        ours.send(None)
+        samples += ours.recv()
+        process.join()
 
 
 @contextlib.contextmanager

@@ -3,11 +3,10 @@
 import collections
 import statistics
 import subprocess
+import time
 from typing import NamedTuple
 
-from benchmarks.backlog import cpu_until_idle, pods_watching
-from benchmarks.changes import Pusher, new_routes, pods
-from benchmarks.cost import resize
+from benchmarks.pusher import Pusher, new_routes, pods
 from benchmarks.rig import Figures, Rig, progress, spread
 from endpointsync.model.changes import MOST_SIZE
 from tests.lab.apps import A, App, ingress_with, rule
@@ -144,8 +143,7 @@ def of_a_request(lab: Lab, scale: float) -> Figures:
         for turn in range(rig.scaled(_TURNS)):
             for number, case in enumerate(_CASES.values()):  # which also renews the lease
                 pusher.hold(rig.apps[number], pods(number), A if case.has_early_pod else None)
-            ingress.reload()  # LuaJIT compiles other code in each worker, by chance
-            until(lambda: not ingress.workers("is shutting down"))
+            rig.renew_workers()  # LuaJIT compiles other code in each worker, by chance
             ingress.lua(_STOPWATCH)
             for name, table in list(tables.items())[:: (-1) ** turn]:
                 pusher.push(changes=table)
@@ -163,8 +161,25 @@ def _with_hosts(rig: Rig, hosts: int) -> list[App]:
     return apps
 
 
+def _cpu_until_idle(rig: Rig) -> float:
+    readings = [rig.sidecar.cpu_seconds()]
+    while len(readings) < 3 or readings[-1] - readings[-2] > 0.003:
+        time.sleep(0.3)
+        readings.append(rig.sidecar.cpu_seconds())
+    return readings[-1]
+
+
+def _watching(rig: Rig, namespace: str, services: int) -> Rig:
+    """Gives this ingress pod a namespace of its own, with so many Services."""
+    rig.namespace = rig.lab.cluster.namespace(namespace)
+    rig.sidecar.set(watch_namespace=namespace, lease_seconds=300).install()
+    rig.ingress.sync()
+    rig.grow_and_post(services)
+    return rig
+
+
 def _cpu_for_each_edit(rig: Rig, apps: list[App], guard: Figures) -> float:
-    before = cpu_until_idle(rig)
+    before = _cpu_until_idle(rig)
     for app in apps:
         app.annotate(guard)
         rig.sidecar.knows_of(f"ingress {app.namespace}/{app.name}")  # this asks only nginx
@@ -174,16 +189,16 @@ def _cpu_for_each_edit(rig: Rig, apps: list[App], guard: Figures) -> float:
 def of_an_edit(lab: Lab, scale: float) -> Figures:
     """The sidecar's CPU for a new allow list, until nginx has the change. No controller syncs."""
     seconds = collections.defaultdict(list)
-    with pods_watching(lab, scale, "small", "large") as (small, large):
-        resize(small, 100)
-        resize(large, 3000)
+    with lab.pod(0, real=False) as one, lab.pod(1, real=False) as other:
+        small = _watching(Rig(lab, *one, scale), "small", 100)
+        large = _watching(Rig(lab, *other, scale), "large", 3000)
         few, pending = small.apps[: 4 * _EDITS], large.apps[4 * _EDITS :][: large.scaled(900)]
         narrow, wide = _with_hosts(small, 40), _with_hosts(small, 320)
         for turn in range(small.scaled(_EDIT_TURNS)):
             progress(f"  turn {turn + 1}")
             guard = {"whitelist-source-range": f"10.{turn}.0.0/16"}
             for rig in (small, large):
-                rig.switch(ours=True)
+                rig.become("endpointsync")
             for name, rig, apps in (
                 ("one_host", small, few),
                 ("large_cluster", large, large.apps[: len(few)]),

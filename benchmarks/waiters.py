@@ -60,11 +60,11 @@ def compare(rig: Rig, post: bytes) -> Figures:
             "without_backend": (_CALLERS, ""),
         }
         seconds: dict[str, list[float]] = {side: [] for side in (*sides, "first_call_cpu")}
-        rig.switch(ours=True)
+        rig.become("endpointsync")
         for side in [*sides] * 2:
             seconds["first_call_cpu"].append(_first_call(rig))
             with _waiting(rig, *sides[side]):
-                seconds[side] += measure(rig, rig.apps[:1], rig.scaled(100), 0.03)
+                seconds[side] += measure(rig, rig.apps[0], rig.scaled(100), 0.03)
             rig.sidecar.stop()  # which ends the waits
             rig.sidecar.start()
     return {side: spread(each) for side, each in seconds.items()}

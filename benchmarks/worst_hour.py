@@ -18,8 +18,8 @@ from benchmarks.rig import (
     progress,
     sides,
     spread,
+    traffic,
 )
-from benchmarks.rolling import traffic
 from tests.lab import REAL_CONTROLLER
 from tests.lab.apps import DRAINING, App, address, endpoint
 from tests.lab.load import Sample
@@ -54,9 +54,9 @@ async def _moves_while(rig: Rig, apps: Sequence[App], lasts: Callable[[], bool])
     async with probing(rig) as probe, asyncio.TaskGroup() as tasks:
         moves = []
         for app in itertools.takewhile(lambda _: lasts(), apps):
-            moves.append(tasks.create_task(probe.move([app])))
+            moves.append(tasks.create_task(probe.move(app)))
             await asyncio.sleep(_MOVE_SECONDS)
-        return list(await asyncio.gather(*moves))
+        return [each.seconds for each in await asyncio.gather(*moves)]
 
 
 def drain(rig: Rig) -> Figures:
@@ -82,7 +82,7 @@ def drain(rig: Rig) -> Figures:
 
 
 def _starve(rig: Rig) -> Callable[[int], None]:
-    """Returns one period of a quota for the sidecar's worker, which is stopped when it is spent."""
+    """Returns one period of a CPU quota. The sidecar is stopped once it has spent that."""
     budgets: dict[int, float] = {}
 
     def period(_: int) -> None:
@@ -128,11 +128,9 @@ def starved(lab: Lab, scale: float) -> Figures:
     with contextlib.ExitStack() as stack:
         rigs = {s: Rig(lab, *stack.enter_context(lab.pod(n)), scale) for n, s in enumerate(sides())}
         first, app = rigs["stock"], lab.app("rolling", [address(50_000)])
-        first.grow(first.scaled(300), 1, exposed=True)
+        first.grow(first.scaled(300), 1)
         for side, rig in rigs.items():
-            rig.ingress.flags, rig.ingress.free = [], True
-            rig.sidecar.install()
-            rig.ingress.sync()
+            rig.start_controller()
             rig.become(side)
         with contextlib.ExitStack() as frozen:
             for rig in rigs.values():

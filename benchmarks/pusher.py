@@ -1,4 +1,4 @@
-"""A hundred Services that change in turn, through the API server or pushed by the lab."""
+"""Pushes lists and pending changes to nginx in the sidecar's place."""
 
 import itertools
 from collections.abc import Iterable
@@ -7,19 +7,14 @@ from benchmarks.rig import Figures, Rig
 from endpointsync.model.changes import Changes, Edit
 from endpointsync.model.covers import Cover, start_of
 from tests.lab.apps import App, address
-from tests.lab.session import Lab
 
-APPS, _PODS = 100, 8
+_PODS = 8
 # Resource versions. The pods that the controller lists are older than each change of a rule.
 _LISTED_BORN, _FIRST_CHANGE, _EARLY_BORN = 1_000_000_000, 1_000_001_000, 1_000_009_000
 
 
 def pods(number: int) -> list[str]:
     return [address(40_000 + (number + n) % 9973) for n in range(_PODS)]
-
-
-def create_apps(lab: Lab) -> list[App]:
-    return [lab.app(f"app{n}", pods(n)) for n in range(APPS)]
 
 
 def new_routes(routes: Iterable[tuple[str, str]]) -> str:
@@ -41,7 +36,7 @@ class Pusher:
         state = self._call("state")
         self._common = {"instance": state["instance"], "epoch": state["epoch"] + 1}
         self._common["lease_ms"] = 600_000
-        self._common["answered"] = state.get("posts", 0)
+        self._common["answered"] = state["posts"]
         self._call("claim", self._common | {"writer": "1" * 16})
         self._bases = itertools.count(state["generation"])
         self.push(changes=new_routes([]))
@@ -65,5 +60,4 @@ class Pusher:
         entry = {"service": f"shop/{app.name}", "identities": [app.service["spec"]["clusterIP"]]}
         entry["peers"] = " ".join(f"{pod}:8080" for pod in born)
         entry["births"] = " ".join(f"{version}.0" for version in born.values())
-        entry["draining"] = ""  # release 0.3.0 insists on it
         self.push(entries={app.backend: entry})
