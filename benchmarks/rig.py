@@ -181,16 +181,19 @@ def background(step: Callable[[int], object], interval: float) -> Iterator[Calla
 
 @contextlib.contextmanager
 def traffic(rig: Rig, hosts: list[str], pause: float) -> Iterator[list[Sample]]:
-    """Load from a process of its own. The list is filled when the block ends."""
+    """Sends load from a process of its own, from before the block. The list is filled after it."""
 
     def run(pipe: Connection) -> None:
         with Load(rig.ingress.port, hosts, pause, seconds=900) as load:
+            pipe.send("started")
             pipe.poll(900)
         pipe.send(load.samples)
 
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(target=run, args=(theirs,), daemon=True)
     process.start()
+    theirs.close()  # so that reading fails, rather than hangs, if that process dies
+    ours.recv()
     samples: list[Sample] = []
     try:
         yield samples
