@@ -66,7 +66,8 @@ local function answered(ctx)
 end
 
 local function log(ctx)
-  answered(ctx) -- if the client has left, the header phase has not run
+  tries.ended(ctx)
+  suspects.answered(ctx)
   outcomes.log(ctx)
 end
 

@@ -55,6 +55,15 @@ describe("a view", function()
     assert.same({ "", "gone", "" }, groups(given))
   end)
 
+  it("gives a covered request terminating pods too, if none of its own surely serves", function()
+    local given = { peers = "kept", births = "1.1", listed = "sick early dead", cutoff = 5 }
+    given.removed = "kept:80,kept,6,1.1 sick:80,stopped,6,1.2 early:80,serving,4,1.3"
+      .. " dead:80,stopped,4,1.4"
+    assert.same({ "kept sick early", "dead", "" }, groups(given))
+    given.peers, given.births = "kept ready", "1.1 1.5"
+    assert.same({ "kept ready sick", "early dead", "" }, groups(given))
+  end)
+
   it("keeps a covered request's sessions only on draining pods from before the change", function()
     local given = { peers = "a", births = "1.1", draining = "d e", listed = "a", cutoff = 5 }
     given.removed, given.rules = "d:80,serving,4,3.2 e:80,serving,7,6.3", "sticky"

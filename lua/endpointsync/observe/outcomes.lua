@@ -94,11 +94,11 @@ function _M.before_try(ctx)
   end
 end
 
-local function log_held(request)
+local function log_held(backend, was_retried, to_removed)
   local status = ngx.status
-  if request.tries > 1 or request.to_removed or status >= SERVER_ERROR then
-    count(_M.backend_name(), true, request.to_removed, LAST_GROUP)
-  elseif status < CLIENT_LEFT and page.has_failed(request.backend.slot) then
+  if was_retried or to_removed or status >= SERVER_ERROR then
+    count(_M.backend_name(), true, to_removed, LAST_GROUP)
+  elseif status < CLIENT_LEFT and page.has_failed(backend.slot) then
     tally.answered(_M.backend_name(), true)
   end
 end
@@ -113,11 +113,13 @@ local function log_in_shadow(name, tried)
   end
 end
 
--- The log phase. `ctx.endpointsync` is set if our balancer has handled the request.
+-- The log phase. request.lua has set one of the two fields if our balancer has handled the request.
 function _M.log(ctx)
-  local request = ctx.endpointsync
-  if request then
-    return request.tries > 0 and log_held(request)
+  local backend, request = ctx.endpointsync_backend, ctx.endpointsync_request
+  if backend then
+    return ctx.endpointsync_first_try and log_held(backend)
+  elseif request then
+    return request.tries > 0 and log_held(request.backend, request.tries > 1, request.to_removed)
   end
   local tried = marks.in_shadow and ngx.var.upstream_addr
   if tried then

@@ -49,13 +49,13 @@ end
 
 local function note_try(peer)
   local ctx = ngx.ctx
-  local before = ctx.endpointsync_peer
+  local before = ctx.endpointsync_watched_peer
   if before and last_try_got_no_answer() then
     mark(before, FAILED)
   elseif before then
     due[before], answers[before] = nil, answers[before] or "answered"
   end
-  ctx.endpointsync_peer = peer
+  ctx.endpointsync_watched_peer = peer
   if not due[peer] then
     mark(peer, tick + PATIENCE_TICKS)
   end
@@ -71,10 +71,10 @@ end
 -- Records how the request's last try has ended. Call it when the response's header comes, and at
 -- the end of the request.
 function _M.answered(ctx)
-  local peer = ctx.endpointsync_peer
+  local peer = ctx.endpointsync_watched_peer
   if peer then
-    ctx.endpointsync_peer = nil
-    local status, request = ngx.status, ctx.endpointsync
+    ctx.endpointsync_watched_peer = nil
+    local status, request = ngx.status, ctx.endpointsync_request
     if status < CLIENT_LEFT or (ngx.var.upstream_header_time or ""):find("%d$") then
       local is_back = request and request.to_ejected == peer and status < CLIENT_LEFT
       due[peer], answers[peer] = nil, is_back and "back" or answers[peer] or "answered"

@@ -70,6 +70,10 @@ local function addresses_of(list)
   return found
 end
 
+local function standing_of(history, peer)
+  return (history.removed[peer] or NO_RECORD).standing
+end
+
 -- Whether a removed pod had become ready before the change, and still serves.
 function _M.served_before(pod, born_before)
   return pod and pod.standing == "serving" and pod.born > 0 and pod.born < born_before
@@ -119,15 +123,17 @@ function _M.pods(entry, history, listed, born_before, left_from)
     return full, #spare > 0 and spare or gone
   end
   for _, peer in ipairs(full) do
-    if (history.removed[peer] or NO_RECORD).standing ~= "stopped" then
+    if standing_of(history, peer) ~= "stopped" and standing_of(history, peer) ~= "kept" then
       return full, spare
     end
   end
-  -- None of the pods in full use serves any more, so the last resort is at least as good.
+  -- No slice shows that any of the pods in full use still serves. So the terminating pods of the
+  -- last resort, which do, are at least as good.
+  local stopped = {}
   for _, peer in ipairs(spare) do
-    full[#full + 1] = peer
+    table.insert(standing_of(history, peer) == "stopped" and stopped or full, peer)
   end
-  return full, {}
+  return full, stopped
 end
 
 -- Of the pods that a covered request would use, returns those that the controller lists and that
@@ -136,7 +142,7 @@ end
 function _M.stand_ins(entry, history, listed, left_from)
   local found, is_listed = {}, peers.set(listed)
   for _, peer in ipairs((_M.pods(entry, history, listed, 0, left_from))) do
-    if is_listed[peer] and (history.removed[peer] or NO_RECORD).standing == "serving" then
+    if is_listed[peer] and standing_of(history, peer) == "serving" then
       found[#found + 1] = peer
     end
   end

@@ -72,10 +72,9 @@ function _M.failed(request)
   request.failure, request.last = failure, false
 end
 
--- Records how the request's last try has ended. Call it when the response's header comes, and at
--- the end of the request.
+-- Records how the request's last try has ended. Call it when the response's header comes.
 function _M.answered(ctx)
-  local request = ctx.endpointsync
+  local request = ctx.endpointsync_request
   local last = request and request.last
   if not last then
     return
@@ -93,6 +92,17 @@ function _M.answered(ctx)
   end
   finish_own(request, has_answered)
   request.last = false
+end
+
+-- Call it at the end of a request. One that has stayed on the fast path of request.lua has used no
+-- pod on trial. But if its backend has such a pod, it shows whether the other pods work.
+function _M.ended(ctx)
+  local backend = ctx.endpointsync_first_try and ctx.endpointsync_backend
+  if not backend then
+    return _M.answered(ctx) -- if the client has left, the header phase has not run
+  elseif next(backend.unproven) and ngx.status ~= CLIENT_LEFT then
+    trial.compare(backend, ngx.status < CLIENT_LEFT)
+  end
 end
 
 return _M
