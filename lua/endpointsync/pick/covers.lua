@@ -107,19 +107,19 @@ end
 
 -- Lowers `cutoff` to the oldest change whose path matches the request's. In nginx the longer
 -- location wins, so a changed path counts only if it is at least as long as the location that now
--- serves the request. The ingress controller may add a slash to a location, so a path that is one
--- byte shorter counts too.
-local function by_path(node, path, from, var, cutoff)
+-- serves the request (`length`). The ingress controller may add a slash to a location, so a path
+-- that is one byte shorter counts too.
+local function by_path(node, path, from, length, cutoff)
   for at = from, #path + 1 do
     local ends = node.ends
     for i = 1, ends and #ends or 0 do
-      if ends[i].since < cutoff and ends[i].length + 1 >= #(var.location_path or "") then
+      if ends[i].since < cutoff and ends[i].length + 1 >= length then
         cutoff = ends[i].since
       end
     end
     local byte = path:byte(at)
     if node[DOT] and byte and byte ~= DOT then -- in a regular expression, a dot matches any byte
-      cutoff = by_path(node[DOT], path, at + 1, var, cutoff)
+      cutoff = by_path(node[DOT], path, at + 1, length, cutoff)
     end
     node = byte and node[byte]
     if not node then
@@ -140,15 +140,17 @@ local function on_own_server(server, var, is_internal, cutoff)
   if server.plain_http and var.scheme ~= "https" then
     cutoff = math.min(cutoff, server.plain_http)
   end
-  cutoff = by_path(tree_of(server), var.uri:lower(), 1, var, cutoff)
-  if not is_internal() then
+  -- Both are read before the loop, after which LuaJIT would interpret these calls into C.
+  local length, internal = #(var.location_path or ""), is_internal()
+  cutoff = by_path(tree_of(server), var.uri:lower(), 1, length, cutoff)
+  if not internal then
     return cutoff
   end
   local sent = var.request_uri:match("^[^?#]*"):gsub("%%(%x%x)", from_hex):gsub("//+", "/")
   if (sent .. "/"):find("/%.%.?/") then
     return math.min(cutoff, server.oldest)
   end
-  return by_path(server.tree, sent:lower(), 1, var, cutoff)
+  return by_path(server.tree, sent:lower(), 1, length, cutoff)
 end
 
 -- A wildcard, an alias or the catch-all serves this request. A new server for its host would take
