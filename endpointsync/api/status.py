@@ -231,18 +231,18 @@ def _nginx_status(state: channel.Reply) -> Document:
         "epoch": state.epoch,
         "generation": state.generation,
         "lease_ms": state.lease_ms,
-        "catalog": state.catalog,
+        "catalog": state.post_id,
         "dict_bytes": state.dict_bytes,
         "dict_free_bytes": state.dict_free_bytes,
         "errors": state.errors,
         "workers": state.workers,
         "attached_workers": state.attached_workers,
         "no_room": state.no_room,
-        "tallies": state.tallies,
+        "tallies": state.count_batches,
         "posts": state.posts,
         "configs": state.loads,
         "running_mark": round(state.current_at * 1000),
-        "position": state.position,
+        "position": state.resource_version,
     }
 
 

@@ -46,7 +46,7 @@ _NGINX_FIXES = {
     " chroot image) and restart the pod; if it is mounted, look for endpointsync in nginx's log",
     "token": "mount the same volume in the init container, the sidecar and the controller",
     "protocol": "use one image for the init container and the sidecar, and restart the pod",
-    "passive": "add the snippet if it is missing; for an unknown host or an untested platform, use"
+    "passive": "add the snippet if it is missing; for an unknown ingress-nginx or platform, use"
     " a tested controller image",
 }
 _SLOW_FIX = (

@@ -1,8 +1,8 @@
 """Starts and stops ejection for one *plane*: nginx's HTTP subsystem, or its stream subsystem.
 
 To eject a pod is to take it out of nginx's backends because it accepts no TCP connection, although
-Kubernetes still calls it ready. nginx's workers report suspect pods to a Unix socket, the
-*mailbox*. The HealthChecker connects to each and ejects the dead ones, and Recovery brings them
+Kubernetes still calls it ready. nginx's workers report suspect pods to a Unix socket.
+The HealthChecker connects to each and ejects the dead ones, and Recovery brings them
 back.
 
 Invariants:
@@ -40,7 +40,7 @@ class Ejector:
     def __init__(self, plane: Plane, lua_dir: Path, role: Callable[[], Role]) -> None:
         self.error = ""
         self._plane = plane
-        self._mailbox = lua_dir / f"suspects-{plane.name}"
+        self._socket_path = lua_dir / f"suspects-{plane.name}"
         self._wanted_role = role
         self._role = Role.OFF
         self._role_changed = Alarm()
@@ -92,7 +92,7 @@ class Ejector:
             else:
                 health_checker.take(report)
 
-        with suspects.listen(self._mailbox, take, health_checker.note_answer):
+        with suspects.listen(self._socket_path, take, health_checker.note_answer):
             async with asyncio.TaskGroup() as group:
                 jobs = [
                     group.create_task(each.run())

@@ -203,7 +203,7 @@ class HealthChecker:
         async with self._announcing:
             # If this fails, the requests wait for nginx's own time-outs.
             with contextlib.suppress(NginxError):
-                await self._plane.channel.announce_lost(peer)
+                await self._plane.channel.announce_dead_pod(peer)
 
     def _eject(self, report: Suspect, cause: ConnectResult) -> list[str]:
         """Ejects the suspect. Returns the backends that it was taken out of, which may be none."""

@@ -40,7 +40,7 @@ def listen(
     """
 
     def read() -> None:
-        for line in mailbox.recv(_DATAGRAM_BYTES).decode(errors="replace").splitlines():
+        for line in reports.recv(_DATAGRAM_BYTES).decode(errors="replace").splitlines():
             kind, _, rest = line.partition(" ")
             backend, _, peer = rest.partition(" ")
             if kind in ("answered", "back"):
@@ -49,15 +49,15 @@ def listen(
                 take(Suspect(backend, peer, kind == "failed"))
 
     loop = asyncio.get_running_loop()
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as mailbox:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as reports:
         path.unlink(missing_ok=True)
-        mailbox.bind(str(path))
+        reports.bind(str(path))
         path.chmod(0o666)  # nginx's user may not be ours
-        loop.add_reader(mailbox, read)
+        loop.add_reader(reports, read)
         try:
             yield
         finally:
-            loop.remove_reader(mailbox)
+            loop.remove_reader(reports)
 
 
 class StreamFilter:

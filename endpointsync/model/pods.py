@@ -10,7 +10,7 @@ can reach us seconds before the event of an Ingress that was written first.
 
 A *peer* is "address:port". A pod is *born* in a backend when we first see its address, port and uid
 ready there. An entry has a birth as "version.uid", such as "5120.3fa9", and a removed pod as
-"peer,standing,left,birth". *Our list* is the peers that the sidecar gives nginx for the backend.
+"peer,status,left,birth". *Our list* is the peers that the sidecar gives nginx for the backend.
 *Listed* means in the controller's last update of nginx (its *post*).
 """
 
@@ -28,7 +28,7 @@ _SERVING = (State.READY, State.DRAINING)
 _OtherPod = tuple[str, int]
 
 
-class Standing(enum.StrEnum):
+class Status(enum.StrEnum):
     """What has become of a pod that the Service's slices no longer give as ready on this port."""
 
     SERVING = "serving"  # the slices have it as terminating but serving, or on another port
@@ -42,7 +42,7 @@ class Standing(enum.StrEnum):
 class Removed(NamedTuple):
     """The record of a pod that has left our list, or that only the controller lists."""
 
-    standing: Standing
+    status: Status
     left: int  # the version at which it left the list
     born: int  # the version of its birth, or 0 if it may be used only while the controller lists it
     uid: int
@@ -51,7 +51,7 @@ class Removed(NamedTuple):
 
     @property
     def in_slices(self) -> bool:
-        return self.standing in (Standing.SERVING, Standing.STOPPED)
+        return self.status in (Status.SERVING, Status.STOPPED)
 
 
 class Pods(NamedTuple):
@@ -109,15 +109,15 @@ def versions_of_births(entry: Entry) -> Iterator[tuple[str, int]]:
 
 def write_removed(removed: Mapping[str, Removed]) -> str:
     return " ".join(
-        f"{peer},{pod.standing},{pod.left},{_birth(pod.born, pod.uid)}"
+        f"{peer},{pod.status},{pod.left},{_birth(pod.born, pod.uid)}"
         for peer, pod in removed.items()
     )
 
 
 def read(entry: Entry) -> Pods:
     removed = {}
-    for peer, standing, left, birth in (each.split(",") for each in entry.removed.split()):
-        removed[peer] = Removed(Standing(standing), int(left), *_read_birth(birth))
+    for peer, status, left, birth in (each.split(",") for each in entry.removed.split()):
+        removed[peer] = Removed(Status(status), int(left), *_read_birth(birth))
     return Pods(entry.peers, entry.births, removed)
 
 
@@ -162,19 +162,19 @@ def _has_taken(
 def _follow_removed(
     peer: str, pod: Removed, own: Endpoint | None, context: UpdateContext, cache: Cache
 ) -> Removed:
-    """Updates a removed pod's standing. `own` is the Service's endpoint at its address, if any."""
+    """Updates a removed pod's status. `own` is the Service's endpoint at its address, if any."""
     if own and own.short_uid != pod.uid:
         # A new pod of the same Service has the address, so the record starts afresh.
-        pod = Removed(Standing.GONE, pod.left, 0, own.short_uid)
-    if pod.standing is Standing.TAKEN:
+        pod = Removed(Status.GONE, pod.left, 0, own.short_uid)
+    if pod.status is Status.TAKEN:
         return pod
     is_ready = own is None or (own.state is State.READY and not context.has_port)
-    if pod.standing is Standing.KEPT and pod.born and context.keeps and is_ready:
-        standing = Standing.KEPT
+    if pod.status is Status.KEPT and pod.born and context.keeps and is_ready:
+        status = Status.KEPT
     elif own:
-        standing = Standing.SERVING if own.state in _SERVING else Standing.STOPPED
+        status = Status.SERVING if own.state in _SERVING else Status.STOPPED
     else:
-        standing = Standing.GONE
+        status = Status.GONE
     address = peers.address_of(peer)
     others = [
         (each.derived(_by_address)[address], each)
@@ -185,15 +185,15 @@ def _follow_removed(
         pod = pod._replace(
             others=frozenset((where.service, each.short_uid) for each, where in others)
         )
-    if standing is not pod.standing:
-        pod = pod._replace(standing=standing)
+    if status is not pod.status:
+        pod = pod._replace(status=status)
     for other, where in others:
         if _has_taken(peer, pod, other, where, context):
-            return pod._replace(standing=Standing.TAKEN)
+            return pod._replace(status=Status.TAKEN)
         # The same pod can be in another Service's slices, as after its Service was renamed.
         is_itself = other.short_uid == pod.uid != UNKNOWN_POD
-        if is_itself and standing is Standing.KEPT and other.state not in _SERVING:
-            pod = pod._replace(standing=Standing.GONE)
+        if is_itself and status is Status.KEPT and other.state not in _SERVING:
+            pod = pod._replace(status=Status.GONE)
     return pod
 
 
@@ -208,10 +208,10 @@ def _first_record(peer: str, birth: str | None, context: UpdateContext) -> Remov
     """Makes the record of a pod that has just left our list. Without a `birth`, it is a pod that
     only the controller lists."""
     if birth is None:
-        return Removed(Standing.GONE, context.version, 0, UNKNOWN_POD)
+        return Removed(Status.GONE, context.version, 0, UNKNOWN_POD)
     was_ready = not context.has_missed_events or peers.has(context.listed, peer)
-    standing = Standing.KEPT if was_ready else Standing.GONE
-    return Removed(standing, context.version, *_read_birth(birth))
+    status = Status.KEPT if was_ready else Status.GONE
+    return Removed(status, context.version, *_read_birth(birth))
 
 
 def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Pods:
@@ -225,12 +225,12 @@ def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Po
         own = present.get(peers.address_of(peer))
         if pod.born or _is_usable(peer):
             pod = _follow_removed(peer, pod, own, context, cache)
-            if own or peer in is_listed or pod.standing is Standing.KEPT:
+            if own or peer in is_listed or pod.status is Status.KEPT:
                 removed[peer] = pod
     for peer, pod in before.removed.items():
         births[peer] = _birth(pod.born, pod.uid) if pod.born else ""
 
-    kept = [peer for peer, pod in removed.items() if pod.standing is Standing.KEPT]
+    kept = [peer for peer, pod in removed.items() if pod.status is Status.KEPT]
     in_use = " ".join([*ready.split(), *kept]) if kept else ready
     if (kept or before.removed) and peers.are_same(in_use, before.peers):
         in_use = before.peers  # another order would reshuffle the subsets of a hashed backend
@@ -260,7 +260,7 @@ def last_resort(pods: Pods, slices: Sequence[Slice], is_stale: bool) -> str:
     """
     found = {address for each in slices for address in each.derived(_draining)}
     for peer, pod in pods.removed.items():
-        if pod.in_slices or (is_stale and pod.standing is Standing.GONE):
+        if pod.in_slices or (is_stale and pod.status is Status.GONE):
             found.add(peers.address_of(peer))
         else:
             found.discard(peers.address_of(peer))

@@ -22,7 +22,7 @@ from endpointsync.model.changes import Change, Changes
 from endpointsync.model.controller_backends import ControllerBackend
 from endpointsync.model.covers import CATCH_ALL, Cover, Path
 from endpointsync.model.entry import Entry
-from endpointsync.model.pods import Standing
+from endpointsync.model.pods import Status
 from endpointsync.model.rules import Ingress, Route
 
 
@@ -44,7 +44,7 @@ class Withholding(NamedTuple):
 
 
 def _covered_list(entry: Entry, listed: str, born_before: float, left_from: float) -> list[str]:
-    """Returns the pods over which covered requests are balanced. covered.lua must agree.
+    """Returns the pods over which covered requests are balanced. covered_pods.lua must agree.
 
     Pods that the controller does not list count only if they were born before the resource version
     `born_before`. Pods that have left the sidecar's list, such as terminating ones, count only if
@@ -60,23 +60,23 @@ def _covered_list(entry: Entry, listed: str, born_before: float, left_from: floa
     withheld = peers.as_set(entry.peers).difference(found)
     has_moved_port = set(map(peers.address_of, withheld)).difference(map(peers.address_of, found))
     for peer, pod in removed.items():
-        is_ours = pod.standing is Standing.SERVING and 0 < pod.born < born_before
+        is_ours = pod.status is Status.SERVING and 0 < pod.born < born_before
         is_usable = peer in is_listed or (
             is_ours and peers.address_of(peer) not in listed_addresses
         )
         is_recent = pod.left >= left_from or peers.address_of(peer) in has_moved_port
         if is_usable and pod.in_slices and is_recent:
             found.append(peer)
-    if found and all(p in removed and removed[p].standing is Standing.STOPPED for p in found):
+    if found and all(p in removed and removed[p].status is Status.STOPPED for p in found):
         return [peer for peer, pod in removed.items() if peer in is_listed and pod.in_slices]
     return found
 
 
 def _fallback(entry: Entry, listed: str) -> list[str]:
-    """Returns the pods to fall back on if `_covered_list` gives none. covered.lua must agree."""
+    """Returns the pods to fall back on if `_covered_list` gives none."""
     removed = pods.read(entry).removed
     spare = [peer for peer in listed.split() if peer in removed]
-    gone = [peer for peer in spare if removed[peer].standing is not Standing.TAKEN]
+    gone = [peer for peer in spare if removed[peer].status is not Status.TAKEN]
     return [peer for peer in spare if removed[peer].in_slices] or gone
 
 

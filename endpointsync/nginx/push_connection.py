@@ -2,7 +2,7 @@
 
 It saves each push a TCP connect. It opens with an HTTP request, to which nginx answers 101. After
 that, a push is its length in four hex digits and then its body, and a reply is one line of text
-with a status and a body. line.lua is the other end.
+with a status and a body. push_connection.lua is the other end.
 
 nginx closes the connection when the controller sends it new backends, among other reasons. That is
 how the sidecar hears of those at once.

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-RECENT_SECONDS = 300  # page.lua has the same number as FAILURE_SECONDS
+RECENT_SECONDS = 300  # memory.lua has the same number as FAILURE_SECONDS
 # The limits on `Failed` records, in all and for one backend. The longest unchanged go first.
 MOST_IN_ALL, MOST_EACH = 5000, 400
 

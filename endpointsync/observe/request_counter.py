@@ -96,7 +96,7 @@ class RequestCounter:
         """Wakes `run` if there may be removed pods to send or counts to fetch. Call it after each
         reply from nginx."""
         state = self._plane.nginx_state
-        if self._target or self._shadowed() or (state and state.tallies):
+        if self._target or self._shadowed() or (state and state.count_batches):
             self._alarm.set()
 
     async def run(self) -> None:
@@ -143,7 +143,7 @@ class RequestCounter:
 
     def _is_due(self) -> bool:
         state = self._plane.nginx_state
-        if self._target != self._wanted() or (state and state.tallies):
+        if self._target != self._wanted() or (state and state.count_batches):
             return True
         is_old = time.monotonic() - self._renewed_at >= _RENEW_SECONDS
         has_updates = bool(self._unsent) or self._post_id != self._plane.post_id
@@ -151,8 +151,8 @@ class RequestCounter:
 
     async def _send_all(self) -> None:
         wanted = self._wanted()
-        afresh = wanted != self._target or not wanted
-        if afresh:
+        reset = wanted != self._target or not wanted
+        if reset:
             self._target, self._unsent, self._post_id = wanted, {}, ""
         if wanted and self._post_id != self._plane.post_id:
             self._post_id = self._plane.post_id
@@ -161,12 +161,12 @@ class RequestCounter:
         while True:
             keys = list(itertools.islice(self._unsent, _MOST_REMOVED_PODS))
             removed_pods = {key: self._unsent.pop(key) for key in keys}
-            message = {"shadow": bool(wanted), "afresh": afresh, "marks": removed_pods}
+            message = {"shadow": bool(wanted), "reset": reset, "removed_pods": removed_pods}
             for each in await self._plane.channel.exchange_counts(message):
                 backend = self._plane.snapshot.backends.get(each.backend)
                 if each.is_enforced or each.sent or (backend and backend.entry):
                     self._timeline.count((backend and backend.service) or each.backend, each)
-            afresh = False
+            reset = False
             if not self._unsent:
                 return
 

@@ -181,8 +181,8 @@ class RuleTracker:
         """
         assert self._before_start
         self._left_to_us = handover
-        if handover.summary:
-            self._changes.handover = handover.summary
+        if handover.rule_digests:
+            self._changes.rule_digests = handover.rule_digests
             unseen = self._changes.inherit(handover.changes, self._known_at())
             unseen = [each for each in unseen if each.cover.everything]
             since = min([handover.resource_version + 1, *(each.since for each in unseen)])
@@ -355,8 +355,8 @@ class RuleTracker:
         if not (change and handover and found is not None):
             return
         self._before_start, known_at = None, self._known_at()
-        if handover.summary:
-            kinds, unloaded = orjson.loads(handover.summary)
+        if handover.rule_digests:
+            kinds, unloaded = orjson.loads(handover.rule_digests)
             earlier = {Kind[name]: _Summary(*each) for name, each in kinds.items()}
             differing = [
                 earlier[kind].resource_version + 1 if kind in earlier else 0
@@ -379,8 +379,8 @@ class RuleTracker:
         return next((rule.full_digest for rule in rules if rule), 0)
 
     def _publish(self) -> None:
-        """Has the table pushed to nginx, with the summary that the next sidecar needs. While
-        `_before_start` is open, the earlier sidecar's summary stays, as ours is not complete."""
+        """Has the table pushed to nginx, with the digests that the next sidecar needs. While
+        `_before_start` is open, the earlier sidecar's digests stay, as ours are not complete."""
         if self._before_start:
             return
 
@@ -395,6 +395,6 @@ class RuleTracker:
                 map(complete_until, (kind, Kind.SECRET) if has_secrets else (kind,))
             )
             kinds[kind.name] = _Summary(digest, min(resource_version, _HIGHEST_VERSION))
-        self._changes.handover = orjson.dumps([kinds, self.unloaded], default=tuple).decode()
+        self._changes.rule_digests = orjson.dumps([kinds, self.unloaded], default=tuple).decode()
         for plane in self._planes:
             plane.push_changes()

@@ -6,8 +6,8 @@
 -- backend in the rewrite phase and the pod in the balancer phase. The header and log phases record
 -- how the request has ended.
 local attach = require("cjson.endpointsync.attach")
-local flight = require("cjson.endpointsync.pick.flight")
 local guard = require("cjson.endpointsync.guard")
+local in_flight = require("cjson.endpointsync.pick.in_flight")
 local outcomes = require("cjson.endpointsync.observe.outcomes")
 local request = require("cjson.endpointsync.pick.request")
 local routes = require("cjson.endpointsync.control.routes")
@@ -39,8 +39,8 @@ local function add_routes(configuration)
     local path, method = ngx.var.uri, ngx.req.get_method()
     if path:sub(1, #routes.PREFIX) == routes.PREFIX then
       local status, body = routes.serve(method, path, ngx.req.get_headers(), read_body)
-      if status == routes.LINE then
-        return routes.serve_line(assert(ngx.req.socket(true)))
+      if status == routes.UPGRADE then
+        return routes.serve_push_connection(assert(ngx.req.socket(true)))
       end
       ngx.status, ngx.header.content_length = status, #body
       return ngx.print(body)
@@ -101,7 +101,7 @@ local function hook_into_headers(phases)
   local stock_header = type(phases) == "table" and phases.header
   if stock_header then
     function phases.header(...)
-      if not (flight.is_idle and suspects.is_idle) then
+      if not (in_flight.is_idle and suspects.is_idle) then
         guard.run("header", answered, ngx.ctx)
       end
       return stock_header(...)

@@ -29,8 +29,8 @@ function _M.serve()
   local status, body = routes.serve(method, path, headers, function(length)
     return socket:receive(length)
   end)
-  if status == routes.LINE then
-    return routes.serve_line(socket)
+  if status == routes.UPGRADE then
+    return routes.serve_push_connection(socket)
   end
   socket:send({
     "HTTP/1.1 ", status, " -\r\nConnection: close\r\nContent-Length: ", #body, "\r\n\r\n", body,

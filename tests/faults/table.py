@@ -54,8 +54,8 @@ FAULTS = {
     ),
     "no-deadline-for-a-post": Fault(
         _STORE,
-        "local ANSWER_MS = 2000",
-        "local ANSWER_MS = 3600000",
+        "local CONFIRM_MS = 2000",
+        "local CONFIRM_MS = 3600000",
         "tests/system/lease/test_unconfirmed_posts.py"
         "::test_a_newer_post_wins_while_the_sidecar_gets_no_cpu",
     ),
@@ -81,7 +81,7 @@ FAULTS = {
     ),
     "no-trial": Fault(
         _CHOOSE,
-        "request.ask.admit(request, backend, peer, key)",
+        "request.lookups.admit(request, backend, peer, key)",
         "true",
         "tests/system/traffic/test_trial.py"
         "::test_a_cold_pod_costs_one_request_and_then_gets_its_share",
@@ -104,7 +104,7 @@ FAULTS = {
     "late-push-is-applied": Fault(_STORE, "push.base ~= state.generation", "false", _LATE_PUSH),
     "entry-outlives-its-lease": Fault(
         _STORE,
-        "(epoch or 0) >= floor",
+        "(epoch or 0) >= oldest_epoch",
         "true",
         "tests/system/lease/test_generation_lock.py::test_a_lapsed_lease_is_final",
     ),

@@ -40,17 +40,17 @@ assert(math.abs(began - monotonic_ms) < 60000, "the clock is not the monotonic o
 real.C.usleep(250000)
 assert(clock.ms() - began >= 200 and clock.ms() - began < 60000, "the clock does not advance")
 
-local page, store = ours("shared.page"), ours("shared.store")
-page.open(dict)
+local memory, store = ours("shared.memory"), ours("shared.store")
+memory.open(dict)
 local child = real.C.fork()
 if child == 0 then
-  page.commit(clock.ms() + 60000)
-  page.set_in_flight(page.take_place(-1, real.C.getpid()), 1) -- the page's last bytes
+  memory.commit(clock.ms() + 60000)
+  memory.set_in_flight(memory.register_worker(-1, real.C.getpid()), 1) -- the memory's last bytes
   os.exit(0)
 end
 assert(real.C.waitpid(child, nil, 0) == child)
-assert(page.has_lease(), "the page is not shared")
-assert(store.is_alive(real.C.getpid()) and page.bury_workers(store.is_alive))
+assert(memory.has_lease(), "the memory is not shared")
+assert(store.is_alive(real.C.getpid()) and memory.clear_dead_workers(store.is_alive))
 
 local files = ours("shared.files")
 package.loaded["cjson.endpointsync.shared.files"] = nil
@@ -65,28 +65,29 @@ assert(age > -2 and age < 3600 and files.written_at(files.path("absent")) == 0, 
 local addresses = ours("control.addresses")
 assert(addresses.count_peers("[fd00::1]:80") == 1 and not addresses.count_peers("[fe80::1]:80"))
 
-local splitter = ours("host.splitter")
+local incremental_decode = ours("ingress_lua.incremental_decode")
 for _, post in ipairs({ { 1, 1 }, { 1, 1 }, { 2, 2 } }) do
-  assert(splitter.decode(('[{"name":"a","port":%d}]'):format(post[1]), yes) and decoded == post[2])
+  local text = ('[{"name":"a","port":%d}]'):format(post[1])
+  assert(incremental_decode.decode(text, yes) and decoded == post[2])
 end
 
-local mailbox = ours("observe.mailbox")
-assert(mailbox.connect() and mailbox.send("a suspect"))
+local sidecar_socket = ours("observe.sidecar_socket")
+assert(sidecar_socket.connect() and sidecar_socket.send("a suspect"))
 
-local stranded = ours("pick.stranded")
-stranded.follow()
-assert(stranded.announce(pod))
+local reset_connections = ours("pick.reset_connections")
+reset_connections.follow()
+assert(reset_connections.announce(pod))
 if ffi.arch ~= "x64" then -- qemu does not pass SO_PEERNAME on, so this gives the kernel's answer
   local getsockopt, PEER_NAME = ffi.C.endpointsync_getsockopt, 28
   function ffi.C.endpointsync_getsockopt(fd, level, name, into, size)
     if name == PEER_NAME and (fd == tonumber(arg[4]) or fd == tonumber(arg[5])) then
-      ffi.copy(into, "\2\0" .. next(store.lost(1, 1)))
+      ffi.copy(into, "\2\0" .. next(store.dead_pods(1, 1)))
       return 0
     end
     return getsockopt(fd, level, name, into, size)
   end
 end
-stranded.follow()
+reset_connections.follow()
 
 for name in pairs(ffi.called) do
   print(name)

@@ -215,7 +215,7 @@ class Chaos:
         until(lambda: self.sidecar.holds(app.backend, pod, *others), 2 * _CONVERGE_SECONDS)
 
     def inject(self, fault):
-        floor = self.sidecar.control("state").json["floor"]
+        oldest_epoch = self.sidecar.control("state").json["oldest_epoch"]
         lists = self.sidecar.metric("lists_total", kind="endpointslices")
         began, self.ended, self.has_frozen = time.monotonic(), None, False
         self.history.append((began, fault.__name__))
@@ -236,7 +236,7 @@ class Chaos:
         except TimeoutError:
             self.convergence[fault.__name__].append(math.inf)
         # The controller posts every second, so a sidecar that stands for 2 s loses its lease.
-        lapsed = self.sidecar.control("state").json["floor"] != floor
+        lapsed = self.sidecar.control("state").json["oldest_epoch"] != oldest_epoch
         stops_pushes = "sidecar" in fault.__name__ or self.has_frozen
         self.lapses += lapsed and not fault.__name__.endswith("past_lease")
         has_gap = fault == self.kill_apiserver_and_force_410 and lists != self.sidecar.metric(

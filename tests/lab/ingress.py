@@ -30,16 +30,16 @@ server {
 }
 """
 _COUNT_BUILDS = """
-local host = require("cjson.endpointsync.host.balancer")
-if not host.builds then
-  local sync_backend = host.sync_backend
-  host.builds = {}
-  function host.sync_backend(backend)
-    host.builds[backend.name] = (host.builds[backend.name] or 0) + 1
+local ingress_lua = require("cjson.endpointsync.ingress_lua.balancer")
+if not ingress_lua.builds then
+  local sync_backend = ingress_lua.sync_backend
+  ingress_lua.builds = {}
+  function ingress_lua.sync_backend(backend)
+    ingress_lua.builds[backend.name] = (ingress_lua.builds[backend.name] or 0) + 1
     return sync_backend(backend)
   end
 end
-return host.builds
+return ingress_lua.builds
 """
 # Each worker starts its own wait when it is first asked, as a reload may replace it meanwhile.
 _HAS_POLLED = """

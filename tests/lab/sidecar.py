@@ -200,7 +200,8 @@ class Sidecar:
 
     def caught_up(self):
         """Waits until it has read the controller's last post and pushed what follows from it."""
-        until(lambda: self.control("state").json["catalog"] == self.plane()["catalog"])
+        last_post = "{instance}.{posts}".format_map
+        until(lambda: last_post(self.control("state").json) == self.plane()["catalog"])
         until(lambda: self.health() == "ok")
 
     def reason(self, backend, reason):

@@ -14,7 +14,7 @@ class Writer:
         self.message["lease_ms"] = lease_ms
         assert (
             self.control(
-                "claim", self.message | {"writer": self.name, "answered": state["posts"]}
+                "claim", self.message | {"writer": self.name, "confirmed_post": state["posts"]}
             ).status
             == 200
         )
@@ -34,7 +34,7 @@ class Writer:
         base = state["generation"]
         listed = " ".join(f"{pod}:8080" for pod in pods)
         entries = {self.app.backend: self.entry(listed)} if pods else {}
-        message = {"base": base, "generation": base + 1, "answered": state["posts"]}
+        message = {"base": base, "generation": base + 1, "confirmed_post": state["posts"]}
         message["changes"] = '{"is_on":true,"changes":[]}'
         return self.message | message | {"entries": entries}
 

@@ -1,7 +1,7 @@
 local fixtures = require("tests.lua.fixtures")
 local choose = require("cjson.endpointsync.pick.choose")
 
--- A host that takes the first pod that is accepted. A hash or a cookie has led it there.
+-- A balancer that takes the first pod that is accepted. A hash or a cookie has led it there.
 local ASK = {}
 
 function ASK.pick(request, backend, group, accepts)
@@ -18,7 +18,7 @@ end
 function ASK.subset_mate() end
 
 function ASK.has_passed(backend, peer)
-  return not backend.unproven[peer]
+  return not backend.on_trial[peer]
 end
 
 function ASK.admit(_, backend)
@@ -41,7 +41,7 @@ end
 local function backend(given)
   local view = fixtures.view(given)
   return {
-    view = view, unproven = given.passed and {} or view.early, is_busy = given.busy,
+    view = view, on_trial = given.passed and {} or view.early, is_busy = given.busy,
     failed = given.failed and given.failed .. ":80",
     stand_in = given.stand_in and given.stand_in .. ":80",
     closing = given.closing and given.closing .. ":80",
@@ -50,10 +50,10 @@ end
 
 -- The pods of a request whose tries all fail. In `reached`, a + is a try that has reached its pod.
 local function tries(own, reached, primary, between)
-  local request, found = { ask = ASK, backend = backend(own), primary = primary }, {}
+  local request, found = { lookups = ASK, backend = backend(own), primary = primary }, {}
   for outcome in reached:gmatch(".") do
     local peer, chosen, keyed = choose(request)
-    found[#found + 1] = peer or chosen and "host" or "none"
+    found[#found + 1] = peer or chosen and "stock" or "none"
     if not peer then
       break
     end
@@ -165,7 +165,7 @@ describe("a canary", function()
     assert.equal("p t q", tries({ listed = "t", last_resort = "t" }, "---", primary))
   end)
 
-  it("has the host pick from a primary that we do not hold", function()
-    assert.equal("host", tries({}, "-", {}))
+  it("has ingress-nginx pick from a primary that is not enforced", function()
+    assert.equal("stock", tries({}, "-", {}))
   end)
 end)

@@ -3,7 +3,7 @@ table.insert(package.loaders, function(name)
   return loadfile("lua/" .. name:gsub("^cjson%.", ""):gsub("%.", "/") .. ".lua")
 end)
 
-local covered = require("cjson.endpointsync.pick.covered")
+local covered_pods = require("cjson.endpointsync.pick.covered_pods")
 local new_view = require("cjson.endpointsync.pick.view")
 local peers = require("cjson.endpointsync.pick.peers")
 
@@ -26,12 +26,12 @@ end
 
 -- `given` has the fields of an entry, and `listed`, `rules` and `cutoff`.
 function _M.view(given)
-  local definition = { endpoints = {} }
+  local controller_backend = { endpoints = {} }
   for key, value in pairs(_M.RULES[given.rules or "plain"]) do
-    definition[key] = value
+    controller_backend[key] = value
   end
   for address, port in with_ports(given.listed or ""):gmatch("(%S+):(%d+)") do
-    table.insert(definition.endpoints, { address = address, port = port })
+    table.insert(controller_backend.endpoints, { address = address, port = port })
   end
   local entry = {
     peers = with_ports(given.peers or ""), draining = with_ports(given.draining or ""),
@@ -39,10 +39,10 @@ function _M.view(given)
     births = given.births, removed = given.removed,
   }
   local cutoffs = given.cutoff and {
-    history = covered.history(entry, peers.set(peers.of(definition))),
+    records = covered_pods.records(entry, peers.set(peers.of(controller_backend))),
     born_before = given.cutoff, left_from = given.cutoff,
   }
-  return new_view(entry, definition, cutoffs)
+  return new_view(entry, controller_backend, cutoffs)
 end
 
 function _M.text(list)

@@ -1,4 +1,4 @@
--- As much of nginx as flight.lua and trial.lua use: workers, requests, timers and a shared dict.
+-- As much of nginx as in_flight.lua and trial.lua use: workers, requests, timers and a shared dict.
 require("tests.lua.fixtures")
 
 local PREFIX = "cjson.endpointsync."
@@ -48,14 +48,15 @@ function _M.start()
     is_alive = function(pid) return not workers[pid].is_dead end,
   }
   package.loaded["resty.core.base"] = { get_request = function() return request_address end }
-  _M.page = _M.page or require(PREFIX .. "shared.page") -- its C types can be declared only once
-  package.loaded[PREFIX .. "shared.page"] = _M.page
-  _M.page.open(new_dict())
+  -- Its C types can be declared only once.
+  _M.memory = _M.memory or require(PREFIX .. "shared.memory")
+  package.loaded[PREFIX .. "shared.memory"] = _M.memory
+  _M.memory.open(new_dict())
 end
 
 function _M.new_worker()
-  package.loaded[PREFIX .. "pick.flight"], package.loaded[PREFIX .. "pick.trial"] = nil, nil
-  local worker = { pid = #workers + 1, flight = require(PREFIX .. "pick.flight") }
+  package.loaded[PREFIX .. "pick.in_flight"], package.loaded[PREFIX .. "pick.trial"] = nil, nil
+  local worker = { pid = #workers + 1, in_flight = require(PREFIX .. "pick.in_flight") }
   workers[worker.pid], worker.trial = worker, require(PREFIX .. "pick.trial")
   return worker
 end
@@ -65,9 +66,9 @@ function _M.new_request(worker)
   return {}
 end
 
-function _M.audit(worker)
+function _M.repair(worker)
   running = worker
-  worker.flight.audit()
+  worker.in_flight.repair()
 end
 
 function _M.set_time(time)

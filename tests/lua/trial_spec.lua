@@ -6,7 +6,7 @@ local nginx = require("tests.lua.nginx")
 -- A worker, with its own copy of the modules and of a backend that has the early pod N.
 local function new_worker()
   local worker, backend, admitted = nginx.new_worker(), { name = "web", misses = 0 }, nil
-  local trial, flight = worker.trial, worker.flight
+  local trial, in_flight = worker.trial, worker.in_flight
   function worker.follow(given)
     local before = backend.view
     backend.view = fixtures.view(given)
@@ -14,13 +14,13 @@ local function new_worker()
   end
   function worker.admits(key)
     local request = nginx.new_request(worker)
-    local is_admitted = not backend.unproven[N] or trial.admit(request, backend, N, key)
-    admitted = request.flight or admitted
+    local is_admitted = not backend.on_trial[N] or trial.admit(request, backend, N, key)
+    admitted = request.counted_try or admitted
     return is_admitted
   end
   function worker.hears(has_answered)
     trial.conclude(admitted, has_answered)
-    flight.finish(admitted)
+    in_flight.finish(admitted)
   end
   function worker.hears_of_another(has_answered)
     trial.compare(backend, has_answered)
@@ -108,7 +108,7 @@ describe("a pod on trial", function()
   it("gets another request if the worker with the first has died", function()
     assert.is_true(one.admits())
     one.is_dead = true
-    nginx.audit(other)
+    nginx.repair(other)
     assert.is_true(other.admits())
   end)
 

@@ -70,7 +70,7 @@ describe("a view", function()
     assert.same({ "a", "", "d" }, groups(given))
   end)
 
-  it("reads an IPv6 address with or without the host's brackets", function()
+  it("reads an IPv6 address with or without ingress-nginx's brackets", function()
     for _, listed in ipairs({ "fd00::1:80", "[fd00::1]:80" }) do
       local given = { peers = "[fd00::2]:80", listed = listed, last_resort = "fd00::1" }
       assert.same({ "[fd00::2]", "[fd00::1]", "" }, groups(given))

@@ -1,4 +1,4 @@
--- As much of nginx's Lua API, and of the C library, as our Lua and the stand-in host use.
+-- As much of nginx's Lua API, and of the C library, as our Lua and the stand-in use.
 -- It returns `fake`, whose fields say what time it is and what is running.
 -- luacheck: globals ngx os.clock os.time math.random collectgarbage
 local python = ...
@@ -186,7 +186,7 @@ function collectgarbage()
   return true
 end
 
--- The host draws from 100 to see whether a canary takes a request.
+-- ingress-nginx draws from 100 to see whether a canary takes a request.
 local random = math.random
 function math.random(...)
   return ... == 100 and fake.request.luck or random(...)

@@ -72,7 +72,7 @@ class ServiceChange(Change):
         return Cover.FULL if self.backend in backends_of(worker, request) else Cover.NONE
 
 
-class Doubt(Change):
+class Fault(Change):
     """A fault. Finding the same rules afterwards undoes it, for a worker from before the fault."""
 
     has_hidden_edit = False
@@ -172,7 +172,7 @@ class Pending:
     def note_edit(self, edit):
         self._edited_at = time.monotonic()
         for each in self.changes:
-            if isinstance(each, Doubt) and self._edited_at < self.calm_at:
+            if isinstance(each, Fault) and self._edited_at < self.calm_at:
                 each.has_hidden_edit = True
         if edit.plural == "configmaps":
             self._add((Change if edit.is_harmless else ConfigMapChange)(_CONFIGMAP_SECONDS))
@@ -203,15 +203,15 @@ class Pending:
 
     @contextlib.contextmanager
     def fault(self):
-        self._add(doubt := Doubt())
-        doubt.has_hidden_edit = self._edited_at > doubt.at - _SILENT_SECONDS
+        self._add(fault := Fault())
+        fault.has_hidden_edit = self._edited_at > fault.at - _SILENT_SECONDS
         # An edit that is still pending may be undone and made again while the sidecar is stale.
         edits = IngressChange | ConfigMapChange
-        doubt.has_hidden_edit |= any(isinstance(each, edits) for each in self._unended())
+        fault.has_hidden_edit |= any(isinstance(each, edits) for each in self._unended())
         self._faults, self.calm_at = self._faults + 1, math.inf
         yield
         self._faults -= 1
-        lasted = time.monotonic() - doubt.at  # a forbidden watch waits half that for its next try
+        lasted = time.monotonic() - fault.at  # a forbidden watch waits half that for its next try
         self._recovers_at = max(self._recovers_at, time.monotonic() + RECOVERY_SECONDS + lasted / 2)
         if not self._faults:
             self.calm_at = self._recovers_at

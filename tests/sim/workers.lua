@@ -1,7 +1,7 @@
--- nginx's workers. Each loads our Lua and the stand-in host for itself, as if it had its own Lua
+-- nginx's workers. Each loads our Lua and the stand-in for itself, as if it had its own Lua
 -- state. They are entered only where nginx enters them: at init, timers, and a request's phases.
 -- luacheck: globals ngx require package.loaded
-local fake, our_folder, host_folder = ...
+local fake, our_folder, standin_folder = ...
 local cjson = require("cjson.safe")
 local real_require = require
 
@@ -50,7 +50,7 @@ local FAKES = {
 local compiled = setmetatable({}, {
   __index = function(chunks, name)
     local ours = name:match("^cjson%.(endpointsync%..*)")
-    local path = ours and our_folder .. "/" .. ours:gsub("%.", "/") or host_folder .. "/" .. name
+    local path = ours and our_folder .. "/" .. ours:gsub("%.", "/") or standin_folder .. "/" .. name
     chunks[name] = FAKES[name] or ours and assert(loadfile(path .. ".lua"))
       or loadfile(path .. ".lua") or function() return real_require(name) end
     return chunks[name]
@@ -67,7 +67,7 @@ local function enter(worker, phase, now)
   fake.worker, fake.phase, fake.now, package.loaded = worker, phase, now, worker.loaded
 end
 
--- The host's own balancers, which have the controller's lists. It sometimes replaces that table.
+-- ingress-nginx's balancers, which have the controller's lists. It sometimes replaces that table.
 local function finder_of_stock(balancer)
   local owner = balancer.route_to_alternative_balancer
   for index = 1, debug.getinfo(owner, "u").nups do
@@ -103,7 +103,7 @@ function _M.load(pid, began, now)
   return worker
 end
 
--- Timers run once a second, which is how often the host looks for a post.
+-- Timers run once a second, which is how often ingress-nginx looks for a post.
 function _M.tick(worker, now)
   enter(worker, "timer", now)
   local timers = worker.timers

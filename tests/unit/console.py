@@ -50,7 +50,7 @@ class Console(Rig):
         """As nginx counts requests that a removed pod has refused."""
         last, is_enforced = (count, time.time()), self.settings.mode == "enforce"
         tries = {f"{pod}:1053 refused": last}
-        self.nginx.tallies.append(
+        self.nginx.counts.append(
             RequestCounts(WEB, is_enforced, tries, count, count, failed_at={location: last})
         )
 

@@ -24,7 +24,7 @@ class Nginx:
         self.on_connection_closed, self._confirmed = lambda: None, 0
         self.keeps_entries = False  # the last claim came within a lease
         self.posted_at, self.loaded_at, self.left = 0, 1, Handover("", "", 0, 0)
-        self.tallies, self.requests = [], 0
+        self.counts, self.requests = [], 0
 
     def post(self, backends):
         self.posts.append(json.dumps(backends))
@@ -39,10 +39,14 @@ class Nginx:
             self.writer = message["writer"]
         if route == "push":
             self.stored |= message["entries"]
-            texts = (message.get(name, getattr(self.left, name)) for name in ("changes", "summary"))
-            self.left = Handover(*texts, int(message["position"]), time.monotonic())
+            texts = (
+                message.get(name, getattr(self.left, name)) for name in ("changes", "rule_digests")
+            )
+            self.left = Handover(*texts, int(message["resource_version"]), time.monotonic())
         is_alive = route == "claim" or time.monotonic() < self.ends_at
-        is_confirmed = route == "release" or (message or {}).get("answered") == len(self.posts)
+        is_confirmed = route == "release" or (message or {}).get("confirmed_post") == len(
+            self.posts
+        )
         if (
             message is not None
             and is_alive
@@ -54,14 +58,14 @@ class Nginx:
         posts = len(self.posts)
         reply = Reply(True, "0", self.writer, 1, 0, left, str(posts), *[0] * 5, [])
         reply.errors, reply.posts, reply.posted_at = self.errors, posts, self.posted_at
-        reply.tallies, reply.dict_bytes = len(self.tallies), 1
+        reply.count_batches, reply.dict_bytes = len(self.counts), 1
         reply.loaded_at, reply.current_at = self.loaded_at, time.monotonic()
         return reply
 
     def close(self):
         pass
 
-    async def announce_lost(self, peer):
+    async def announce_dead_pod(self, peer):
         self.routes.append(f"lost {peer}")
 
     async def last_post(self, _):
@@ -69,7 +73,7 @@ class Nginx:
 
     async def exchange_counts(self, _):
         """Returns what a test has put in `tallies`, as if the workers had counted it."""
-        taken, self.tallies = self.tallies, []
+        taken, self.counts = self.counts, []
         return taken
 
     async def requests_taken(self):

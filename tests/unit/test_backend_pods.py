@@ -44,8 +44,10 @@ def view(world):
     cutoff = min([*versions, int(entry.cutoff) if entry.cutoff else math.inf])
     cutoffs = None
     if cutoff < math.inf and set(listed) != set(entry.peers.split()):
-        history = lua.module("pick.covered").history(fields, lua.table(dict.fromkeys(listed, True)))
-        cutoffs = lua.table({"history": history, "born_before": cutoff, "left_from": cutoff})
+        records = lua.module("pick.covered_pods").records(
+            fields, lua.table(dict.fromkeys(listed, True))
+        )
+        cutoffs = lua.table({"records": records, "born_before": cutoff, "left_from": cutoff})
     found = lua.module("pick.view")(fields, lua.table({"endpoints": endpoints}), cutoffs)
     ready, spare = set(found.ready.values()), set(found.last_resort.values())
     if withholding := snapshot.withholding_of(WEB):

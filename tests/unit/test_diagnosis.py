@@ -60,7 +60,7 @@ async def test_one_host_of_two_is_down_although_the_other_answers(console):
         await hold_back(console)
         await console.after(console.fail_requests, 5, A)
         answered = RequestCounts(WEB, True, {}, answered_at=time.time())
-        await console.after(console.nginx.tallies.append, answered, seconds=5)
+        await console.after(console.nginx.counts.append, answered, seconds=5)
         assert "held back from some requests" in await console.explain()
         assert console.labels("backend_failing", "cause") == ["withheld"]
 

@@ -81,10 +81,10 @@ async def test_a_failure_counts_as_of_its_own_time_although_we_hear_of_it_later(
     async with console.running(mode="shadow"):
         await console.after(set_pods, console)
         console.fail_requests(4, A)
-        late, console.nginx.tallies = console.nginx.tallies, []
+        late, console.nginx.counts = console.nginx.counts, []
         await asyncio.sleep(0.2)
         await console.after(console.move, B, seconds=0.5)
-        console.nginx.tallies = late
+        console.nginx.counts = late
         assert await remaining(console) == (0, 4)
 
         await console.after(console.annotate, ALLOW)
@@ -98,7 +98,7 @@ async def test_a_503_counts_only_while_we_have_a_pod_and_the_controller_lists_no
     async def refuse(count):
         untried = {"a/web h /": (count, time.time())}
         await console.after(
-            console.nginx.tallies.append, RequestCounts(WEB, False, {}, untried_at=untried)
+            console.nginx.counts.append, RequestCounts(WEB, False, {}, untried_at=untried)
         )
 
     async with console.running(mode="shadow"):

@@ -188,7 +188,7 @@ def test_large_backends_share_one_budget(count, longest):
 @pytest.mark.parametrize(("goal", "lasts"), [(LeaseGoal.RENEW, True), (LeaseGoal.RELEASE, False)])
 async def test_a_start_extends_the_lease_that_it_will_inherit(goal, lasts):
     nginx = nginx_with_a_post()
-    await nginx.call("claim", {"writer": "the last", "lease_ms": 10_000, "answered": 2})
+    await nginx.call("claim", {"writer": "the last", "lease_ms": 10_000, "confirmed_post": 2})
     plane = Plane("http", world_with([A]).snapshot, nginx, lambda: goal, lambda: None)
     async with running(plane.pusher.run()):
         await asyncio.sleep(25)

@@ -67,7 +67,7 @@ async def test_a_later_start_holds_back_what_the_controller_may_not_have_loaded(
     elif how == "and back":
         rig.nginx.loaded_at = time.monotonic()
     elif how == "no table":
-        rig.nginx.left = rig.nginx.left._replace(changes="", summary="")
+        rig.nginx.left = rig.nginx.left._replace(changes="", rule_digests="")
     await run_for_a_while(rig)  # and the change outlasts a further restart
     async with running(rig.engine.run()):
         await asyncio.sleep(2)

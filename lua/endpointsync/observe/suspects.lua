@@ -14,10 +14,10 @@
 -- Tries are noted whenever the sidecar listens, even while nginx uses the ingress controller's
 -- addresses.
 local guard = require("cjson.endpointsync.guard")
-local mailbox = require("cjson.endpointsync.observe.mailbox")
+local memory = require("cjson.endpointsync.shared.memory")
 local outcomes = require("cjson.endpointsync.observe.outcomes")
-local page = require("cjson.endpointsync.shared.page")
-local stranded = require("cjson.endpointsync.pick.stranded")
+local reset_connections = require("cjson.endpointsync.pick.reset_connections")
+local sidecar_socket = require("cjson.endpointsync.observe.sidecar_socket")
 local upstream = require("ngx.balancer")
 
 local IS_STREAM = ngx.config.subsystem == "stream"
@@ -37,7 +37,7 @@ local _M = { is_idle = true } -- true while no sidecar listens
 
 -- Makes a peer due for a report. Reading the backend's name from nginx's variables would be most of
 -- this file's cost to a request, so the name is kept for as long as the peer has requests.
-local function mark(peer, at)
+local function schedule_report(peer, at)
   due[peer] = at
   backend_of[peer] = at ~= FAILED and backend_of[peer] or outcomes.backend_name()
 end
@@ -51,13 +51,13 @@ local function note_try(peer)
   local ctx = ngx.ctx
   local before = ctx.endpointsync_watched_peer
   if before and last_try_got_no_answer() then
-    mark(before, FAILED)
+    schedule_report(before, FAILED)
   elseif before then
     due[before], answers[before] = nil, answers[before] or "answered"
   end
   ctx.endpointsync_watched_peer = peer
   if not due[peer] then
-    mark(peer, tick + PATIENCE_TICKS)
+    schedule_report(peer, tick + PATIENCE_TICKS)
   end
 end
 
@@ -79,7 +79,7 @@ function _M.answered(ctx)
       local is_back = request and request.to_ejected == peer and status < CLIENT_LEFT
       due[peer], answers[peer] = nil, is_back and "back" or answers[peer] or "answered"
     elseif status ~= CLIENT_LEFT then
-      mark(peer, FAILED)
+      schedule_report(peer, FAILED)
     end
   end
 end
@@ -89,7 +89,7 @@ local function report()
   local lines, reported = {}, {}
   for peer, kind in pairs(answers) do
     answers[peer] = nil
-    if #lines < MOST_LINES / 2 and (kind == "back" or page.is_suspected(page.slot(peer))) then
+    if #lines < MOST_LINES / 2 and (kind == "back" or memory.is_suspected(memory.slot(peer))) then
       lines[#lines + 1] = kind .. " - " .. peer
     end
   end
@@ -102,9 +102,9 @@ local function report()
       reported[#reported + 1] = peer
     end
   end
-  if #lines > 0 and mailbox.send(table.concat(lines, "\n")) then
+  if #lines > 0 and sidecar_socket.send(table.concat(lines, "\n")) then
     for _, peer in ipairs(reported) do
-      page.suspect(page.slot(peer))
+      memory.note_suspect(memory.slot(peer))
       due[peer] = nil
       backend_of[peer] = nil
     end
@@ -113,12 +113,12 @@ end
 
 local function on_tick()
   guard.run("suspects", report)
-  guard.run("stranded", stranded.follow)
+  guard.run("reset", reset_connections.follow)
 end
 
 -- Installs `set_peer` while a sidecar listens, and removes it otherwise. Call it every second.
 function _M.follow_sidecar()
-  local listening = mailbox.connect()
+  local listening = sidecar_socket.connect()
   _M.is_idle = not listening
   if listening then
     timer = timer or ngx.timer.every(TICK_SECONDS, on_tick)

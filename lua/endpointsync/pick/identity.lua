@@ -2,20 +2,20 @@
 -- ingress controller means. Backend names collide: the Services a/b-c and a-b/c both give a-b-c-80,
 -- and a mix-up would send one tenant's requests to another's pods.
 --
--- The controller's *definition* of a backend has the Service's spec, but not its name. So we
--- compare the Service's *identity*: its cluster IP or, if it is headless, a digest of its selector
--- and ports. objects.py must compute the same.
+-- The backend that the controller sends has the Service's spec, but not its name. So we compare the
+-- Service's *identity*: its cluster IP or, if it is headless, a digest of its selector and ports.
+-- objects.py must compute the same.
 local _M = {}
 
-local function spec_of(definition)
-  local service = definition.service
+local function spec_of(controller_backend)
+  local service = controller_backend.service
   return type(service) == "table" and type(service.spec) == "table" and service.spec or nil
 end
 
 -- Returns nil for a backend that must stay with the controller: one without a Service, of type
 -- ExternalName, or with service-upstream, whose only endpoint is the cluster IP.
-local function identity_of(definition)
-  local spec, endpoints = spec_of(definition), definition.endpoints or {}
+local function identity_of(controller_backend)
+  local spec, endpoints = spec_of(controller_backend), controller_backend.endpoints or {}
   if not spec or spec.type == "ExternalName" then
     return nil
   elseif spec.clusterIP and spec.clusterIP ~= "None" then
@@ -34,9 +34,9 @@ local function identity_of(definition)
   return "headless-" .. ngx.md5(table.concat(parts, ","))
 end
 
--- Whether the entry is about the Service that this definition stands for.
-function _M.confirms(entry, definition)
-  local wanted = identity_of(definition)
+-- Whether the entry is about the Service that the controller's backend stands for.
+function _M.confirms(entry, controller_backend)
+  local wanted = identity_of(controller_backend)
   for _, confirmed in ipairs(entry.identities) do
     if confirmed == wanted then
       return true

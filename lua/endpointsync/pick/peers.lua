@@ -54,9 +54,9 @@ function _M.set(list)
 end
 
 -- Returns the peers of one of the controller's backends, or of any table with `endpoints`.
-function _M.of(definition)
+function _M.of(controller_backend)
   local list = {}
-  for i, endpoint in ipairs(definition.endpoints or {}) do
+  for i, endpoint in ipairs(controller_backend.endpoints or {}) do
     list[i] = _M.join(bare(endpoint.address), endpoint.port)
   end
   return list

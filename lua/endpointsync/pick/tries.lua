@@ -1,9 +1,9 @@
 -- Works out from nginx's variables how a *try*, one attempt to proxy a request to a pod, has ended.
--- It passes that to flight.lua, which counts the tries in flight at each pod, and to trial.lua. A
--- new pod is on *trial* (in its backend's set `unproven`), and gets few requests, until it has
+-- It passes that to in_flight.lua, which counts the tries in flight at each pod, and to trial.lua.
+-- A new pod is on *trial* (in its backend's set `on_trial`), and gets few requests, until it has
 -- answered once with a status below 499.
 local clock = require("cjson.endpointsync.shared.clock")
-local flight = require("cjson.endpointsync.pick.flight")
+local in_flight = require("cjson.endpointsync.pick.in_flight")
 local trial = require("cjson.endpointsync.pick.trial")
 
 local IS_STREAM = ngx.config.subsystem == "stream"
@@ -26,13 +26,13 @@ local function finish(try, has_answered)
   end
   local is_load = try.backend.view and try.backend.view.kind == "least_busy"
   local seconds = is_load and ERROR_SECONDS or has_answered == false and TRIAL_ERROR_SECONDS
-  flight.finish(try, not has_answered and seconds)
+  in_flight.finish(try, not has_answered and seconds)
 end
 
 local function finish_own(request, has_answered)
-  local try = request.flight
+  local try = request.counted_try
   if try then
-    request.flight, try.backend = false, request.last.backend
+    request.counted_try, try.backend = false, request.last.backend
     finish(try, has_answered)
   end
 end
@@ -46,14 +46,14 @@ end
 -- Whether the pod has let this try wait for a connection, as one does that drops SYNs. Clients that
 -- give up before nginx's own time-out would otherwise never end such a pod's trial.
 local function was_ignored(request)
-  return request.flight and not may_have_reached(request)
-    and clock.ms() - request.flight.began_ms >= SILENT_MS
+  return request.counted_try and not may_have_reached(request)
+    and clock.ms() - request.counted_try.began_ms >= SILENT_MS
 end
 
 -- Ends the last try of a request that nginx has redirected to a custom error page. The redirect
 -- clears ngx.ctx, so only nginx's variables tell how that try has ended.
 function _M.redirected()
-  local try = flight.present()
+  local try = in_flight.present()
   if try and try.peer == (ngx.var.upstream_addr or ""):match("([^ ]+) : $") then
     local status = tonumber(ngx.var.upstream_status:match("(%d+) : [^:]*$")) or BAD_GATEWAY
     finish(try, status < CLIENT_LEFT)
@@ -86,8 +86,8 @@ function _M.answered(ctx)
   elseif status == CLIENT_LEFT and not was_ignored(request) then
     has_answered = nil
   end
-  if has_answered ~= nil and next(request.backend.unproven)
-    and not last.backend.unproven[last.peer] then
+  if has_answered ~= nil and next(request.backend.on_trial)
+    and not last.backend.on_trial[last.peer] then
     trial.compare(request.backend, has_answered)
   end
   finish_own(request, has_answered)
@@ -100,7 +100,7 @@ function _M.ended(ctx)
   local backend = ctx.endpointsync_first_try and ctx.endpointsync_backend
   if not backend then
     return _M.answered(ctx) -- if the client has left, the header phase has not run
-  elseif next(backend.unproven) and ngx.status ~= CLIENT_LEFT then
+  elseif next(backend.on_trial) and ngx.status ~= CLIENT_LEFT then
     trial.compare(backend, ngx.status < CLIENT_LEFT)
   end
 end

@@ -10,7 +10,7 @@ void endpointsync_musl(void) asm("__dls3");
 void endpointsync_glibc(void) asm("gnu_get_libc_version");
 ]])
 
-local COVERED = {
+local TESTED = {
   ["Linux x64 musl"] = true, ["Linux arm64 musl"] = true, ["Linux arm musl"] = true,
   ["Linux x64 glibc"] = true, ["Linux arm64 glibc"] = true,
 }
@@ -25,7 +25,7 @@ function _M.check()
   -- musl is tried first, because its compatibility layer for glibc programs has glibc's symbol too.
   local libc = has("endpointsync_musl") and "musl" or has("endpointsync_glibc") and "glibc"
   local name = table.concat({ ffi.os, ffi.arch, libc or "with an unknown C library" }, " ")
-  if not COVERED[name] then
+  if not TESTED[name] then
     error("untested platform: " .. name, 0)
   end
 end

@@ -1,4 +1,4 @@
--- Stand-in for the host's HTTP balancer. It has the names that we attach to, and these quirks:
+-- Stand-in for ingress-nginx's HTTP balancer. It has the names that we attach to, and these quirks:
 --  * it polls each second, and misses a post made in the same second as the last one it read;
 --  * it drops every backend if it syncs when its dict has lost the post;
 --  * it brackets IPv6 addresses in place, and drops a backend whose list is empty;

@@ -1,4 +1,4 @@
--- Stand-in for the host's status routes. It keeps the last post, stamped in whole seconds.
+-- Stand-in for ingress-nginx's status routes. It keeps the last post, stamped in whole seconds.
 require("cjson.safe")
 
 local data = ngx.shared.configuration_data

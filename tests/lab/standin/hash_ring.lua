@@ -1,4 +1,4 @@
--- Stand-in for the host's hash ring. `find` and `next` give a node and its place.
+-- Stand-in for ingress-nginx's hash ring. `find` and `next` give a node and its place.
 local POINTS = 20 -- for each node
 
 local Ring = {}

@@ -1,4 +1,4 @@
--- Stand-in for the host's module that runs in the phases of a request.
+-- Stand-in for ingress-nginx's module that runs in the phases of a request.
 local _M = {}
 
 function _M.set_config() end

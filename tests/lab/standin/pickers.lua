@@ -1,4 +1,4 @@
--- Stand-ins for the host's ways to choose a peer. Each is the metatable of its instances.
+-- Stand-ins for ingress-nginx's ways to choose a peer. Each is the metatable of its instances.
 local new_ring = require("hash_ring")
 local util = require("util")
 

@@ -1,4 +1,4 @@
--- Stand-in for the one helper of the host that we call.
+-- Stand-in for the one helper of ingress-nginx that we call.
 local _M = {}
 
 function _M.generate_var_value(template)

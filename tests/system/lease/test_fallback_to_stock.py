@@ -148,9 +148,9 @@ HALF_INSTALLED = {
     ),
     "another interface": (
         lambda mount: edit(
-            mount / "endpointsync/host/balancer.lua", '"sync_backend", "f', '"renamed", "f'
+            mount / "endpointsync/ingress_lua/balancer.lua", '"sync_backend", "f', '"renamed", "f'
         ),
-        "unknown host",
+        "unknown ingress-nginx",
         "stays passive",
     ),
     "untested platform": (
@@ -160,9 +160,9 @@ HALF_INSTALLED = {
     ),
     "protocol mismatch": (
         lambda mount: edit(
-            mount / "endpointsync/control/routes.lua", "PROTOCOL = 4", "PROTOCOL = 5"
+            mount / "endpointsync/control/routes.lua", "PROTOCOL = 5", "PROTOCOL = 6"
         ),
-        "speaks protocol 5, the sidecar 4",
+        "speaks protocol 6, the sidecar 5",
         "",
     ),
 }
@@ -218,11 +218,11 @@ def test_a_lua_error_returns_that_backend_and_does_not_flood(lab, ingress, sidec
     sidecar.acknowledged(broken.backend, B)
     assert ingress.served(broken.host) == {B}
     ingress.lua("""
-        local host = require("cjson.endpointsync.host.balancer")
-        local build = host.build
-        function host.build(definition, list, previous)
+        local ingress_lua = require("cjson.endpointsync.ingress_lua.balancer")
+        local build = ingress_lua.build
+        function ingress_lua.build(backend, list, previous)
           assert(not list[1]:find("^198%.18%.1%."), "injected")
-          return build(definition, list, previous)
+          return build(backend, list, previous)
         end
     """)
     other.set([B])

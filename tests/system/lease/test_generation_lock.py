@@ -87,7 +87,7 @@ def test_the_routes_need_the_token_and_the_protocol(ingress, sidecar, writer):
     for route, body in [("push", writer.draft(C)), ("release", {}), ("state", None)]:
         for token in (None, "Bearer wrong", ""):
             assert sidecar.control(route, body, Authorization=token).status == 401
-    for route in ("catalog", "entries"):
+    for route in ("controller-backends", "entries"):
         assert sidecar.control(route, Authorization=None).status == 401
     assert writer.push(writer.draft(C), **{"Endpointsync-Protocol": "1"}) == 426
     assert sidecar.control("nothing").status == 404

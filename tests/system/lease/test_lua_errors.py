@@ -25,23 +25,23 @@ for name, real in pairs(package.loaded.saved) do require("cjson.endpointsync.%s"
 # With the functions that are the way back to stock, which nothing could stand in for.
 MODULES = {
     "shared.clock": "",
-    "shared.page": "",
+    "shared.memory": "",
     "shared.store": "",
-    "host.balancer": "sync_stock sync_backends",
-    "host.pickers": "",
-    "host.posts": "catch_up_all",
-    "host.progress": "",
-    "host.splitter": "",
-    "pick.ask": "",
+    "ingress_lua.balancer": "sync_stock sync_backends",
+    "ingress_lua.pickers": "",
+    "ingress_lua.posts": "catch_up_all",
+    "ingress_lua.progress": "",
+    "ingress_lua.incremental_decode": "",
+    "pick.lookups": "",
     "pick.backends": "",
-    "pick.flight": "",
+    "pick.in_flight": "",
     "pick.identity": "",
     "pick.request": "run",
     "pick.trial": "",
     "pick.tries": "",
     "observe.outcomes": "",
     "observe.suspects": "",
-    "observe.tally": "",
+    "observe.counts": "",
 }
 
 
@@ -67,7 +67,7 @@ def test_every_request_is_served_whichever_module_fails(lab, ingress, sidecar, s
     assert all("injected" in each for each in ingress.complaints())
 
 
-@pytest.mark.parametrize("module", ["host.pickers", "pick.backends"])
+@pytest.mark.parametrize("module", ["ingress_lua.pickers", "pick.backends"])
 def test_a_retry_after_a_fault_goes_to_the_controllers_list(lab, ingress, sidecar, start, module):
     ingress.expect_complaints = True
     app = lab.app("web", [A])

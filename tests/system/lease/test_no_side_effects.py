@@ -55,7 +55,7 @@ def test_a_stream_post_that_outgrows_the_stock_dict_fails_nothing(lab, ingress, 
     sidecar.set(stream_port=CONTROL).install()
     start()
     ingress.post_streams([{"name": "x" * (6 << 20)}])
-    assert sidecar.control("catalog", port=CONTROL).body == b""
+    assert sidecar.control("controller-backends", port=CONTROL).body == b""
     ingress.await_poll()
     assert {ingress.tcp(9001) for _ in range(16)} == {A}
     app.set([B])
@@ -85,7 +85,7 @@ def test_silent_dns_holds_up_no_other_tcp_service(lab, ingress, sidecar, running
     ingress.sync()
     if running:
         sidecar.start()
-    (ours,) = sidecar.control("catalog", port=CONTROL).json
+    (ours,) = sidecar.control("controller-backends", port=CONTROL).json
     del ours["service"]  # so that only a post can move it
     external = {"name": "tcp-shop-far-80", "service": {"spec": {"type": "ExternalName"}}}
     external["endpoints"] = [{"address": "far.lab.test", "port": "80"}]
@@ -116,7 +116,10 @@ def test_without_a_lease_a_request_and_a_post_take_the_stock_path(
     ingress.lua("""
         local calls = { get = 0, build = 0, decode = 0 }
         package.loaded.calls = calls
-        local modules = { get = "pick.backends", build = "host.balancer", decode = "host.splitter" }
+        local modules = {
+          get = "pick.backends", build = "ingress_lua.balancer",
+          decode = "ingress_lua.incremental_decode",
+        }
         for name, module in pairs(modules) do
           local owner = require("cjson.endpointsync." .. module)
           local real = owner[name]

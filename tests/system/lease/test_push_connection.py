@@ -11,11 +11,11 @@ from tests.lab.process import until
 COUNT = """
 local control = require("cjson.endpointsync.control.routes")
 if not control.lines then
-  local serve_line = control.serve_line
+  local serve_push_connection = control.serve_push_connection
   control.lines = 0
-  function control.serve_line(...)
+  function control.serve_push_connection(...)
     control.lines = control.lines + 1
-    serve_line(...)
+    serve_push_connection(...)
     control.lines = control.lines - 1
   end
 end
@@ -27,7 +27,7 @@ return control.lines
 def line(ingress, token):
     with socket.create_connection(("127.0.0.1", ingress.status_port), 30) as connection:
         stream = connection.makefile("rwb", 0)
-        stream.write(b"GET /configuration/endpointsync/line HTTP/1.0\r\n")
+        stream.write(b"GET /configuration/endpointsync/push-connection HTTP/1.0\r\n")
         stream.write(f"Endpointsync-Protocol: {PROTOCOL}\r\n".encode())
         stream.write(f"Authorization: Bearer {token}\r\n\r\n".encode())
         head = b"".join(iter(stream.readline, b"\r\n"))

@@ -15,12 +15,12 @@ def lease_ms(sidecar):
 def test_an_unconfirmed_post_ends_the_lease_however_often_it_is_renewed(ingress, writer):
     ingress.post(ingress.backends(), wait=False)
     assert writer.state()["lease_ms"] <= 2000
-    until(lambda: writer.push(writer.draft() | {"answered": 0}) == 409)
+    until(lambda: writer.push(writer.draft() | {"confirmed_post": 0}) == 409)
     assert ingress.served(writer.app.host) == {A}
 
 
 def test_confirming_an_earlier_post_or_a_later_one_does_not_count(ingress, writer):
-    assert writer.push(writer.draft() | {"answered": 1000}) == 200
+    assert writer.push(writer.draft() | {"confirmed_post": 1000}) == 200
     last = writer.draft()
     ingress.post(ingress.backends(), wait=False)
     writer.push(last)

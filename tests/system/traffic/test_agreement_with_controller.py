@@ -21,7 +21,7 @@ def run_controller(lab, ingress, sidecar, seed, count, topology):
     ingress.flags += ["--enable-topology-aware-routing"] * topology
     sidecar.set(stream_port=10272, deny_namespaces="").install()  # the marker is compared too
     ingress.sync()
-    return ingress.backends(), sidecar.control("catalog", port=10272).json
+    return ingress.backends(), sidecar.control("controller-backends", port=10272).json
 
 
 @NEEDS_CONTROLLER

@@ -12,7 +12,7 @@ from tests.lab.apps import A, B, C, D
 from tests.lab.kubelet import project
 from tests.lab.process import send, until
 
-COUNT = 'return require("cjson.endpointsync.pick.flight").count({ name = "%s" }, "%s:8080")'
+COUNT = 'return require("cjson.endpointsync.pick.in_flight").count({ name = "%s" }, "%s:8080")'
 
 
 @pytest.fixture

@@ -8,17 +8,18 @@ from tests.lab.apps import A, B
 from tests.lab.process import until
 
 SPLIT = """
-local cjson, splitter = require("cjson.safe"), require("cjson.endpointsync.host.splitter")
+local cjson = require("cjson.safe")
+local incremental = require("cjson.endpointsync.ingress_lua.incremental_decode")
 local results = {}
 for i, text in ipairs(cjson.decode([==[%s]==])) do
-  results[i] = splitter.decode(text, function() end) or false
+  results[i] = incremental.decode(text, function() end) or false
 end
-splitter.forget()
+incremental.forget()
 return cjson.encode(results)
 """
 HAS_LAST = """
 require("cjson.endpointsync.pick.backends").get("filler-1999")
-return require("cjson.endpointsync.host.balancer").stock("filler-1999") ~= nil
+return require("cjson.endpointsync.ingress_lua.balancer").stock("filler-1999") ~= nil
 """
 
 
@@ -92,10 +93,14 @@ def test_a_backend_that_was_never_built_serves_after_the_lease(lab, ingress, sid
     app = lab.app("web", [A])
     start()
     ingress.reload()
-    is_built = f'return require("cjson.endpointsync.host.balancer").stock("{app.backend}") ~= nil'
+    is_built = (
+        f'return require("cjson.endpointsync.ingress_lua.balancer").stock("{app.backend}") ~= nil'
+    )
     assert not any(ingress.lua(is_built))
     sidecar.command("pause")
     until(
-        lambda: all(ingress.lua('return require("cjson.endpointsync.host.posts").is_caught_up()'))
+        lambda: all(
+            ingress.lua('return require("cjson.endpointsync.ingress_lua.posts").is_caught_up()')
+        )
     )
     assert ingress.served(app.host) == {A}

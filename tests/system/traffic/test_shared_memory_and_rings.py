@@ -61,7 +61,7 @@ def test_a_writer_that_dies_after_a_write_hides_no_entry(ingress, writer):
     assert ingress.served(writer.app.host) == {B}
     entry = json.dumps(writer.entry(f"{C}:8080"))
     ingress.lua(f"""
-        require("cjson.endpointsync.shared.page").begin()
+        require("cjson.endpointsync.shared.memory").begin()
         ngx.shared.endpointsync_http:set("backend:{writer.app.backend}", '{entry}', 0, 1)
     """)
     assert writer.push(writer.draft()) == 200

@@ -44,7 +44,7 @@ def reached(ingress):
 
 def test_a_change_is_in_effect_at_once_and_never_goes_back(app, ingress, sidecar, start):
     start(lease_seconds=60)
-    old = sidecar.control("catalog", port=CONTROL).json
+    old = sidecar.control("controller-backends", port=CONTROL).json
     workers = ingress.workers()
     move(app, sidecar, B)
     assert reached(ingress) == {B}

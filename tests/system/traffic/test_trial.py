@@ -22,7 +22,7 @@ BALANCERS = {
     "persistent": {"affinity": "cookie", "affinity-mode": "persistent"},
 }
 
-IS_IDLE = 'return require("cjson.endpointsync.pick.flight").is_idle'
+IS_IDLE = 'return require("cjson.endpointsync.pick.in_flight").is_idle'
 # Counts the uses of the trials' dict in a request's own phases, since the last call.
 SPY = """
 local methods, uses = getmetatable(ngx.shared.endpointsync_trials).__index, package.loaded.uses

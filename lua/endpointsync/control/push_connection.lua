@@ -1,7 +1,6 @@
--- Serves the *line*: a long-lived connection over which the sidecar sends small updates of pod
--- addresses (*pushes*), because a new connection would cost more than such a push does. Each push
--- is four hex digits of length and a body. Each reply is one line of text, with a status and a
--- body.
+-- Serves a long-lived connection over which the sidecar sends small updates of pod addresses
+-- (*pushes*), because a new connection would cost more than such a push does. Each push is four hex
+-- digits of length and a body. Each reply is one line of text, with a status and a body.
 --
 -- The connection is closed when the ingress controller updates nginx's backends (a *post*). That is
 -- how the sidecar learns at once that it must compare its addresses with the controller's.
@@ -9,7 +8,7 @@ local store = require("cjson.endpointsync.shared.store")
 
 local IDLE_MS = 3600 * 1000 -- long, because nginx logs a time-out as an error
 local CHECK_SECONDS = 0.1
-local MOST_PUSHES = 1000 -- the line is one request, whose memory nginx frees only when it ends
+local MOST_PUSHES = 1000 -- to nginx this is one request, whose memory it frees at the end
 
 local function serve(socket, push)
   for _ = 1, MOST_PUSHES do

@@ -1,7 +1,7 @@
--- Picks a pod by each of the load-balancing methods of ingress-nginx's own Lua (the *host*), but
--- only among the pods that the caller accepts. The host's balancers offer just one pick and cannot
--- skip a pod. So this file knows how their hash rings and sticky sessions are built. It changes
--- none of them.
+-- Picks a pod by each of the load-balancing methods of ingress-nginx's own Lua, but only among the
+-- pods that the caller accepts. ingress-nginx's balancers offer just one pick and cannot skip a
+-- pod. So this file knows how their hash rings and sticky sessions are built. It changes none of
+-- them.
 --
 -- A *peer* is a pod's "address:port", and `members` are the balancer's peers. The caller passes
 -- `accepts(request, backend, peer, key)`, where `key` is the request's hash key or cookie, or true
@@ -61,7 +61,7 @@ end
 
 local function no_cookie() end
 
--- Has the host set the session cookie for a pod that we have chosen. It does so if it finds no
+-- Has ingress-nginx set the session cookie for a pod that we have chosen. It does so if it finds no
 -- cookie and its own draw gives that pod, so we override those two methods for one call.
 local function start_session(balancer, peer, key)
   local told = { get_cookie = no_cookie, pick_new_upstream = function() return peer, key end }
@@ -95,13 +95,13 @@ function PICKERS.plain(balancer, members, accepts, request, backend)
   return any(members, accepts, request, backend)
 end
 
--- The host's EWMA scores only the last attempt of a request. So a pod that fails at once keeps the
--- best score, and would get twice its share. After a failure, the pod therefore loses three of four
--- picks that it wins, until it is given a request again.
+-- ingress-nginx's EWMA scores only the last attempt of a request. So a pod that fails at once keeps
+-- the best score, and would get twice its share. After a failure, the pod therefore loses three of
+-- four picks that it wins, until it is given a request again.
 function PICKERS.ewma(balancer, members, accepts, request, backend)
   local peer = not request.tried and balancer:balance()
   if peer and backend.failed_at[peer] and math.random(ONE_IN) > 1 then
-    peer = balancer:balance() -- within one request, the host's EWMA picks no peer twice
+    peer = balancer:balance() -- within one request, ingress-nginx's EWMA picks no peer twice
   end
   if peer and accepts(request, backend, peer) then
     return peer
@@ -154,7 +154,7 @@ function _M.pick(balancer, members, accepts, request, backend)
   return PICKERS[backend.view.kind](balancer, members, accepts, request, backend)
 end
 
--- Whether the host's own pick for this request goes by a hash key or a cookie.
+-- Whether ingress-nginx's own pick for this request goes by a hash key or a cookie.
 function _M.has_key(balancer, kind)
   return kind == "hash" or kind == "subsets" or kind == "sticky" and balancer:get_cookie() ~= nil
 end

@@ -1,7 +1,7 @@
 -- Frees the requests that wait on a dead pod, as after its node is lost. Such a pod sends no reset,
 -- so they would wait for nginx's time-outs. When the sidecar ejects a pod that does not answer, it
--- *announces* the pod as *lost*, and each worker resets its own connections to it. nginx sees those
--- fail, and its own rules decide on a retry.
+-- names the pod to nginx, and each worker resets its own connections to it. nginx sees those fail,
+-- and its own rules decide on a retry.
 --
 -- A worker finds the sockets by going through its file descriptors, and touches only those to that
 -- address and port:
@@ -13,7 +13,7 @@
 -- truncated body for a whole one.
 local clock = require("cjson.endpointsync.shared.clock")
 local ffi = require("ffi")
-local page = require("cjson.endpointsync.shared.page")
+local memory = require("cjson.endpointsync.shared.memory")
 local store = require("cjson.endpointsync.shared.store")
 
 ffi.cdef([[
@@ -30,7 +30,7 @@ local ESTABLISHED, CONNECTING = 1, 2
 local RETRANSMISSIONS = 2
 -- The level, name and value of SO_KEEPALIVE, TCP_KEEPCNT, TCP_KEEPINTVL and TCP_KEEPIDLE. They make
 -- the kernel send one probe as soon as it can, and wait a second for the answer.
-local PROBING = { { SOCKET, 9, 1 }, { TCP, 6, 1 }, { TCP, 5, 1 }, { TCP, 4, 1 } }
+local KEEP_ALIVE = { { SOCKET, 9, 1 }, { TCP, 6, 1 }, { TCP, 5, 1 }, { TCP, 4, 1 } }
 local WATCH_MS = 2000 -- after this time, a socket gets its own options back
 -- The search ends after this many descriptors in a row that are not connected sockets. The kernel
 -- gives out the lowest free descriptor, so a later one is unlikely.
@@ -40,8 +40,8 @@ local NOWHERE = ffi.new("uint8_t[16]") -- connecting to this AF_UNSPEC address r
 local bytes, size = ffi.new("uint8_t[32]"), ffi.new("unsigned[1]")
 local number = ffi.new("int[1]")
 
-local watched = {} -- the sockets to lost pods, by descriptor
-local seen -- how many pods had been lost when we last looked
+local watched = {} -- the sockets to dead pods, by descriptor
+local seen -- how many pods had been announced when we last looked
 
 local _M = {}
 
@@ -73,11 +73,11 @@ local function set_options(fd, options)
   return before
 end
 
-local function find(lost)
+local function find(dead_pods)
   local fd, misses = 0, 0
   while misses < MOST_MISSES do
     local pod = other_end(fd)
-    if lost[pod] and not (watched[fd] and watched[fd].pod == pod) then
+    if dead_pods[pod] and not (watched[fd] and watched[fd].pod == pod) then
       watched[fd] = { pod = pod, ends_at = clock.ms() + WATCH_MS }
     end
     fd, misses = fd + 1, pod and 0 or misses + 1
@@ -86,7 +86,7 @@ end
 
 -- Resets the socket if its pod is dead, or else has the kernel probe it. Returns whether to go on
 -- watching it.
-local function examine(fd, socket)
+local function check_socket(fd, socket)
   if other_end(fd) ~= socket.pod or not read(fd, TCP, TCP_INFO, bytes, 8) then
     return false
   end
@@ -95,7 +95,7 @@ local function examine(fd, socket)
     ffi.C.endpointsync_disconnect(fd, NOWHERE, ffi.sizeof(NOWHERE))
     return false
   end
-  socket.own_options = socket.own_options or set_options(fd, PROBING)
+  socket.own_options = socket.own_options or set_options(fd, KEEP_ALIVE)
   if clock.ms() < socket.ends_at and not ngx.worker.exiting() then
     return true
   end
@@ -103,28 +103,28 @@ local function examine(fd, socket)
   return false
 end
 
--- Publishes a lost pod to all workers. The sidecar gives its port and address in hex. Returns false
+-- Publishes a dead pod to all workers. The sidecar gives its port and address in hex. Returns false
 -- if the text is malformed.
 function _M.announce(hex)
   if (#hex ~= 12 and #hex ~= 36) or hex:find("%X") then
     return false
   end
-  store.add_lost((hex:gsub("..", function(pair) return string.char(tonumber(pair, 16)) end)))
+  store.add_dead_pod((hex:gsub("..", function(pair) return string.char(tonumber(pair, 16)) end)))
   return true
 end
 
--- Looks for newly lost pods, and checks the watched sockets. Call it several times a second.
+-- Looks for newly announced pods, and checks the watched sockets. Call it several times a second.
 function _M.follow()
-  if seen ~= page.lost() then
-    local last = page.lost()
-    local lost = store.lost((seen or last) + 1, last)
+  if seen ~= memory.dead_pods() then
+    local last = memory.dead_pods()
+    local dead_pods = store.dead_pods((seen or last) + 1, last)
     seen = last
-    if next(lost) then
-      find(lost)
+    if next(dead_pods) then
+      find(dead_pods)
     end
   end
   for fd, socket in pairs(watched) do
-    watched[fd] = examine(fd, socket) and socket or nil
+    watched[fd] = check_socket(fd, socket) and socket or nil
   end
 end
 

@@ -7,13 +7,13 @@ describe("the count of a pod's tries", function()
 
   local function begin(worker)
     nginx.new_request(worker)
-    return (worker.flight.begin(WEB, POD))
+    return (worker.in_flight.begin(WEB, POD))
   end
 
   local function counts()
-    nginx.audit(one)
-    nginx.audit(other)
-    return { one.flight.count(WEB, POD), other.flight.count(WEB, POD) }
+    nginx.repair(one)
+    nginx.repair(other)
+    return { one.in_flight.count(WEB, POD), other.in_flight.count(WEB, POD) }
   end
 
   before_each(function()
@@ -23,13 +23,13 @@ describe("the count of a pod's tries", function()
 
   it("is the sum over all workers, and a try ends only once", function()
     local tries = { begin(one), begin(one), begin(other) }
-    one.flight.finish(tries[1])
-    one.flight.finish(tries[1])
+    one.in_flight.finish(tries[1])
+    one.in_flight.finish(tries[1])
     assert.same({ 2, 2 }, counts())
   end)
 
   it("keeps a failed try for some seconds", function()
-    one.flight.finish(begin(one), 4)
+    one.in_flight.finish(begin(one), 4)
     nginx.set_time(1004)
     assert.same({ 1, 1 }, counts())
     nginx.set_time(1005)
@@ -39,10 +39,10 @@ describe("the count of a pod's tries", function()
   it("loses a dead worker's tries, and keeps the others'", function()
     local third = nginx.new_worker()
     local tries = { begin(third), begin(third), begin(other) }
-    other.flight.finish(begin(other), 4)
+    other.in_flight.finish(begin(other), 4)
     third.is_dead = true
     assert.same({ 2, 2 }, counts())
-    other.flight.finish(tries[3])
+    other.in_flight.finish(tries[3])
     nginx.set_time(1005)
     assert.same({ 0, 0 }, counts())
   end)
@@ -52,7 +52,7 @@ describe("the count of a pod's tries", function()
     coroutine.wrap(begin)(one)
     collectgarbage()
     assert.same({ 1, 1 }, counts())
-    one.flight.finish(kept)
+    one.in_flight.finish(kept)
     assert.same({ 0, 0 }, counts())
   end)
 end)

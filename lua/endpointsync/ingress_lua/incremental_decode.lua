@@ -36,8 +36,8 @@ local function measure(text, from)
 end
 
 local function read_piece(text, from, size)
-  local definition = size and cjson.decode(text:sub(from, from + size - 1))
-  return definition and { size = size, definition = definition }
+  local backend = size and cjson.decode(text:sub(from, from + size - 1))
+  return backend and { size = size, backend = backend }
 end
 
 -- Decodes the backend that starts at `from`. Most end where the next '{"name":' begins, and if the
@@ -63,7 +63,7 @@ end
 -- backend, and may yield.
 function _M.decode(text, between)
   local known = last_pieces
-  local definitions, pieces, from = {}, {}, 2
+  local backends, pieces, from = {}, {}, 2
   -- The loop moves each piece's offset to the new text. If it stops halfway, the offsets fit
   -- neither text, so the pieces are kept only after a success.
   last_pieces = {}
@@ -83,7 +83,7 @@ function _M.decode(text, between)
         return nil
       end
     end
-    piece.from, pieces[name], definitions[#definitions + 1] = from, piece, piece.definition
+    piece.from, pieces[name], backends[#backends + 1] = from, piece, piece.backend
     from = from + piece.size + 1
     between()
   until text:byte(from - 1) ~= COMMA
@@ -91,7 +91,7 @@ function _M.decode(text, between)
     return nil
   end
   last_text, last_pieces = text, pieces
-  return definitions
+  return backends
 end
 
 return _M

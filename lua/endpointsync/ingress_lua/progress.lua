@@ -7,8 +7,7 @@
 -- later. So each worker keeps `current_at`, the last time at which it was *up to date*: it ran the
 -- nginx.conf that was on disk then, and had read the last post.
 --
--- The *host* is ingress-nginx's own Lua. Times are seconds of the monotonic clock, which the
--- sidecar shares with nginx.
+-- Times are seconds of the monotonic clock, which the sidecar shares with nginx.
 local clock = require("cjson.endpointsync.shared.clock")
 local files = require("cjson.endpointsync.shared.files")
 local store = require("cjson.endpointsync.shared.store")
@@ -58,14 +57,14 @@ function _M.current_at()
 end
 
 -- Records, for the sidecar, when a post came and which nginx.conf was on disk then. Call it when
--- the host has accepted a post.
+-- ingress-nginx has accepted a post.
 function _M.note_post()
   store.note_accepted_post(clock.ms() / 1000, config_on_disk())
 end
 
--- Runs `poll`, in which the host looks for a new post, and then updates `current_at`. `poll`
--- returns whether the host has read a post. The host reads none if it has refused the last one, or
--- if two have come within one second, and the worker is then not up to date.
+-- Runs `poll`, in which ingress-nginx looks for a new post, and then updates `current_at`. `poll`
+-- returns whether ingress-nginx has read a post. ingress-nginx reads none if it has refused the
+-- last one, or if two have come within one second, and the worker is then not up to date.
 function _M.around_poll(poll)
   local began, posts = clock.ms() / 1000, store.counter("posts")
   local has_own_config = config_on_disk() == own_config

@@ -5,7 +5,7 @@
 --
 -- The sidecar's *entry* for the backend has its ready *peers* ("address:port"), the resource
 -- version at which each was *born* (became ready), and the *removed* pods, each with the version at
--- which it `left` and its `standing`:
+-- which it `left` and its `status`:
 --   serving  the slices have it as terminating but serving, or on another port
 --   stopped  the slices have it as not serving
 --   kept     it has vanished from the slices while the Service is changing, and is still in the
@@ -27,7 +27,7 @@ local _M = {}
 
 -- Parses an entry into `born`, by peer, and `removed`, both as an array and by peer. `versions` has
 -- each resource version at which a cutoff can change the result, the newest first.
-function _M.history(entry, is_listed)
+function _M.records(entry, is_listed)
   local born, removed, versions, births = {}, {}, {}, peers.list(entry.births)
   for i, peer in ipairs(peers.list(entry.peers)) do
     born[peer] = tonumber((births[i] or ""):match("^%d+")) or math.huge
@@ -35,8 +35,8 @@ function _M.history(entry, is_listed)
       versions[born[peer]] = true
     end
   end
-  for peer, standing, left, birth in (entry.removed or ""):gmatch("([^ ,]+),(%a+),(%d+),(%d+)") do
-    local pod = { peer = peer, standing = standing, left = tonumber(left), born = tonumber(birth) }
+  for peer, status, left, birth in (entry.removed or ""):gmatch("([^ ,]+),(%a+),(%d+),(%d+)") do
+    local pod = { peer = peer, status = status, left = tonumber(left), born = tonumber(birth) }
     removed[#removed + 1], removed[peer] = pod, pod
     versions[pod.left], versions[pod.born] = true, true
   end
@@ -57,8 +57,8 @@ local function count_from(versions, cutoff)
 end
 
 -- Returns a cache key: cutoffs that have the same key give the same pods.
-function _M.key(history, born_before, left_from)
-  local versions = history.versions
+function _M.key(records, born_before, left_from)
+  local versions = records.versions
   return count_from(versions, born_before) * (#versions + 1) + count_from(versions, left_from)
 end
 
@@ -70,21 +70,21 @@ local function addresses_of(list)
   return found
 end
 
-local function standing_of(history, peer)
-  return (history.removed[peer] or NO_RECORD).standing
+local function status_of(records, peer)
+  return (records.removed[peer] or NO_RECORD).status
 end
 
 -- Whether a removed pod had become ready before the change, and still serves.
 function _M.served_before(pod, born_before)
-  return pod and pod.standing == "serving" and pod.born > 0 and pod.born < born_before
+  return pod and pod.status == "serving" and pod.born > 0 and pod.born < born_before
 end
 
 -- Returns the pods in full use, and the *last resort*: those for a request with no other pod left.
-function _M.pods(entry, history, listed, born_before, left_from)
+function _M.pods(entry, records, listed, born_before, left_from)
   local ours, is_listed = peers.list(entry.peers), peers.set(listed)
   local full, spare, gone = {}, {}, {}
   for _, peer in ipairs(ours) do
-    if is_listed[peer] or history.born[peer] < born_before or born_before == math.huge then
+    if is_listed[peer] or records.born[peer] < born_before or born_before == math.huge then
       full[#full + 1] = peer
     end
   end
@@ -93,7 +93,7 @@ function _M.pods(entry, history, listed, born_before, left_from)
   -- But if the controller lists its address, the loop after this one decides, since the pod may be
   -- listed on another port.
   local is_listed_address = addresses_of(listed)
-  for _, pod in ipairs(history.removed) do
+  for _, pod in ipairs(records.removed) do
     if _M.served_before(pod, born_before) and pod.left >= left_from
       and not is_listed_address[peers.split(pod.peer)] then
       full[#full + 1] = pod.peer
@@ -106,9 +106,9 @@ function _M.pods(entry, history, listed, born_before, left_from)
   local is_ready_address, is_used_address = addresses_of(ours), addresses_of(full)
   local is_last_resort = peers.set(peers.list(entry.last_resort))
   for _, peer in ipairs(listed) do
-    local pod, address = history.removed[peer] or NO_RECORD, peers.split(peer)
-    if not (history.born[peer] or pod.standing == "taken") then
-      local in_slices = pod.standing == "serving" or pod.standing == "stopped"
+    local pod, address = records.removed[peer] or NO_RECORD, peers.split(peer)
+    if not (records.born[peer] or pod.status == "taken") then
+      local in_slices = pod.status == "serving" or pod.status == "stopped"
       local has_moved_port = is_ready_address[address] and not is_used_address[address]
       if has_moved_port or in_slices and pod.left >= left_from then
         full[#full + 1] = peer
@@ -123,7 +123,7 @@ function _M.pods(entry, history, listed, born_before, left_from)
     return full, #spare > 0 and spare or gone
   end
   for _, peer in ipairs(full) do
-    if standing_of(history, peer) ~= "stopped" and standing_of(history, peer) ~= "kept" then
+    if status_of(records, peer) ~= "stopped" and status_of(records, peer) ~= "kept" then
       return full, spare
     end
   end
@@ -131,7 +131,7 @@ function _M.pods(entry, history, listed, born_before, left_from)
   -- last resort, which do, are at least as good.
   local stopped = {}
   for _, peer in ipairs(spare) do
-    table.insert(standing_of(history, peer) == "stopped" and stopped or full, peer)
+    table.insert(status_of(records, peer) == "stopped" and stopped or full, peer)
   end
   return full, stopped
 end
@@ -139,10 +139,10 @@ end
 -- Of the pods that a covered request would use, returns those that the controller lists and that
 -- still serve although they are terminating. They take the requests that a new pod cannot have
 -- while it is on trial (trial.lua).
-function _M.stand_ins(entry, history, listed, left_from)
+function _M.stand_ins(entry, records, listed, left_from)
   local found, is_listed = {}, peers.set(listed)
-  for _, peer in ipairs((_M.pods(entry, history, listed, 0, left_from))) do
-    if is_listed[peer] and standing_of(history, peer) == "serving" then
+  for _, peer in ipairs((_M.pods(entry, records, listed, 0, left_from))) do
+    if is_listed[peer] and status_of(records, peer) == "serving" then
       found[#found + 1] = peer
     end
   end

@@ -6,14 +6,14 @@
 -- try that fails goes on counting for some seconds, or a pod that fails fast would look idle.
 --
 -- The sums are in a shared dict, and each worker knows what it has added. A sum stays too high if a
--- worker dies, or if a request ends without running any hook of ours. When `audit` finds that, a
--- new *era* begins: the sums get new keys and so start at zero, and each worker adds what it has in
+-- worker dies, or if a request ends without running any hook of ours. When `repair` finds that, it
+-- resets the sums: they get new keys and so start at zero, and each worker adds what it has in
 -- flight.
 local base = require("resty.core.base")
 local clock = require("cjson.endpointsync.shared.clock")
 local ffi = require("ffi")
 local guard = require("cjson.endpointsync.guard")
-local page = require("cjson.endpointsync.shared.page")
+local memory = require("cjson.endpointsync.shared.memory")
 local store = require("cjson.endpointsync.shared.store")
 
 local sums = ngx.shared.endpointsync_trials -- absent in the stream subsystem
@@ -24,7 +24,8 @@ local sums = ngx.shared.endpointsync_trials -- absent in the stream subsystem
 local open = setmetatable({}, { __mode = "v" })
 local failed = {} -- failed tries: by the second at which they stop counting, and then by pod
 local size = 0 -- how many tries this worker has added, open and failed
-local era, place -- the era that this worker is in, and its index in the shared page
+local resets -- how many resets of the sums this worker has followed
+local worker_index -- in memory.lua's `workers`
 
 local _M = { is_idle = true } -- true while this worker counts no try
 
@@ -35,8 +36,8 @@ local function pod_of(backend, peer)
 end
 
 local function key_of(pod)
-  if pod.era ~= era then
-    pod.era, pod.key = era, era .. " " .. pod.name
+  if pod.resets ~= resets then
+    pod.resets, pod.key = resets, resets .. " " .. pod.name
   end
   return pod.key
 end
@@ -51,7 +52,7 @@ end
 
 local function set_size(count)
   size, _M.is_idle = count, count == 0
-  page.set_in_flight(place, count)
+  memory.set_in_flight(worker_index, count)
 end
 
 local function each_own(action)
@@ -65,22 +66,23 @@ local function each_own(action)
   end
 end
 
-local function follow_era()
-  if era ~= page.flight_era() then
-    era = page.flight_era()
+local function follow_resets()
+  if resets ~= memory.in_flight_resets() then
+    resets = memory.in_flight_resets()
     each_own(add)
   end
 end
 
 local function change(pod, amount)
-  follow_era()
-  place = place or page.take_place(sums:incr("workers", 1, 0) or 0, ngx.worker.pid())
+  follow_resets()
+  worker_index = worker_index
+    or memory.register_worker(sums:incr("workers", 1, 0) or 0, ngx.worker.pid())
   set_size(size + amount)
   return add(pod, amount)
 end
 
 -- Stops counting the failed tries whose time is up at this second.
-local function forgive(second)
+local function expire_failures(second)
   local counts = failed[second]
   for pod, count in pairs(counts) do
     change(pod, -count)
@@ -92,7 +94,7 @@ end
 -- At a reload, nginx runs the old worker's timers early. That worker gets no new timer, so `finish`
 -- then stops counting a failed try at once.
 local function on_timer(_, second)
-  guard.run("flight", forgive, second)
+  guard.run("flight", expire_failures, second)
 end
 
 local function this_request()
@@ -100,7 +102,7 @@ local function this_request()
 end
 
 function _M.count(backend, peer)
-  follow_era()
+  follow_resets()
   return sums:get(key_of(pod_of(backend, peer))) or 0
 end
 
@@ -139,19 +141,19 @@ function _M.begin(backend, peer)
   return try, sum
 end
 
--- Begins a new era if this worker has lost a try, or a worker has died with some. Call it every
+-- Resets the sums if this worker has lost a try, or a worker has died with some. Call it every
 -- second.
-function _M.audit()
+function _M.repair()
   local alive = 0
   each_own(function(_, count) alive = alive + count end)
   if alive ~= size then
     set_size(alive)
-    page.begin_flight_era()
+    memory.reset_in_flight()
   end
-  if sums and ngx.worker.id() == 0 and page.bury_workers(store.is_alive) then
-    page.begin_flight_era()
+  if sums and ngx.worker.id() == 0 and memory.clear_dead_workers(store.is_alive) then
+    memory.reset_in_flight()
   end
-  return sums and follow_era()
+  return sums and follow_resets()
 end
 
 return _M
