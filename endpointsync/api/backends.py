@@ -89,7 +89,7 @@ async def table(sidecar: Sidecar, found: list[Found], filters: Mapping[str, str]
         snapshot = each.plane.snapshot
         # Other tasks run during this loop, so a backend may be gone by now. One that the controller
         # has removed is kept only for workers from before a reload.
-        if each.name in snapshot.backends and each.name not in snapshot.removed_backends:
+        if each.name in snapshot.backends and each.name not in snapshot.index.removed:
             total += 1
             if _passes(row := _row(sidecar, each), filters):
                 matching += 1

@@ -103,7 +103,7 @@ class Gauges(Collector):
                     [*labels, "enforce" if each["in_effect"] else "shadow"],
                     each["age_seconds"],
                 )
-            yield "lease_age_seconds", [plane.name], now - plane.renewed_at
+            yield "lease_age_seconds", [plane.name], now - plane.pusher.lease.renewed_at
             if reply := plane.nginx_state:
                 yield "dict_capacity_bytes", [plane.name], reply.dict_bytes
                 yield "dict_used_bytes", [plane.name], reply.dict_bytes - reply.dict_free_bytes
@@ -112,7 +112,7 @@ class Gauges(Collector):
     def _failing(self, plane: Plane) -> Iterator[tuple[str, list[str], float]]:
         """Yields the number of failing backends, and a series for each up to the limit. Empty
         backends come last, because a cluster can have many that are empty on purpose."""
-        names = plane.snapshot.backends.keys() - plane.snapshot.removed_backends.keys()
+        names = plane.snapshot.backends.keys() - plane.snapshot.index.removed.keys()
         found = ((name, diagnose(plane, name, self._sidecar.timeline.failures)) for name in names)
         failing = [(d.cause == EMPTY, name, d.cause) for name, d in found if d and d.is_total]
         yield "backends_failing", [plane.name], len(failing)

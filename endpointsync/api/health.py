@@ -7,7 +7,7 @@ The *engine* is the part of the sidecar that watches and pushes, and it is None 
 idle, as in mode off. A *plane* is nginx's http or stream subsystem. A plane has a `post_id` once
 it has read the ingress controller's backends from nginx. It is `holding` while it has the *lease*,
 the time for which nginx trusts the sidecar's lists. Its backends are `unverified` if the controller
-has sent pods that the watches do not explain, until a check shows that the watches are current.
+has sent other pods than the sidecar has, until a check shows that the watches are current.
 """
 
 import asyncio
@@ -44,19 +44,19 @@ def _plane_problem(plane: Plane, enforcing: bool) -> str:
         return plane.error
     if time.monotonic() - plane.lua_failed_at < _LUA_FAULT_SECONDS:
         return "our Lua is failing, and leaves those requests to stock; see nginx's log"
-    if not plane.post_id:
+    if not plane.posts.post_id:
         return "reading the controller's backends"
     if not enforcing:
         return ""
     if not plane.holding:
-        if plane.taken_by_other:
+        if plane.pusher.lease.taken_by_other:
             return "another writer holds the lease"
-        if plane.snapshot.unverified:
+        if plane.posts.unverified:
             return "the controller may have newer lists, and we have yet to prove ours"
         return "taking the lease"
     if plane.nginx_state and not plane.nginx_state.has_changes:
         return "the pending changes do not fit in the shared dict, so every new pod is held back"
-    for name, reason in plane.refused.items():
+    for name, reason in plane.pusher.outbox.refused.items():
         return f"{name}: {MEANING[reason]}"
     return ""
 

@@ -34,7 +34,7 @@ def unknown(sidecar: Sidecar, name: str, request: web.Request) -> web.Response:
     It is a 503 until the backends have been read, because the name may be right, and a 404 after
     that. Only a caller on loopback gets similar names, because they reveal other tenants' Services.
     """
-    if not sidecar.planes or not all(plane.post_id for plane in sidecar.planes):
+    if not sidecar.planes or not all(plane.posts.post_id for plane in sidecar.planes):
         return as_json({"error": f"no backends are known: {health.problem(sidecar)}"}, 503)
     message = f"nginx has no backend {name!r}; names are <namespace>-<service>-<port>"
     if is_local(request):

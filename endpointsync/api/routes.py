@@ -158,7 +158,7 @@ class Routes:
         seems to be. A plane (http or stream) has a `post_id` once its backends have been
         read."""
         engine = self._sidecar.engine
-        if engine and all(plane.post_id for plane in engine.planes):
+        if engine and all(plane.posts.post_id for plane in engine.planes):
             if search.as_address(what):
                 return as_json({"error": f"no backend has the address {what}"}, 404)
             if "." in what.partition("/")[0]:  # no namespace has a dot

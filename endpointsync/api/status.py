@@ -62,8 +62,8 @@ def state_of(plane: Plane, name: str, holding: bool) -> tuple[str, Reason | None
     backend = plane.snapshot.backends[name]
     if isinstance(backend.state, ControllerOwned):
         return "controller", backend.state.reason
-    if holding and name in plane.refused:
-        return "controller", plane.refused[name]
+    if holding and name in plane.pusher.outbox.refused:
+        return "controller", plane.pusher.outbox.refused[name]
     withholding = plane.snapshot.withholding_of(name)
     reason = Reason.WAITING if withholding and withholding.withheld else None
     return "held" if holding and backend.is_allowed else "observed", reason
@@ -72,14 +72,14 @@ def state_of(plane: Plane, name: str, holding: bool) -> tuple[str, Reason | None
 def states(plane: Plane) -> Iterator[tuple[str, tuple[str, Reason | None]]]:
     holding = plane.holding
     for name in plane.snapshot.backends:
-        if name not in plane.snapshot.removed_backends:
+        if name not in plane.snapshot.index.removed:
             yield name, state_of(plane, name, holding)
 
 
 def waiting_for(plane: Plane) -> dict[str, str]:
     """Maps each backend with withheld pods to the object whose change holds them back. If there are
     several changes, it names the oldest."""
-    found = ((name, plane.snapshot.withholding_of(name)) for name in plane.snapshot.differing)
+    found = ((name, plane.snapshot.withholding_of(name)) for name in plane.snapshot.index.differing)
     return {
         name: withholding.label
         for name, withholding in found
@@ -113,7 +113,7 @@ def differs(backend: Backend) -> bool:
 
 
 def differing(plane: Plane) -> list[Backend]:
-    removed_backends = plane.snapshot.removed_backends
+    removed_backends = plane.snapshot.index.removed
     return [
         b
         for name, b in plane.snapshot.backends.items()
@@ -172,7 +172,7 @@ def is_comparable(sidecar: Sidecar, plane: Plane) -> bool:
     """Whether the two lists can be compared: the watches are current, nginx answers, and the
     controller's last post has been read."""
     is_current = sidecar.engine is not None and not sidecar.engine.stale
-    return is_current and bool(plane.post_id) and not plane.error
+    return is_current and bool(plane.posts.post_id) and not plane.error
 
 
 def diff(sidecar: Sidecar) -> Document:
@@ -279,15 +279,15 @@ def _plane_status(sidecar: Sidecar, plane: Plane) -> Document:
         "url": plane.channel.url,
         "error": plane.error,
         "holding": plane.holding,
-        "lease_age_seconds": age(plane.renewed_at),
+        "lease_age_seconds": age(plane.pusher.lease.renewed_at),
         "nginx": state and _nginx_status(state),
-        "catalog": plane.post_id,
+        "catalog": plane.posts.post_id,
         "generation": plane.snapshot.revision,
         "pending": len(plane.snapshot.unpushed),
-        "pushes": plane.pushes,
-        "entries_pushed": plane.entries_pushed,
+        "pushes": plane.pusher.pushes,
+        "entries_pushed": plane.pusher.entries_pushed,
         "backends": {state: counts[state] for state in ("held", "observed", "controller")},
-        "departed": len(plane.snapshot.removed_backends),
+        "departed": len(plane.snapshot.index.removed),
         "differing": len(different),
         "controller_behind_seconds": behind_seconds(sidecar, plane),
         "controller_behind_on": len(sidecar.timeline.lag(plane.name).behind),
@@ -310,7 +310,7 @@ def _idle_namespaces(sidecar: Sidecar) -> list[str]:
     """Returns the namespaces in the allow list for which the sidecar has no entry, which may be
     misspelt. The result is empty until the controller's backends have been read."""
     allowed = sidecar.settings.allow_namespaces - {"*"}
-    if not (allowed and sidecar.planes and all(each.post_id for each in sidecar.planes)):
+    if not (allowed and sidecar.planes and all(each.posts.post_id for each in sidecar.planes)):
         return []
     backends = (each for plane in sidecar.planes for each in plane.snapshot.backends.values())
     used = {each.entry.service.partition("/")[0] for each in backends if each.entry}

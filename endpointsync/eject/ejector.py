@@ -1,9 +1,8 @@
 """Starts and stops ejection for one *plane*: nginx's HTTP subsystem, or its stream subsystem.
 
 To eject a pod is to take it out of nginx's backends because it accepts no TCP connection, although
-Kubernetes still calls it ready. nginx's workers report suspect pods to a Unix socket.
-The HealthChecker connects to each and ejects the dead ones, and Recovery brings them
-back.
+Kubernetes still calls it ready. nginx's workers report suspect pods to a Unix socket. The
+HealthChecker connects to each and ejects the dead ones, and Recovery brings them back.
 
 Invariants:
  * The sidecar connects only to pods in its own address lists, and only after a report or while a
@@ -15,6 +14,7 @@ Invariants:
 
 import asyncio
 import enum
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -75,7 +75,7 @@ class Ejector:
     def _end_ejections(self) -> None:
         if out := list(self._plane.snapshot.ejected):
             logs.info("every ejection has ended", plane=self._plane.name, peers=out)
-        self._plane.allow_ejections(self._role is not Role.OFF)
+        self._plane.snapshot.allow_ejections(self._role is not Role.OFF, time.monotonic())
 
     async def _work_until_the_role_changes(self) -> None:
         recovery = Recovery(self._plane)

@@ -115,7 +115,8 @@ class HealthChecker:
         """Returns the sidecar's peers for a backend. Returns "" if it has none, if the backend is
         not TCP, or if nginx has refused the list."""
         backend = self._snapshot.backends.get(name)
-        if backend and backend.entry and backend.takes_tcp and name not in self._plane.refused:
+        is_refused = name in self._plane.pusher.outbox.refused
+        if backend and backend.entry and backend.takes_tcp and not is_refused:
             return backend.entry.peers
         return ""
 
@@ -169,7 +170,7 @@ class HealthChecker:
         other_backends_pods: list[str] = []
         # A refusal shows that our network works, so it needs no pods of other backends.
         if answer is not ConnectResult.REFUSED:
-            names = self._snapshot.names
+            names = self._snapshot.index.names
             for name in set(random.sample(names, min(len(names), 4 * _CONTROL_PODS))) - {
                 report.backend
             }:
@@ -209,7 +210,7 @@ class HealthChecker:
         """Ejects the suspect. Returns the backends that it was taken out of, which may be none."""
         if not self.concerns_us(report) or len(self._snapshot.ejected) >= MOST_OUT:
             return []
-        if names := self._plane.eject(report.peer, cause):
+        if names := self._snapshot.eject(report.peer, cause, time.monotonic()):
             out_for = self._recovery.note_ejection(report.peer, time.monotonic())
             metrics.EJECTIONS.labels(cause).inc()
             logs.warning(

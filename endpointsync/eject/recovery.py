@@ -2,8 +2,7 @@
 
 A pod is ejected when it accepts no TCP connection. This file connects to each such *peer* (a pod's
 address and port) once a second, and brings it back as soon as it accepts. A pod that keeps failing
-soon after its return stays out for longer. `snapshot.with_ejections` has the address lists
-(*entries*) from which a peer is ejected, by backend.
+soon after its return stays out for longer.
 """
 
 import asyncio
@@ -58,9 +57,9 @@ class Recovery:
     def end_delays(self, backend: str) -> None:
         """Ends the delays of a backend's flapping pods. It is called when the backend's other pods
         seem to fail too, because a pod that flaps is better than none."""
-        entry = self._snapshot.with_ejections.get(backend)
-        for peer in self._delays.keys() & set(entry.ejected.split() if entry else ()):
-            self._delays[peer] = self._delays[peer]._replace(until=0)
+        for peer, delay in self._delays.items():
+            if backend in self._snapshot.ejected_from(peer):
+                self._delays[peer] = delay._replace(until=0)
 
     def bring_back(self, peer: str, why: str) -> None:
         if peer in self._snapshot.ejected:
@@ -79,11 +78,8 @@ class Recovery:
     def _end_those_without_effect(self) -> None:
         """Forgets each ejection that keeps its pod out of no list: the pod is gone, its backends
         cannot spare it, or nginx has refused their entries."""
-        entries = [
-            e for n, e in self._snapshot.with_ejections.items() if n not in self._plane.refused
-        ]
-        in_effect = {peer for entry in entries for peer in entry.ejected.split()}
-        for peer in self._snapshot.ejected.keys() - in_effect:
+        refused, snapshot = self._plane.pusher.outbox.refused.keys(), self._snapshot
+        for peer in [p for p in snapshot.ejected if refused >= set(snapshot.ejected_from(p))]:
             self._end(peer, "it has left our lists, or they cannot spare it")
 
     async def _check(self, peer: str) -> None:
@@ -96,4 +92,4 @@ class Recovery:
         seconds = round(time.monotonic() - self._snapshot.ejected[peer].at, 1)
         logs.info("no longer ejected", peer=peer, detail=why, after_seconds=seconds)
         self._delays.pop(peer, None)
-        self._plane.readmit(peer)
+        self._snapshot.readmit([peer], time.monotonic())

@@ -2,14 +2,12 @@
 
 A *peer* is a pod's "address:port". It is *ejected*, that is left out of a backend, when Kubernetes
 calls it ready but it accepts no TCP connection. The eject package makes those health checks. This
-file has their results, the limit on ejections, and an index to find a peer's backends.
+file has their results, and the limit on ejections.
 """
 
 import enum
 from collections.abc import Mapping
 from typing import NamedTuple
-
-from endpointsync.model import peers
 
 
 class ConnectResult(enum.StrEnum):
@@ -48,33 +46,3 @@ def choose_ejected(listed: list[str], dead: Mapping[str, Ejection]) -> list[str]
     spared = sorted(silent, key=lambda peer: dead[peer].at)[len(listed) // 2 :]
     found = [peer for peer in found if peer not in spared]
     return found if len(found) < len(listed) else []
-
-
-class BackendsByPeer:
-    """An index from peers, or addresses, to the backends that have them in some list."""
-
-    def __init__(self) -> None:
-        self._names: dict[int, tuple[str, ...]] = {}  # by the peer's hash, which takes less memory
-        self._lists: dict[str, str] = {}  # the last list of each backend
-
-    def __len__(self) -> int:
-        return len(self._lists)
-
-    def of(self, peer: str) -> tuple[str, ...]:
-        """The names of the backends that have this peer or address."""
-        return self._names.get(hash(peer), ())
-
-    def put(self, name: str, listed: str) -> None:
-        """Replaces a backend's list, which has spaces between its items. "" removes it."""
-        before = self._lists.pop(name, "")
-        if listed:
-            self._lists[name] = listed
-        if listed == before:
-            return
-        old, new = (set(each.split()) for each in peers.without_common_ends(before, listed))
-        for key in map(hash, old - new):
-            if others := tuple(each for each in self._names.pop(key) if each != name):
-                self._names[key] = others
-        own = (name,)
-        for key in map(hash, new - old):
-            self._names[key] = self._names.get(key, ()) + own

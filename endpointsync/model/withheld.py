@@ -17,12 +17,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from endpointsync.model import covers, peers, pods
+from endpointsync.model import covers, peers, view
 from endpointsync.model.changes import Change, Changes
 from endpointsync.model.controller_backends import ControllerBackend
 from endpointsync.model.covers import CATCH_ALL, Cover, Path
 from endpointsync.model.entry import Entry
-from endpointsync.model.pods import Status
 from endpointsync.model.rules import Ingress, Route
 
 
@@ -41,43 +40,6 @@ class Withholding(NamedTuple):
     def is_for_service(self) -> bool:
         """Whether the change is one of the backend's Service, and not of a rule."""
         return self.label.startswith("service ")
-
-
-def _covered_list(entry: Entry, listed: str, born_before: float, left_from: float) -> list[str]:
-    """Returns the pods over which covered requests are balanced. covered_pods.lua must agree.
-
-    Pods that the controller does not list count only if they were born before the resource version
-    `born_before`. Pods that have left the sidecar's list, such as terminating ones, count only if
-    they left at the version `left_from` or later.
-    """
-    is_listed, removed = peers.as_set(listed), pods.read(entry).removed
-    listed_addresses = set(map(peers.address_of, is_listed))
-    found = [
-        peer
-        for peer, born in pods.versions_of_births(entry)
-        if peer in is_listed or born < born_before
-    ]
-    withheld = peers.as_set(entry.peers).difference(found)
-    has_moved_port = set(map(peers.address_of, withheld)).difference(map(peers.address_of, found))
-    for peer, pod in removed.items():
-        is_ours = pod.status is Status.SERVING and 0 < pod.born < born_before
-        is_usable = peer in is_listed or (
-            is_ours and peers.address_of(peer) not in listed_addresses
-        )
-        is_recent = pod.left >= left_from or peers.address_of(peer) in has_moved_port
-        if is_usable and pod.in_slices and is_recent:
-            found.append(peer)
-    if found and all(p in removed and removed[p].status is Status.STOPPED for p in found):
-        return [peer for peer, pod in removed.items() if peer in is_listed and pod.in_slices]
-    return found
-
-
-def _fallback(entry: Entry, listed: str) -> list[str]:
-    """Returns the pods to fall back on if `_covered_list` gives none."""
-    removed = pods.read(entry).removed
-    spare = [peer for peer in listed.split() if peer in removed]
-    gone = [peer for peer in spare if removed[peer].status is not Status.TAKEN]
-    return [peer for peer in spare if removed[peer].in_slices] or gone
 
 
 def _wider_names(server: str) -> Iterator[str]:
@@ -178,12 +140,9 @@ class WithheldPods:
         born_before, left_from = (
             min([own, *(c.edit.since for c in e[:1])]) for e in (withholding_changes, found)
         )
-        in_use = _covered_list(entry, listed, born_before, left_from)
-        withheld = sorted(peers.as_set(entry.peers).difference(in_use))
-        ejected = peers.as_set(entry.ejected)
-        in_use = [peer for peer in in_use if peer not in ejected] or in_use
-        if not (in_use or controller_backend.canary):
-            in_use = _fallback(entry, listed)
+        covered = view.of_covered_requests(entry, listed, born_before, left_from)
+        withheld = sorted(peers.as_set(entry.peers).difference(covered.in_full_use))
+        in_use = covered.first_try(entry, bool(controller_backend.canary))
         if not withheld and set(in_use) == set(entry.usable):
             return None
         if own <= (born_before if withheld else left_from):

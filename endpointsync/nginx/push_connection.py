@@ -24,9 +24,7 @@ class PushConnection(asyncio.Protocol):
     def __init__(self, opening: bytes, on_ended: Callable[[], None]) -> None:
         self.is_open = False
         self._opening = opening
-        self._on_ended = (
-            on_ended  # This callback runs when nginx ends an open connection, not when we do.
-        )
+        self._on_ended = on_ended  # runs when nginx ends an open connection, but not when we do
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._answer: asyncio.Future[Response | None] | None = None

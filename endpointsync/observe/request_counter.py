@@ -137,7 +137,7 @@ class RequestCounter:
         state, backends = self._plane.nginx_state, self._shadowed()
         return (
             _Target(state.instance, backends)
-            if state and self._plane.post_id and backends
+            if state and self._plane.posts.post_id and backends
             else None
         )
 
@@ -146,7 +146,7 @@ class RequestCounter:
         if self._target != self._wanted() or (state and state.count_batches):
             return True
         is_old = time.monotonic() - self._renewed_at >= _RENEW_SECONDS
-        has_updates = bool(self._unsent) or self._post_id != self._plane.post_id
+        has_updates = bool(self._unsent) or self._post_id != self._plane.posts.post_id
         return bool(self._target) and (is_old or has_updates)
 
     async def _send_all(self) -> None:
@@ -154,8 +154,8 @@ class RequestCounter:
         reset = wanted != self._target or not wanted
         if reset:
             self._target, self._unsent, self._post_id = wanted, {}, ""
-        if wanted and self._post_id != self._plane.post_id:
-            self._post_id = self._plane.post_id
+        if wanted and self._post_id != self._plane.posts.post_id:
+            self._post_id = self._plane.posts.post_id
             await self._queue_outdated_peers(wanted.backends)
         self._renewed_at = time.monotonic()
         while True:
@@ -176,7 +176,7 @@ class RequestCounter:
         This finds the pods that were removed before we began to send records. For a pod that has a
         record already, nginx keeps the earlier time.
         """
-        async for name, backend in paced(list(self._plane.snapshot.differing.items())):
+        async for name, backend in paced(list(self._plane.snapshot.index.differing.items())):
             _, went = moved(backend.controller_backend.peers, backend.summary.our_peers)
             for peer in went if backends.has(backend.service) else ():
                 self._unsent.setdefault(f"{name} {peer}", time.time())

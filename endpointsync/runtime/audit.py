@@ -22,7 +22,7 @@ from endpointsync.model.objects import Kind
 from endpointsync.nginx.channel import NginxError
 from endpointsync.nginx.plane import Plane
 from endpointsync.support import logs, metrics
-from endpointsync.support.timing import jitter
+from endpointsync.support.timing import jitter, paced
 
 # The most differing objects of one kind that are read again. One confirmed difference is enough,
 # because it has the whole kind listed again.
@@ -31,6 +31,23 @@ _SECOND_READ_SECONDS = 30
 # The longest time over which the pages of a list are spread. They must all be read before the
 # continue token expires.
 _LIST_SECONDS = 120
+
+
+async def _wrong_entry(plane: Plane) -> str | None:
+    """Returns a backend for which nginx has another entry than it has acknowledged, if any."""
+    if not plane.holding:
+        return None
+    outbox = plane.pusher.outbox
+    before = dict(outbox.acknowledged)
+    found = await plane.channel.entries()
+    async for name in paced(before.keys() | found.keys()):
+        if outbox.acknowledged.get(name) is not before.get(name):
+            continue  # it was pushed while we read
+        if name in plane.snapshot.unpushed or not plane.holding:
+            continue
+        if (name in found) != (name in before) or found.get(name) != before.get(name):
+            return name
+    return None
 
 
 class Audit:
@@ -77,6 +94,7 @@ class Audit:
                 return
 
     async def _check_nginx(self, plane: Plane) -> None:
-        if name := await plane.audit():
+        if name := await _wrong_entry(plane):
             logs.warning("nginx has another entry than we pushed", backend=name)
+            plane.pusher.resynchronise()
             metrics.AUDIT_DIFFERENCES.labels("nginx").inc()

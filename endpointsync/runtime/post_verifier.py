@@ -1,8 +1,7 @@
 """Finds out who is behind when the controller and the sidecar disagree about a backend's pods.
 
 A *post* is the controller sending its backends to nginx. Usually a difference only means that the
-controller is late. A difference that cannot be explained that way leaves its backend *unverified*:
-our own watches may have missed a change.
+controller is late. But our own watches may have missed a change, so the backend is *unverified*.
 
 This file then makes a *freshness check*: it reads a few of those Services and their EndpointSlices
 from the API server. If the cache agrees, the watches are current, and that *verifies* all backends.
@@ -39,7 +38,7 @@ class PostVerifier:
         self._posted.set()
 
     async def run(self, routine_seconds: Callable[[], float]) -> None:
-        """Checks after each unexplained post, and every `routine_seconds()` without one."""
+        """Checks after each post that differs, and every `routine_seconds()` without one."""
         backoff = Backoff(0.25, 5)
         routine_at = time.monotonic() + routine_seconds()
         while True:
@@ -55,10 +54,11 @@ class PostVerifier:
 
     def _unverified(self) -> list[Backend]:
         """Picks some unverified backends. It prefers those for which the controller has a pod list
-        that we have never had, as that is the likeliest sign of a missed change."""
-        found = [p.snapshot.backends[name] for p in self._planes for name in p.snapshot.unverified]
-        found = [each for each in found if not each.recent_lists.has_had_theirs] or found
-        return random.sample(found, min(len(found), _SAMPLE))
+        that we have never had, as that is the likeliest sign of a missed change, and then those
+        whose list the controller has changed last."""
+        found = [p.snapshot.backends[name] for p in self._planes for name in p.posts.unverified]
+        found.sort(key=lambda each: (not each.recent_lists.has_had_theirs, each.list_posted_at))
+        return found[-_SAMPLE:]
 
     def _recently_changed(self) -> list[Backend]:
         """Picks one backend that differs from the controller's, and whose list has lately changed.
@@ -68,7 +68,7 @@ class PostVerifier:
         mistake.
         """
         since = time.monotonic() - _RECENT_SECONDS
-        differing = (each for p in self._planes for each in p.snapshot.differing.values())
+        differing = (each for p in self._planes for each in p.snapshot.index.differing.values())
         found = [each for each in differing if each.recent_lists.records[-1].at > since]
         return random.sample(found, min(len(found), 1))
 
@@ -76,7 +76,7 @@ class PostVerifier:
         """Checks these backends' Services, and returns whether the cache was right."""
         # The check says nothing about a post that comes after it began, so the posts are noted
         # first.
-        posts = [plane.last_post for plane in self._planes]
+        posts = [plane.posts.last for plane in self._planes]
         try:
             services = sorted({each.service for each in sample})
             if not await self._spot_checker.services(services):

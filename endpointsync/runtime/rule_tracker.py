@@ -397,4 +397,4 @@ class RuleTracker:
             kinds[kind.name] = _Summary(digest, min(resource_version, _HIGHEST_VERSION))
         self._changes.rule_digests = orjson.dumps([kinds, self.unloaded], default=tuple).decode()
         for plane in self._planes:
-            plane.push_changes()
+            plane.pusher.push_changes()

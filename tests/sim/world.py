@@ -320,9 +320,9 @@ def play(seed, lua, chosen_habits=None):
     async def run():
         world = World(seed, lua, chosen_habits)
 
-        async def open_connection(channel):
+        async def open_connection(_channel, on_closed):
             """Pushes do without the lasting connection, but its end still tells of a post."""
-            world.nginx.on_connection_closed = channel.on_connection_closed
+            world.nginx.on_connection_closed = on_closed
 
         with (
             mock.patch.object(loopback, "exchange", world.nginx.exchange),

@@ -32,6 +32,10 @@ class Nginx:
         self.ends_at = min(self.ends_at, time.monotonic() + 2)
         self.on_connection_closed()
 
+    async def push(self, message, on_closed):
+        self.on_connection_closed = on_closed
+        return await self.call("push", message)
+
     async def call(self, route, message=None):
         self.routes.append(route)
         if route == "claim":
@@ -72,7 +76,7 @@ class Nginx:
         return bytearray(self.posts[-1].encode())
 
     async def exchange_counts(self, _):
-        """Returns what a test has put in `tallies`, as if the workers had counted it."""
+        """Returns what a test has put in `counts`, as if the workers had counted it."""
         taken, self.counts = self.counts, []
         return taken
 

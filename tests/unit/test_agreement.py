@@ -11,6 +11,7 @@ from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import Snapshot
 from endpointsync.model.withheld import WithheldPods
 from tests.agreement.compare import SAMPLE, compare
+from tests.unit.world import ignore
 
 
 def test_no_list_differs_from_the_recorded_ones():
@@ -24,7 +25,9 @@ def test_no_list_differs_from_the_recorded_ones():
 
     def counts(plane):
         options = Options("zone-a", (1, 15, 1))
-        snapshot = Snapshot(cache, options, WithheldPods(Changes()), stream=plane == "stream")
+        snapshot = Snapshot(
+            cache, options, WithheldPods(Changes()), plane == "stream", ignore, ignore
+        )
         for controller_backend in controller_backends.read(json.dumps(rows[plane]).encode(), {}):
             snapshot.record_posted(controller_backend, 0)
 

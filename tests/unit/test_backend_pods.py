@@ -37,18 +37,11 @@ def serving(*pods, **more):
 def view(world):
     """That of a request which every pending change covers."""
     snapshot = world.snapshot
-    entry, listed = snapshot.entry(WEB), snapshot.backends[WEB].controller_backend.peers.split()
-    endpoints = [dict(zip(("address", "port"), p.split(":"), strict=True)) for p in listed]
-    fields = lua.table({name: value for name, value in entry._asdict().items() if value})
+    entry, listed = snapshot.entry(WEB), snapshot.backends[WEB].controller_backend.peers
     versions = [each.edit.since for each in snapshot.changes.pending]
     cutoff = min([*versions, int(entry.cutoff) if entry.cutoff else math.inf])
-    cutoffs = None
-    if cutoff < math.inf and set(listed) != set(entry.peers.split()):
-        records = lua.module("pick.covered_pods").records(
-            fields, lua.table(dict.fromkeys(listed, True))
-        )
-        cutoffs = lua.table({"records": records, "born_before": cutoff, "left_from": cutoff})
-    found = lua.module("pick.view")(fields, lua.table({"endpoints": endpoints}), cutoffs)
+    is_covered = cutoff < math.inf and set(listed.split()) != set(entry.peers.split())
+    found = lua.view(entry, listed, (cutoff, cutoff) if is_covered else None)
     ready, spare = set(found.ready.values()), set(found.last_resort.values())
     if withholding := snapshot.withholding_of(WEB):
         assert set(withholding.in_use) == (ready or spare)
@@ -72,7 +65,10 @@ def test_a_backend_is_followed_until_the_controller_has_no_service_for_it():
     world.service("a/web", None)
     assert isinstance(backend.state, Synced) and in_use(world) == {A}
     world.post(WEB, None)
-    assert backend.state == ControllerOwned("no-service") and not world.snapshot._by_removed_address
+    assert (
+        backend.state == ControllerOwned("no-service")
+        and not world.snapshot.index.by_removed_address
+    )
 
 
 def test_the_last_resort_is_what_is_still_in_the_slices():
@@ -99,7 +95,7 @@ def test_a_covered_request_gains_only_what_the_controller_lists():
     world.pods("a/web", [A, B])
     world.edit(WEB)
     world.pods("a/web", [A, B, C, D])
-    assert in_use(world) == {A, B} and world.snapshot.with_withheld_pods == {WEB}
+    assert in_use(world) == {A, B} and world.snapshot.backends[WEB].withholding
     world.post(WEB, SPEC, A, C)
     assert in_use(world) == {A, B, C}
     world.load()
@@ -234,7 +230,7 @@ def test_a_pod_without_the_port_does_not_end_the_use_of_terminating_ones():
     world.service("a/web", named := SPEC | {"ports": [PORTS[0] | {"targetPort": "main"}]})
     world.pods("a/web", [endpoint(A, DRAINING)], ports=SLICE_PORTS[:1])
     world.post(WEB, named)
-    assert in_use(world) == {A} and not world.snapshot.with_withheld_pods
+    assert in_use(world) == {A} and not world.snapshot.backends[WEB].withholding
 
 
 @pytest.mark.parametrize(("uid", "stays"), [("one", True), ("another", False), ("", False)])
@@ -375,7 +371,7 @@ def test_without_rules_first_only_the_service_holds_pods_back():
 def test_a_headless_service_that_may_be_a_twin_needs_a_listed_pod(deletion):
     world = World()
     for _ in range(0 if deletion == "before our start" else 2):
-        world.snapshot.end_post(has_lease=True)
+        world.snapshot.end_post()
     if deletion == "seen":
         world.service("a/b-c", HEADLESS)
         world.service("a/b-c", None)

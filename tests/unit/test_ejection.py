@@ -11,12 +11,11 @@ from endpointsync.eject import connect, health_checker, suspects
 from endpointsync.eject.ejector import Ejector, Role
 from endpointsync.eject.suspects import Suspect
 from endpointsync.model.ejection import ConnectResult
-from endpointsync.nginx.plane import Plane
 from endpointsync.nginx.push import LeaseGoal
 from tests.lab.apps import A, B, C, address
 from tests.unit.clock import running
 from tests.unit.fakes import Nginx
-from tests.unit.world import SPEC, World
+from tests.unit.world import SPEC, World, plane_for
 
 NAME = "a-dns-53"
 WORKER_SECONDS = {True: 0.1, False: 0.3}  # for a report of a failure, and of a request that waits
@@ -24,12 +23,10 @@ WORKER_SECONDS = {True: 0.1, False: 0.3}  # for a report of a failure, and of a 
 
 class Rig:
     def __init__(self, monkeypatch, tmp_path):
-        self.world, self.nginx, self.role = World(), Nginx(), Role.ENFORCE
-        self.plane = Plane(
-            "http", self.world.snapshot, self.nginx, lambda: LeaseGoal.CLAIM, lambda: None
-        )
+        self.nginx, self.role = Nginx(), Role.ENFORCE
+        self.plane = plane_for(self.nginx, lambda: LeaseGoal.CLAIM, lambda _: self.ejector.review())
+        self.world = World(snapshot=self.plane.snapshot)
         self.ejector = Ejector(self.plane, tmp_path, lambda: self.role)
-        self.plane.after_reply = self.ejector.review
         self.answers = collections.defaultdict(lambda: ConnectResult.ACCEPTED)  # by address
         self.connects, self.lost_syns = [], 0
         monkeypatch.setattr(connect, "connect", self._connect)
@@ -155,13 +152,13 @@ async def test_lost_syns_eject_nothing(rig, lost):
 @pytest.mark.parametrize("seconds", [0.0005, 0.1, 0.3, 0.45, 0.6, 5])
 async def test_an_outage_of_our_own_network_ejects_nothing(rig, answer, seconds):
     async with rig.running():
-        entries = rig.plane.entries_pushed
+        entries = rig.plane.pusher.entries_pushed
         rig.answers.update(dict.fromkeys((A, B, C), answer))
         rig.report(A)
         await asyncio.sleep(seconds)
         rig.answers.clear()
         await asyncio.sleep(10)
-        assert rig.connects and rig.plane.entries_pushed == entries
+        assert rig.connects and rig.plane.pusher.entries_pushed == entries
 
 
 async def test_a_fault_on_our_side_is_no_verdict(rig):
@@ -302,6 +299,7 @@ async def test_the_last_answers_of_a_lost_pod_are_no_sign_of_overload(rig):
 
 
 def test_an_ejection_costs_only_the_backends_that_have_the_pod(rig):
+    rig.world = World()
     for number in range(50):
         rig.add([address(number), B], f"other{number}")
     snapshot, computed = rig.world.snapshot, []
@@ -309,7 +307,7 @@ def test_an_ejection_costs_only_the_backends_that_have_the_pod(rig):
     rig.world.pods("a/other1", [A, B])
     rig.world.pods("a/dns", [B, C])
     snapshot.eject(f"{address(2)}:1053", ConnectResult.REFUSED, 0)
-    snapshot.on_step = lambda step: computed.append(step.backend)
+    rig.world.on_step = lambda step: computed.append(step.backend)
     assert snapshot.eject(f"{A}:1053", ConnectResult.REFUSED, 0) == ["a-other1-53"]
     snapshot.readmit([f"{A}:1053"], 0)
     assert computed == ["a-other1-53"] * 2

@@ -151,8 +151,8 @@ async def give_every_answer_content(rig, sidecar):
     replace_pods(rig, B, C, address(1))
     await asyncio.sleep(1)
     sidecar.timeline.failures.add(WEB, [Failed(f"{B}:1053", "refused", 1, time.monotonic())], 0)
-    sidecar.planes[0].allow_ejections(True)
-    sidecar.planes[0].eject(f"{B}:1053", ConnectResult.REFUSED)
+    sidecar.planes[0].snapshot.allow_ejections(True, time.monotonic())
+    sidecar.planes[0].snapshot.eject(f"{B}:1053", ConnectResult.REFUSED, time.monotonic())
     await asyncio.sleep(5)
 
 

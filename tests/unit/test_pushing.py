@@ -6,16 +6,14 @@ import time
 
 import pytest
 
-from endpointsync.model.objects import Kind
 from endpointsync.model.reasons import Reason
 from endpointsync.nginx.lease import Lease, Phase
 from endpointsync.nginx.outbox import UNSURE, Outbox
-from endpointsync.nginx.plane import Plane
 from endpointsync.nginx.push import LeaseGoal
 from tests.lab.apps import A, B, C, address
 from tests.unit.clock import running
 from tests.unit.fakes import Nginx
-from tests.unit.world import SPEC, World
+from tests.unit.world import SPEC, World, plane_for
 
 NAME = "a-dns-53"
 STICKY = {"sessionAffinityConfig": {"name": "cookie"}}
@@ -28,8 +26,8 @@ def nginx_with_a_post():
     return nginx
 
 
-def world_with(pods, **controller_backend):
-    world = World()
+def world_with(pods, plane=None, **controller_backend):
+    world = World(snapshot=plane and plane.snapshot)
     world.service("a/dns", SPEC)
     world.pods("a/dns", pods)
     world.post(NAME, SPEC, **controller_backend)
@@ -120,8 +118,9 @@ def test_a_push_without_a_reply_is_repeated_even_if_the_list_has_changed_back():
 
 
 async def test_without_a_lease_the_delays_of_removed_backends_do_not_pile_up():
-    world, nginx = world_with([A]), nginx_with_a_post()
-    plane = Plane("http", world.snapshot, nginx, lambda: LeaseGoal.RELEASE, lambda: None)
+    nginx = nginx_with_a_post()
+    plane = plane_for(nginx, lambda: LeaseGoal.RELEASE)
+    world_with([A], plane)
     async with running(plane.pusher.run()):
         for number in range(200):
             plane.pusher.outbox.delay(f"review-{number}", time.monotonic() + 1)
@@ -142,13 +141,13 @@ def test_an_entry_without_room_is_tried_again_after_five_seconds():
     ("goal", "requests"), [(LeaseGoal.CLAIM, ["push"]), (LeaseGoal.RELEASE, [])]
 )
 async def test_a_change_wakes_only_a_pusher_with_a_lease(goal, requests):
-    world, nginx = world_with([A]), nginx_with_a_post()
-    plane = Plane("http", world.snapshot, nginx, lambda: goal, lambda: None)
+    nginx = nginx_with_a_post()
+    plane = plane_for(nginx, lambda: goal)
+    world = world_with([A], plane)
     async with running(plane.pusher.run(), plane.follow_posts()):
         await asyncio.sleep(5.5)
         nginx.routes.clear()
         world.pods("a/dns", [C])
-        plane.touch(Kind.SLICE, "a/dns", "")
         await asyncio.sleep(0.01)
     assert nginx.routes == requests
 
@@ -156,7 +155,8 @@ async def test_a_change_wakes_only_a_pusher_with_a_lease(goal, requests):
 async def test_a_lease_whose_entries_cannot_be_read_ends_and_is_claimed_anew():
     nginx = nginx_with_a_post()
     nginx.unreadable = True
-    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: LeaseGoal.CLAIM, lambda: None)
+    plane = plane_for(nginx, lambda: LeaseGoal.CLAIM)
+    world_with([A], plane)
     async with running(plane.pusher.run(), plane.follow_posts()):
         await asyncio.sleep(9)
         assert (nginx.routes.count("claim"), nginx.routes.count("push")) == (1, 1)
@@ -189,7 +189,8 @@ def test_large_backends_share_one_budget(count, longest):
 async def test_a_start_extends_the_lease_that_it_will_inherit(goal, lasts):
     nginx = nginx_with_a_post()
     await nginx.call("claim", {"writer": "the last", "lease_ms": 10_000, "confirmed_post": 2})
-    plane = Plane("http", world_with([A]).snapshot, nginx, lambda: goal, lambda: None)
+    plane = plane_for(nginx, lambda: goal)
+    world_with([A], plane)
     async with running(plane.pusher.run()):
         await asyncio.sleep(25)
     assert bool(plane.nginx_state.lease_ms) == lasts

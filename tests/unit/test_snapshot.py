@@ -67,5 +67,5 @@ def test_an_expired_backend_leaves_nothing_behind():
     world.snapshot.expire(9)
     assert world.outcome("a-web-53") == ""
     world.snapshot.expire(10)
-    assert not world.snapshot.backends and not world.snapshot.removed_backends
+    assert not world.snapshot.backends and not world.snapshot.index.removed
     assert empty and all(len(getattr(world.snapshot, name)) == 0 for name in empty)

@@ -48,8 +48,8 @@ def told_world():
     world.service("a/web", SPEC)
     world.pods("a/web", [A])
     world.post(NAME, SPEC, A)
-    world.snapshot.end_post(has_lease=True)
-    world.snapshot.on_step = told.on_step
+    world.snapshot.end_post()
+    world.on_step = told.on_step
     return world, told
 
 

@@ -16,10 +16,10 @@ NODES = [node for tree in SOURCES.values() for node in ast.walk(tree)]
 ERROR_NAMES = {"idle_because", "error", "_post_error", "BEHIND"}
 ERROR_CALLS = {"NginxError", "ApiError", "distrust", "_distrust", "_set_stale"}
 # `doctor` shows the first as its reason for skipping a check. The second never reaches the health
-# message, because only the counting of requests reads tallies.
+# message, because only the counting of requests reads counts.
 NOT_A_HEALTH_MESSAGE = {
     "the controller's --configmap is not known",
-    "cannot read nginx's tallies: …",
+    "cannot read nginx's counts: …",
 }
 
 

@@ -193,7 +193,7 @@ async def test_the_acknowledgement_itself_ends_the_wait(rig):
         rig.pods("web", [B])
         assert (await call)["status"] == 200
         assert time.monotonic() - changed_at == pytest.approx(0.4, abs=0.005)
-        assert rig.planes[0].listener is None
+        assert not rig.planes[0].subscribers
 
 
 async def test_without_a_backend_the_address_must_leave_each_one(rig):
@@ -262,8 +262,8 @@ async def test_a_terminating_pod_is_out_and_the_answer_says_what_it_still_gets(
 
 async def test_an_ejected_pod_is_neither_in_nor_out(rig):
     async with rig.running():
-        rig.planes[0].allow_ejections(True)
-        rig.planes[0].eject(f"{A}:8080", ConnectResult.REFUSED)
+        rig.planes[0].snapshot.allow_ejections(True, time.monotonic())
+        rig.planes[0].snapshot.eject(f"{A}:8080", ConnectResult.REFUSED, time.monotonic())
         await asyncio.sleep(0.1)
         assert (await rig.memberships(A), await rig.memberships(B)) == ([], ["in"])
 
@@ -403,7 +403,7 @@ async def test_a_caller_that_hangs_up_leaves_nothing_behind(rig, examined):
         await asyncio.sleep(0.1)
         rig.pods("web", [B])
         await asyncio.sleep(1)
-        assert examined == [WEB] and rig.planes[0].listener is None
+        assert examined == [WEB] and not rig.planes[0].subscribers
 
 
 class Fleet:

@@ -98,17 +98,19 @@ async def test_an_unexplained_post_that_a_read_verifies_changes_nothing(rig):
     assert rig.server.times("read")
 
 
-async def test_a_late_post_needs_no_read_but_a_controller_that_stays_behind_does(rig):
+async def test_even_a_post_with_an_earlier_list_of_ours_needs_a_read(rig):
     rig.configure(lease_seconds=60)  # so that nothing is read without a cause
     async with running(rig.engine.run()):
         await asyncio.sleep(2)
         rig.move(endpoint(A, UNREADY))
         rig.move(C)
+        rig.post()
+        await asyncio.sleep(3.3)
+        assert rig.held == C
         rig.fail(ApiError("down"), "read")
-        for held in (C, C, None):
-            rig.post()
-            await asyncio.sleep(3.3)
-            assert rig.held == held
+        rig.post()
+        await asyncio.sleep(3.3)
+        assert rig.held is None
 
 
 async def test_a_change_that_is_undone_behind_a_mute_watch_is_found_without_a_post(rig):

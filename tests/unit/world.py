@@ -1,6 +1,7 @@
 """A snapshot with its cache, fed by hand."""
 
 import json
+from types import SimpleNamespace
 
 from endpointsync.model import controller_backends, objects
 from endpointsync.model.cache import Cache
@@ -11,6 +12,7 @@ from endpointsync.model.objects import Kind
 from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import Snapshot
 from endpointsync.model.withheld import WithheldPods
+from endpointsync.nginx.plane import Plane
 from tests.lab.apps import slice_body
 
 PORTS = [
@@ -21,9 +23,25 @@ SLICE_PORTS = [port | {"port": port["targetPort"]} for port in PORTS]
 SPEC = {"clusterIP": "198.19.0.1", "ports": PORTS}
 
 
+def ignore(*_):
+    pass
+
+
+def sources():
+    return Cache(), Options(), WithheldPods(Changes())
+
+
+def plane_for(nginx, goal, on_reply=ignore):
+    owner = SimpleNamespace(lease_goal=goal, on_step=ignore, on_reply=on_reply, on_post=ignore)
+    return Plane("http", nginx, *sources(), owner)
+
+
 class World:
-    def __init__(self, stream=False):
-        self.snapshot = Snapshot(Cache(), Options(), WithheldPods(Changes()), stream)
+    def __init__(self, stream=False, snapshot=None):
+        self.on_step = ignore
+        self.snapshot = snapshot or Snapshot(
+            *sources(), stream, lambda step: self.on_step(step), ignore
+        )
         self.resource_version = 0
 
     def put(self, kind, key, raw):
@@ -57,13 +75,11 @@ class World:
     def pods(self, key, pods, part=1, ports=SLICE_PORTS):
         self.put(Kind.SLICE, f"{key}-{part}", slice_body(*key.split("/"), "", pods, ports))
 
-    def post(self, name, spec, *pods, port=1053, is_verified=True, **more):
+    def post(self, name, spec, *pods, port=1053, **more):
         listed = [{"address": pod, "port": str(port)} for pod in pods]
         text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed, **more}])
         self.snapshot.record_posted(next(controller_backends.read(text.encode(), {})), 0)
-        if is_verified:
-            self.snapshot.verify(self.snapshot.posts + 1)
-            self.refresh_due()
+        self.refresh_due()
 
     def outcome(self, name):
         found = self.snapshot.backends[name]

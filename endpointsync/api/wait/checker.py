@@ -67,9 +67,9 @@ def _why_unsure(sidecar: Sidecar) -> str:
     for plane in sidecar.planes:
         if plane.error:
             return plane.error
-        if not (plane.pusher.running and plane.post_id):
+        if not (plane.pusher.running and plane.posts.post_id):
             return "the controller's backends have not been read"
-        if plane.taken_by_other:
+        if plane.pusher.lease.taken_by_other:
             return "another writer holds the lease"
         # The command `pause` ends the lease directly in nginx. So nginx may already be back on the
         # controller's lists while the sidecar still takes the lease to be its own.
@@ -114,8 +114,7 @@ class Checker:
         finally:
             self._preconditions = None  # a restart begins afresh
             for plane in self._sidecar.planes:
-                if plane.listener == self._note_changes:
-                    plane.listener = None
+                plane.subscribers.discard(self._note_changes)
 
     def _note_changes(self, names: Iterable[str]) -> None:
         self._changed.update(names)
@@ -139,7 +138,7 @@ class Checker:
             self._findings = {}
             newcomers = waiters
             for plane in preconditions.planes:
-                plane.listener = self._note_changes
+                plane.subscribers.add(self._note_changes)
         named = {waiter.backend for waiter in waiters}
         due = self._take_due(named, {waiter.backend for waiter in newcomers})
         if not due and not newcomers:

@@ -66,7 +66,7 @@ def _failure(query: Query, seen: Observation, obstacle: str) -> Exception:
     """Returns the error for a wait that has timed out. If there was no obstacle and the backend
     exists, the wait failed because no backend ever had the address."""
     planes = seen.preconditions.planes
-    if not planes or not all(plane.post_id for plane in planes):
+    if not planes or not all(plane.posts.post_id for plane in planes):
         return WaitError(503, f"no backends are known: {seen.preconditions.why_unsure}")
     if query.backend is not None and all(query.backend not in p.snapshot.backends for p in planes):
         return NoSuchBackend()

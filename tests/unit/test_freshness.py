@@ -1,49 +1,8 @@
-"""What a post says about the controller, and what a read says about our watch."""
+"""What a read from the API server says about our watch."""
 
 import pytest
 
 from endpointsync.cluster.freshness import Freshness
-from endpointsync.model.recent_lists import RecentLists, Verdict
-
-MATCHES_CONTROLLER, LATE, UNEXPLAINED = Verdict
-
-
-def history_of(lists):
-    history = RecentLists()
-    history.posted(lists[0], 0)
-    for each in lists:
-        history.add(each, 0, 0)
-    return history
-
-
-@pytest.mark.parametrize(
-    ("ours", "posts", "verdicts"),
-    [
-        ("abc", "bc", [LATE, MATCHES_CONTROLLER]),
-        ("abcd", "cb", [LATE, UNEXPLAINED]),
-        ("ab", "ba", [MATCHES_CONTROLLER, UNEXPLAINED]),
-        ("ab", "x", [UNEXPLAINED]),
-        ("abcbd", "bcb", [LATE, LATE, LATE]),
-        ("aba", "b", [UNEXPLAINED]),
-        ("abc", "xb", [UNEXPLAINED, LATE]),
-        ("ab", "a", [None]),
-    ],
-)
-def test_a_post_is_late_only_if_it_is_further_along(ours, posts, verdicts):
-    history = history_of(ours)
-    assert [history.posted(each, 0) for each in posts] == verdicts
-
-
-def test_a_controller_that_is_further_behind_than_we_remember_can_still_be_late():
-    history = history_of([str(n) for n in range(1100)])
-    assert [history.posted(each, 0) for each in ("5", "80", "90")] == [UNEXPLAINED, LATE, LATE]
-    history.posted("1099", 0)
-    assert len(history.records) == 32
-
-
-def test_the_second_post_without_our_change_is_unexplained_once():
-    history = history_of("ab")
-    assert [history.post_ended() for _ in range(4)] == [False, True, False, False]
 
 
 @pytest.fixture
