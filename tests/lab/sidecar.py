@@ -210,9 +210,9 @@ class Sidecar:
 
     def pending_changes(self):
         """The objects of the changes in nginx's table that the newest workers have yet to load."""
-        table = json.loads(self.control("changes").json["changes"] or '{"changes": []}')
+        table = map(json.loads, self.control("changes").json["changes"].splitlines()[1:])
         current_at = self.control("state").json["current_at"]
-        return {e["label"] for e in table["changes"] if e.get("applied_at", math.inf) >= current_at}
+        return {e["label"] for e in table if e.get("applied_at", math.inf) >= current_at}
 
     def knows_of(self, label):
         """Waits until nginx has a pending change of this object."""

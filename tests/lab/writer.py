@@ -35,7 +35,7 @@ class Writer:
         listed = " ".join(f"{pod}:8080" for pod in pods)
         entries = {self.app.backend: self.entry(listed)} if pods else {}
         message = {"base": base, "generation": base + 1, "confirmed_post": state["posts"]}
-        message["changes"] = '{"is_on":true,"changes":[]}'
+        message["changes"] = "on\n"
         return self.message | message | {"entries": entries}
 
     def push(self, body, **headers):

@@ -43,10 +43,10 @@ class Nginx:
             self.writer = message["writer"]
         if route == "push":
             self.stored |= message["entries"]
-            texts = (
-                message.get(name, getattr(self.left, name)) for name in ("changes", "rule_digests")
-            )
-            self.left = Handover(*texts, int(message["resource_version"]), time.monotonic())
+            changes = message.get("changes", self.left.changes + message.get("added_changes", ""))
+            digests = message.get("rule_digests", self.left.rule_digests)
+            version = int(message["resource_version"])
+            self.left = Handover(changes, digests, version, time.monotonic())
         is_alive = route == "claim" or time.monotonic() < self.ends_at
         is_confirmed = route == "release" or (message or {}).get("confirmed_post") == len(
             self.posts

@@ -151,6 +151,28 @@ def test_the_next_sidecar_inherits_the_table(scenario):
     assert later.text == scenario.changes.text
 
 
+def test_an_edit_only_adds_a_line_unless_it_changes_an_earlier_one(scenario):
+    changes = scenario.changes
+    steps = [
+        (lambda: scenario.edit("web", 1), 1),
+        (lambda: scenario.edit("cart", 1), 1),
+        (lambda: scenario.post("one"), 0),
+        (lambda: scenario.edit("web", 2), 1),
+        (lambda: scenario.edit("web", 1), None),  # undoes the last
+        (lambda: scenario.post("two"), None),
+        (lambda: changes.switch(False), None),
+        (lambda: changes.expire(scenario.now), None),
+    ]
+    for step, count in steps:
+        text, revision = changes.text, changes.revision
+        step()
+        added = changes.lines_added_since(revision)
+        if count is None:
+            assert added is None and not changes.text.startswith(text)
+        else:
+            assert added.count("\n") == count and text + added == changes.text
+
+
 def test_behind_a_stuck_controller_the_table_is_bounded_and_covers_more(scenario):
     for number in range(MOST_SIZE + 1):
         scenario.edit(f"review-{number}")
@@ -159,7 +181,7 @@ def test_behind_a_stuck_controller_the_table_is_bounded_and_covers_more(scenario
         scenario.edit(f"review-{number}")
     # So nothing is pushed.
     assert (scenario.changes.text, scenario.changes.revision) == (text, revision)
-    last = json.loads(text)["changes"][-1]
+    last = json.loads(text.splitlines()[-1])
     assert (last["everything"], last["since"]) == (True, str(MOST_SIZE + 1))
     scenario.post("one")
     scenario.edit("after the first post")
@@ -174,5 +196,5 @@ def test_changes_that_are_in_effect_make_room_for_new_ones(scenario):
     scenario.post("two")
     scenario.edit("web")
     assert scenario.pending == ["web"]
-    merged = json.loads(scenario.changes.text)["changes"][0]
+    merged = json.loads(scenario.changes.text.splitlines()[1])
     assert (merged["everything"], merged["since"]) == (True, "1") and merged["applied_at"]

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from endpointsync.model.reasons import Reason
+from endpointsync.nginx.channel import NginxError
 from endpointsync.nginx.lease import Lease, Phase
 from endpointsync.nginx.outbox import UNSURE, Outbox
 from endpointsync.nginx.push import LeaseGoal
@@ -195,3 +196,27 @@ async def test_a_start_extends_the_lease_that_it_will_inherit(goal, lasts):
         await asyncio.sleep(25)
     assert bool(plane.nginx_state.lease_ms) == lasts
     assert nginx.writer == "the last"
+
+
+async def test_an_edit_pushes_one_line_but_the_whole_table_after_a_lost_reply():
+    nginx = nginx_with_a_post()
+    plane, sent, push = plane_for(nginx, lambda: LeaseGoal.CLAIM), [], nginx.push
+    world = world_with([A], plane)
+
+    async def lose_the_second_reply(message, on_closed):
+        reply = await push(message, on_closed)
+        if fields := message.keys() & {"changes", "added_changes"}:
+            sent.extend(fields)
+            if len(sent) == 2:
+                raise NginxError("unreachable", "no answer in time")
+        return reply
+
+    async with running(plane.pusher.run(), plane.follow_posts()):
+        await asyncio.sleep(2)
+        nginx.push = lose_the_second_reply
+        for _ in range(3):
+            world.edit(NAME)
+            plane.pusher.push_changes()
+            await asyncio.sleep(1)
+    assert sent == ["added_changes", "added_changes", "changes", "added_changes"]
+    assert nginx.left.changes == world.snapshot.changes.text

@@ -70,7 +70,9 @@ function _M.add(index, change, since)
     lower(server_of(index, name, since), "plain_http", since)
   end
   for _, path in ipairs(change.paths or {}) do
-    table.insert(child(server_of(index, path[1], since), "paths"), { path[2], path[3], since })
+    local server = server_of(index, path[1], since)
+    table.insert(child(server, "paths"), { path[2], path[3], since })
+    server.tree = nil
   end
   for _, name in ipairs(change.is_canary_share and change.backends or {}) do
     lower(index.primaries, name, since)

@@ -58,6 +58,16 @@ def test_a_lapsed_lease_is_final(ingress, writer):
     assert ingress.served(writer.app.host) == {A}
 
 
+def test_a_change_that_is_added_to_the_table_holds_its_pod_back(ingress, sidecar, writer):
+    assert ingress.served(writer.app.host) == {B}  # so that the workers have read the table
+    line = '{"everything":true,"since":"1"}\n'
+    push = writer.draft(C) | {"added_changes": line}
+    del push["changes"]
+    assert writer.push(push) == 200
+    assert sidecar.control("changes").json["changes"] == "on\n" + line
+    assert C not in ingress.served(writer.app.host)
+
+
 def test_a_malformed_push_gets_400_and_none_of_it_is_applied(ingress, writer):
     good, before = writer.draft(C), writer.stored()
     bad_lists = [
@@ -77,6 +87,8 @@ def test_a_malformed_push_gets_400_and_none_of_it_is_applied(ingress, writer):
     bodies = [good | {"entries": good["entries"] | {"other": each}} for each in bad_entries]
     bodies += [b"", b"{", b"[]", b"null", good | {"entries": [1]}, good | {"generation": 0}]
     bodies += [good | {"lease_ms": 0}, good | {"epoch": "1"}, good | {"base": 0.5}]
+    bodies += [good | {"changes": x} for x in (7, "", "{}\n", "on\n{\n", "on\n{}", "on\n7\n")]
+    bodies += [good | {"added_changes": "{}\n"}]  # beside a whole table
     assert [writer.push(body) for body in bodies] == [400] * len(bodies)
     assert writer.stored() == before
     assert ingress.served(writer.app.host) == {B}
