@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from endpointsync.commands import CommandError
-from endpointsync.commands.arguments import make_parser
+from endpointsync.commands.arguments import COMMANDS, make_parser
 
 # These commands only need to reach the sidecar or nginx. They use the settings that the sidecar has
 # saved, if they can, which spares them the import of pydantic.
@@ -75,7 +75,8 @@ def main() -> int:
         return int(importlib.import_module("endpointsync.tools.fleet").main(sys.argv[2:]))
     options = make_parser().parse_args()
     arguments = dict(vars(options))
-    command, module = arguments.pop("command").replace("-", "_"), arguments.pop("module")
+    command = arguments.pop("command")
+    module = COMMANDS[command].module
     try:
         if command == "run":
             from endpointsync.runtime.supervisor import Supervisor
@@ -86,7 +87,7 @@ def main() -> int:
             from endpointsync.config.local import lua_dir
 
             return started(lua_dir(os.environ))
-        if command == "helm_values":  # It edits Helm values, and needs no settings.
+        if command == "helm-values":  # It edits Helm values, and needs no settings.
             tool = importlib.import_module("endpointsync.tools.helm.command")
             return int(tool.helm_values(options))
         return _execute(module, command, arguments)

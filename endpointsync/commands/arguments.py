@@ -1,68 +1,36 @@
-"""Declares the commands of `endpointsync` and their arguments.
+"""Declares the commands of `endpointsync` and their arguments, in the table `COMMANDS`.
 
-The parser also sets `module`, the name of the module that runs the chosen command. That is in this
-folder or, for `fleet` and `helm-values`, in tools/. `fleet` is here only to appear in the help,
-because it has a parser of its own.
+Each flag is declared only here. `endpointsync fleet`, which runs a command in every ingress-nginx
+pod, builds its own parser from the same table, so it accepts a new flag and passes it on.
 """
 
 import argparse
 import importlib
 import re
+from typing import Any, NamedTuple
 
 from endpointsync.config.duration import parse_timeout
 
-_WHAT = "a backend, a host or URL, namespace/service or a pod's address"
-TIMES = "how long ago, such as 90s, 15m or 1d; a time in UTC, such as 14:02; or RFC 3339"
 # The parts of a container image's name are an optional registry, a path, a tag and a digest.
 _PATH_PART = r"[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = r"([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(:\d+)?"
 _IMAGE = rf"({_REGISTRY}/)?{_PATH_PART}(/{_PATH_PART})*(:\w[\w.-]{{0,127}})?(@\w+:[0-9a-f]{{32,}})?"
-# For each command: the module that runs it, its summary, and the arguments of its example.
-_COMMANDS = {
-    "run": ("run", "run the sidecar", ""),
-    "started": ("started", "the startup probe: exits 0 once the sidecar has loaded", ""),
-    "install": (
-        "install",
-        "write the Lua module into the directory that the controller mounts",
-        "",
-    ),
-    "status": ("status", "show the sidecar's state; exits 1 unless it is healthy", "--json"),
-    "doctor": ("doctor", "check the installation, and give the fix for each failure", ""),
-    "diff": ("diff", "show where the controller's lists differ from ours", ""),
-    "backends": ("backends", "list the backends, or find the failing ones", "--failing -n shop"),
-    "explain": (
-        "explain",
-        "show why a backend fails, and how it came by its list",
-        "www.example.com",
-    ),
-    "history": ("history", "show the pods that came and went, and when", "shop/web --since 2h"),
-    "report": ("report", "sum up what the controller's lag has cost", "--since 24h"),
-    "pause": ("pause", "put nginx back on the controller's lists at once", "--dry-run"),
-    "resume": ("pause", "end a pause", ""),
-    "wait": ("wait", "wait until an address is in or out", "192.0.2.7 out --replicas all"),
-    "fleet": ("fleet", "run a command on every replica, from your own machine", "status"),
-    "helm-values": (
-        "helm",
-        "print your Helm values for ingress-nginx with ours merged in",
-        "values.yaml --image registry.example.com/endpointsync:0.3.0 --mode shadow",
-    ),
-}
 
 
-class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print(importlib.import_module("endpointsync.support.version").full())
-        parser.exit()
+class Argument:
+    """A flag or a positional argument. It takes what argparse's `add_argument` takes."""
+
+    def __init__(self, *names: str, **options: Any) -> None:
+        self.names, self.options = names, options
+        # The attribute in which argparse stores the value. The long flag must be the last name.
+        self.dest: str = options.get("dest", names[-1].lstrip("-").replace("-", "_"))
 
 
-def add_version(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--version",
-        action=_ShowVersion,
-        nargs=0,
-        dest=argparse.SUPPRESS,
-        help="show the version and exit",
-    )
+class Command(NamedTuple):
+    module: str  # The module that runs the command. It is in this folder or in tools/.
+    summary: str
+    example: str = ""  # The arguments of the example in the command's help.
+    arguments: tuple[Argument, ...] = ()
 
 
 def _timeout(text: str) -> float:
@@ -83,79 +51,155 @@ def _image(text: str) -> str:
     )
 
 
-def add_filters(backends: argparse.ArgumentParser) -> None:
-    """Adds the filters that `backends` and `fleet backends` share."""
-    backends.add_argument("--state", choices=("held", "observed", "controller"), type=str.lower)
-    for flag, those in (
-        ("--empty", "without a ready pod"),
-        ("--failing", "that are empty, or whose pods have lately failed requests"),
-        ("--differing", "whose list is not the controller's"),
-    ):
-        backends.add_argument(flag, action="store_true", help=f"only those {those}")
+def _switch(flag: str, help: str, **options: Any) -> Argument:
+    """Declares a flag that takes no value."""
+    return Argument(flag, action="store_true", help=help, **options)
 
 
-def _read_only_commands(commands: dict[str, argparse.ArgumentParser]) -> None:
-    """Adds the arguments of the commands that only ask the sidecar and print its answer."""
-    for name in ("status", "doctor", "diff", "backends", "explain", "history", "report"):
-        commands[name].add_argument(
-            "--json", dest="as_json", action="store_true", help="print JSON"
-        )
-    commands["explain"].add_argument("backend", metavar="WHAT", help=_WHAT)
-    for name in ("backends", "history"):
-        commands[name].add_argument("what", metavar="WHAT", nargs="?", default="", help=_WHAT)
-    for name, default in (("history", "15m"), ("report", "1h")):
-        since = f"{TIMES} (default: {default} before --until)"
-        commands[name].add_argument("--since", default="", metavar="TIME", help=since)
-        commands[name].add_argument("--until", default="", metavar="TIME", help="(default: now)")
-    backends = commands["backends"]
-    backends.add_argument("-n", "--namespace", default="", help="only those of this namespace")
-    add_filters(backends)
+def _period(default_length: str) -> tuple[Argument, ...]:
+    times = "how long ago, such as 90s, 15m or 1d; a time in UTC, such as 14:02; or RFC 3339"
+    since = f"{times} (default: {default_length} before --until)"
+    return (
+        Argument("--since", default="", metavar="TIME", help=since),
+        Argument("--until", default="", metavar="TIME", help="(default: now)"),
+    )
 
 
-def _wait(wait: argparse.ArgumentParser) -> None:
-    backend = "<namespace>-<service>-<port>; without it, every backend"
-    wait.add_argument("backend", metavar="BACKEND", nargs="?", help=backend)
-    wait.add_argument("address", metavar="ADDRESS", help="a pod's IP address")
-    wait.add_argument("state", choices=("in", "out"), type=str.lower)
-    wait.add_argument(
+JSON = _switch("--json", "print JSON", dest="as_json")
+NAMESPACE = Argument("-n", "--namespace", default="", help="only those of this namespace")
+_WHAT_HELP = "a backend, a host or URL, namespace/service or a pod's address"
+_WHAT = Argument("what", metavar="WHAT", help=_WHAT_HELP)
+_OPTIONAL_WHAT = Argument("what", metavar="WHAT", nargs="?", default="", help=_WHAT_HELP)
+_BACKEND_FILTERS = (
+    NAMESPACE,
+    Argument("--state", choices=("held", "observed", "controller"), type=str.lower),
+    _switch("--empty", "only those without a ready pod"),
+    _switch("--failing", "only those that are empty, or whose pods have lately failed requests"),
+    _switch("--differing", "only those whose list is not the controller's"),
+)
+_WAIT_ARGUMENTS = (
+    Argument(
+        "backend",
+        metavar="BACKEND",
+        nargs="?",
+        help="<namespace>-<service>-<port>; without it, every backend",
+    ),
+    Argument("address", metavar="ADDRESS", help="a pod's IP address"),
+    Argument("state", choices=("in", "out"), type=str.lower),
+    Argument(
         "--timeout",
         type=_timeout,
         default=30,
         metavar="DURATION",
         help="such as 90s or 2m (default: 30s)",
-    )
-    wait.add_argument("--replicas", choices=("all",), type=str.lower, help="not only this one")
-
-
-def _helm_values(helm: argparse.ArgumentParser) -> None:
-    values = "your values; - or no FILE is standard input"
-    helm.add_argument("files", metavar="FILE", nargs="*", default=["-"], help=values)
-    helm.add_argument("--image", type=_image, help="the endpointsync image; needed the first time")
-    helm.add_argument(
+    ),
+    Argument("--replicas", choices=("all",), type=str.lower, help="not only this one"),
+)
+_HELM_VALUES_ARGUMENTS = (
+    Argument(
+        "files",
+        metavar="FILE",
+        nargs="*",
+        default=["-"],
+        help="your values; - or no FILE is standard input",
+    ),
+    Argument("--image", type=_image, help="the endpointsync image; needed the first time"),
+    Argument(
         "--sidecar",
         dest="kind",
         choices=("native", "plain"),
         help="native (the default) needs Kubernetes 1.29",
-    )
-    helm.add_argument(
-        "--stream", action="store_true", help="cover TCP and UDP; implied by tcp or udp values"
-    )
-    helm.add_argument("--metrics", action="store_true", help="open /metrics on the pod's address")
-    helm.add_argument(
+    ),
+    _switch("--stream", "cover TCP and UDP; implied by tcp or udp values"),
+    _switch("--metrics", "open /metrics on the pod's address"),
+    Argument(
         "--mode",
         choices=("enforce", "shadow", "off"),
         type=str.lower,
         help="the mode in the pod spec, shadow at first; a live setting overrides it",
-    )
-    helm.add_argument(
+    ),
+    Argument(
         "--path",
         dest="paths",
         metavar="PATH",
         action="append",
         default=[],
         help="which values to change, as a refusal lists them; may be repeated",
+    ),
+    _switch("--remove", "take endpointsync out again"),
+)
+COMMANDS = {
+    "run": Command("run", "run the sidecar"),
+    "started": Command("started", "the startup probe: exits 0 once the sidecar has loaded"),
+    "install": Command(
+        "install", "write the Lua module into the directory that the controller mounts"
+    ),
+    "status": Command(
+        "status", "show the sidecar's state; exits 1 unless it is healthy", "--json", (JSON,)
+    ),
+    "doctor": Command(
+        "doctor", "check the installation, and give the fix for each failure", "", (JSON,)
+    ),
+    "diff": Command("diff", "show where the controller's lists differ from ours", "", (JSON,)),
+    "backends": Command(
+        "backends",
+        "list the backends, or find the failing ones",
+        "--failing -n shop",
+        (JSON, _OPTIONAL_WHAT, *_BACKEND_FILTERS),
+    ),
+    "explain": Command(
+        "explain",
+        "show why a backend fails, and how it came by its list",
+        "www.example.com",
+        (JSON, _WHAT),
+    ),
+    "history": Command(
+        "history",
+        "show the pods that came and went, and when",
+        "shop/web --since 2h",
+        (JSON, _OPTIONAL_WHAT, *_period("15m")),
+    ),
+    "report": Command(
+        "report", "sum up what the controller's lag has cost", "--since 24h", (JSON, *_period("1h"))
+    ),
+    "pause": Command(
+        "pause",
+        "put nginx back on the controller's lists at once",
+        "--dry-run",
+        (_switch("--dry-run", "only say which backends would fall back"),),
+    ),
+    "resume": Command("pause", "end a pause"),
+    "wait": Command(
+        "wait",
+        "wait until an address is in or out",
+        "192.0.2.7 out --replicas all",
+        _WAIT_ARGUMENTS,
+    ),
+    # `fleet` is here only to appear in the help, because it has a parser of its own.
+    "fleet": Command("fleet", "run a command on every replica, from your own machine", "status"),
+    "helm-values": Command(
+        "helm",
+        "print your Helm values for ingress-nginx with ours merged in",
+        "values.yaml --image registry.example.com/endpointsync:0.3.0 --mode shadow",
+        _HELM_VALUES_ARGUMENTS,
+    ),
+}
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(importlib.import_module("endpointsync.support.version").full())
+        parser.exit()
+
+
+def add_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--version",
+        action=_ShowVersion,
+        nargs=0,
+        dest=argparse.SUPPRESS,
+        help="show the version and exit",
     )
-    helm.add_argument("--remove", action="store_true", help="take endpointsync out again")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -166,20 +210,14 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add_version(parser)
     group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands = {}
-    for name, (module, summary, example) in _COMMANDS.items():
-        commands[name] = group.add_parser(
+    for name, command in COMMANDS.items():
+        subparser = group.add_parser(
             name,
-            help=summary,
-            description=summary,
-            epilog=f"example: endpointsync {name} {example}".rstrip(),
+            help=command.summary,
+            description=command.summary,
+            epilog=f"example: endpointsync {name} {command.example}".rstrip(),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        commands[name].set_defaults(module=module)
-    _read_only_commands(commands)
-    _wait(commands["wait"])
-    _helm_values(commands["helm-values"])
-    commands["pause"].add_argument(
-        "--dry-run", action="store_true", help="only say which backends would fall back"
-    )
+        for argument in command.arguments:
+            subparser.add_argument(*argument.names, **argument.options)
     return parser

@@ -42,17 +42,9 @@ def _lines(document: Any) -> Iterator[str]:
         yield f"and {document['matching'] - len(rows):,} more; use a filter"
 
 
-def backends(
-    settings: LocalSettings,
-    what: str,
-    namespace: str,
-    state: str | None,
-    empty: bool,
-    failing: bool,
-    differing: bool,
-    as_json: bool,
-) -> int:
-    query = {"what": what, "namespace": namespace, "state": state or ""}
-    query |= {"empty": "true" * empty, "failing": "true" * failing, "differing": "true" * differing}
+def backends(settings: LocalSettings, as_json: bool, **filters: str | bool | None) -> int:
+    """Each filter is a parameter of the sidecar's route, under the same name. The route ignores one
+    that is empty."""
+    query = {name: "true" if value is True else value or "" for name, value in filters.items()}
     show(asyncio.run(ask(settings, "backends", 30, **query)), as_json, _lines)
     return 0

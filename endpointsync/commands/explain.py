@@ -104,6 +104,6 @@ def explain_lines(document: Any) -> Iterator[str]:
         yield f"and {text.count(len(document['left_out']), 'more backend')}; `backends` lists them"
 
 
-def explain(settings: LocalSettings, backend: str, as_json: bool) -> int:
-    show(asyncio.run(ask(settings, "explain", backend=backend)), as_json, explain_lines)
+def explain(settings: LocalSettings, what: str, as_json: bool) -> int:
+    show(asyncio.run(ask(settings, "explain", backend=what)), as_json, explain_lines)
     return 0

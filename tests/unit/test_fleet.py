@@ -213,8 +213,8 @@ def test_a_check_that_passes_does_not_hide_a_failed_one_of_the_same_name():
 
 
 def test_a_replica_that_cannot_compare_is_not_said_to_agree():
-    blind = {"problem": "stale", "differences": [], "complete": False, "compared": 0}
-    _, text = merged("diff", a=blind, b=blind | {"problem": "", "complete": True, "compared": 1})
+    stale = {"problem": "stale", "differences": [], "complete": False, "compared": 0}
+    _, text = merged("diff", a=stale, b=stale | {"problem": "", "complete": True, "compared": 1})
     assert "is not known on a." in text and "No list differs from the controller's on b." in text
 
 
@@ -253,6 +253,24 @@ def test_a_timeout_is_a_number_or_a_duration_here_and_for_wait(text, seconds):
         make_parser().parse_args(["wait", "192.0.2.7", "out", "--timeout", text]).timeout == seconds
     )
     assert wait_query.parse({"address": "192.0.2.7", "timeout": text}, "").seconds == seconds
+
+
+@pytest.mark.parametrize(
+    ("in_fleet", "in_pod"),
+    [
+        ("-n ingress status --timeout 5", "status --json"),
+        (
+            "backends web -n ingress --of shop --state HELD --empty --failing --differing",
+            "backends web -n shop --state held --empty --failing --differing --json",
+        ),
+        ("explain shop/web", "explain shop/web --json"),
+        ("history --since 2h --until=1h", "history --since 2h --until 1h --json"),
+        ("pause --dry-run --json", "pause --dry-run"),
+    ],
+)
+def test_a_replica_gets_the_commands_arguments_and_none_of_fleets_own(in_fleet, in_pod):
+    words = fleet.arguments.for_replica(fleet.arguments.parse(in_fleet.split(), "fleet"))
+    assert make_parser().parse_args(words) == make_parser().parse_args(in_pod.split())
 
 
 def test_the_plugin_tells_its_version(monkeypatch, capsys):

@@ -1,14 +1,19 @@
 """Parses the command line of `endpointsync fleet`, and builds the one that it runs in the sidecar
-of each ingress-nginx pod (each *replica*)."""
+of each ingress-nginx pod (each *replica*).
+
+A command takes the same arguments as in the pod. They come from the table in commands/arguments.py.
+"""
 
 import argparse
 
-from endpointsync.commands.arguments import TIMES, add_filters, add_version
+from endpointsync.commands.arguments import COMMANDS, JSON, NAMESPACE, Argument, add_version
 from endpointsync.config.duration import parse_timeout
 
 _LONGEST_TIMEOUT = 3600
-_WHAT = "a host, namespace/service, a pod's address or a backend"
-# For each command: its summary, and the arguments of its example.
+# In `fleet`, `--namespace` names the controller's namespace, as it does in kubectl. So the flag
+# that filters backends by their namespace has another name here than in the pod.
+_OF = Argument("--of", metavar="NAMESPACE", help="only the backends of this namespace")
+# The commands that `fleet` offers. Each has its summary, and the arguments of its example.
 _COMMANDS = {
     "status": ("show each replica's mode and health", ""),
     "doctor": ("check each replica's installation, and give the fix for each failure", ""),
@@ -57,8 +62,25 @@ def _common() -> argparse.ArgumentParser:
     parser.add_argument(
         "--timeout", type=_seconds, metavar="DURATION", help="for each replica (default: 30s)"
     )
-    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    parser.add_argument(*JSON.names, **JSON.options)
     return parser
+
+
+def _passed_on(command: str) -> list[tuple[Argument, Argument]]:
+    """Returns the arguments that `fleet` passes on, each as `fleet` takes it and as the pod does.
+    `--json` is not among them, because it decides only how `fleet` prints the merged answer."""
+    in_pod = (each for each in COMMANDS[command].arguments if each is not JSON)
+    return [(_OF if each is NAMESPACE else each, each) for each in in_pod]
+
+
+def _add(parser: argparse.ArgumentParser, argument: Argument) -> None:
+    """Adds one of the pod's arguments. If its value is free text, `_name` checks it, because the
+    pod would take a value with a leading dash for a flag."""
+    options = argument.options
+    if "action" not in options and "type" not in options:
+        # argparse would check the pod's default too, which is the empty string.
+        options = options | {"type": _name, "default": None}
+    parser.add_argument(*argument.names, **options)
 
 
 def parse(argv: list[str], program: str) -> argparse.Namespace:
@@ -71,8 +93,8 @@ def parse(argv: list[str], program: str) -> argparse.Namespace:
     )
     add_version(parser)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands = {
-        name: subparsers.add_parser(
+    for name, (summary, example) in _COMMANDS.items():
+        subparser = subparsers.add_parser(
             name,
             help=summary,
             description=summary,
@@ -80,21 +102,8 @@ def parse(argv: list[str], program: str) -> argparse.Namespace:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             parents=[_common()],
         )
-        for name, (summary, example) in _COMMANDS.items()
-    }
-    commands["explain"].add_argument("what", metavar="WHAT", type=_name, help=_WHAT)
-    for name in ("backends", "history"):
-        commands[name].add_argument("what", metavar="WHAT", type=_name, nargs="?", help=_WHAT)
-    add_filters(commands["backends"])
-    commands["backends"].add_argument(
-        "--of", metavar="NAMESPACE", type=_name, help="only the backends of this namespace"
-    )
-    for name in ("history", "report"):
-        commands[name].add_argument("--since", type=_name, metavar="TIME", help=TIMES)
-        commands[name].add_argument("--until", type=_name, metavar="TIME", help="(default: now)")
-    commands["pause"].add_argument(
-        "--dry-run", action="store_true", help="only say what a pause would do"
-    )
+        for argument, _ in _passed_on(name):
+            _add(subparser, argument)
     defaults = argparse.Namespace(
         namespace=None, selector=None, context=None, kubeconfig=None, timeout=30.0, as_json=False
     )
@@ -102,17 +111,16 @@ def parse(argv: list[str], program: str) -> argparse.Namespace:
 
 
 def for_replica(options: argparse.Namespace) -> list[str]:
-    """Returns the arguments for `endpointsync` in a sidecar. `--of` becomes `--namespace` there,
-    because in `fleet` that flag already names the controller's namespace."""
+    """Returns the arguments for `endpointsync` in a sidecar. They ask for JSON if the command can
+    print it."""
     words = [options.command]
-    if what := getattr(options, "what", None):
-        words.append(what)
-    for name in ("since", "until", "state", "of"):
-        if value := getattr(options, name, None):
-            words += ["--namespace" if name == "of" else f"--{name}", value]
-    for name in ("dry_run", "empty", "failing", "differing"):
-        if getattr(options, name, False):
-            words.append(f"--{name.replace('_', '-')}")
-    if options.command not in ("pause", "resume"):
+    for in_fleet, in_pod in _passed_on(options.command):
+        name = in_pod.names[-1]
+        value = getattr(options, in_fleet.dest)
+        if value is True:
+            words.append(name)
+        elif value:
+            words += [name, value] if name.startswith("-") else [value]
+    if JSON in COMMANDS[options.command].arguments:
         words.append("--json")
     return words
