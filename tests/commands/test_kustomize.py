@@ -55,17 +55,17 @@ def test_any_release_gets_the_sidecar_and_keeps_its_snippets_and_ports(tmp_path,
 
 
 def test_each_controller_is_patched_and_nothing_else(tmp_path):
-    strangers = release("other-controller", labels=LABELS | {"app.kubernetes.io/name": "other"})
+    unrelated = release("other-controller", labels=LABELS | {"app.kubernetes.io/name": "other"})
     tcp = {
         "apiVersion": "v1",
         "kind": "ConfigMap",
         "metadata": {"name": "edge-tcp", "labels": LABELS},
     }
-    strangers += "---\n" + yaml.dump(tcp)
-    objects = kustomize(tmp_path, release() + release("inner-controller") + strangers)
+    unrelated += "---\n" + yaml.dump(tcp)
+    objects = kustomize(tmp_path, release() + release("inner-controller") + unrelated)
     untouched = [each for each in objects if "endpointsync" not in str(each)]
     assert len(objects) == 7 and len(untouched) == 3
-    assert all(each in untouched for each in yaml.safe_load_all(strangers))
+    assert all(each in untouched for each in yaml.safe_load_all(unrelated))
 
 
 def test_an_include_is_never_there_twice(tmp_path):

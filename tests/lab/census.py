@@ -35,7 +35,7 @@ class Census:
 
     def _ask(self, number):
         self._file.unlink(missing_ok=True)
-        send(self._sidecar.worker, number)
+        send(self._sidecar.child, number)
         return json.loads(until(self._file.read_text))
 
     def lines_run(self, action):

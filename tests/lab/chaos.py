@@ -64,7 +64,7 @@ class Chaos:
         self.history, self.lapses = [(-math.inf, "the start")], 0
         self.faults = {
             self.kill_sidecar: 3,
-            self.kill_sidecars_worker: 2,
+            self.kill_sidecars_child: 2,
             self.freeze_sidecar: 3,
             self.kill_sidecar_past_lease: 1,
             self.freeze_sidecar_past_lease: 1,
@@ -109,10 +109,10 @@ class Chaos:
         self.sidecar.stop()
         self.sidecar.start()
 
-    def kill_sidecars_worker(self):
-        victim = self.sidecar.worker
+    def kill_sidecars_child(self):
+        victim = self.sidecar.child
         send(victim, signal.SIGKILL)
-        until(lambda: self.sidecar.worker != victim and self.sidecar.health() == "ok", 90)
+        until(lambda: self.sidecar.child != victim and self.sidecar.health() == "ok", 90)
 
     def freeze_sidecar(self):
         self.has_frozen = True

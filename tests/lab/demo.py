@@ -72,13 +72,14 @@ def main():
     parser.add_argument("--lag", type=int, choices=range(2, 11), default=3, metavar="2..10")
     options = parser.parse_args()
     lab_package.enter()
-    host = "and ingress-nginx's Lua" if lab_package.UPSTREAM else ""
+    ingress_lua = "and ingress-nginx's Lua" if lab_package.UPSTREAM else ""
     print(
-        "Real:      etcd, kube-apiserver, the EndpointSlice controller, nginx, endpointsync", host
+        "Real:      etcd, kube-apiserver, the EndpointSlice controller, nginx, endpointsync",
+        ingress_lua,
     )
     print(f"Stand-ins: a controller that posts lists {options.lag} s late, one server as every pod")
-    if not host:
-        print("           and a small Lua host with the interface of ingress-nginx's")
+    if not ingress_lua:
+        print("           and a small stand-in for ingress-nginx's Lua")
     with Lab() as lab:
         lab.cluster.start_slice_controller()
         results = []

@@ -15,7 +15,7 @@ from tests.lab.process import children, frozen, send, title, until
 
 NAMESPACE = "controllers"
 QUICK_SYNCS = "--sync-rate-limit=100"  # without it, a sync begins at most every 3.3 s
-# The probe runs a test's Lua inside a worker.
+# This server runs a test's Lua inside a worker.
 _LAB_SNIPPET = """
 add_header X-Worker $pid always;
 add_header X-Backend $proxy_upstream_name always;
@@ -55,7 +55,7 @@ class Ingress:
     def __init__(self, directory, cluster, slot=0):
         """Ingresses in different slots use different ports, and can run side by side."""
         self.directory, self.cluster, self.slot = directory, cluster, slot
-        self.port, self.probe_port = 8000 + 100 * slot, 8001 + 100 * slot
+        self.port, self.lua_port = 8000 + 100 * slot, 8001 + 100 * slot
         self.status_port, self.stream_port = 10246 + 100 * slot, 10247 + 100 * slot
         self.mount = directory / "etc/nginx/lua/cjson"
         self.mount.mkdir(parents=True)
@@ -64,7 +64,7 @@ class Ingress:
         self.env = {}  # for nginx and its workers
         self.streams = {"tcp": {}, "udp": {}}  # listen port -> namespace/service:port
         self.name = f"controller-{slot}"  # of its pod and its ConfigMap
-        self.lab_snippet = _LAB_SNIPPET % self.probe_port
+        self.lab_snippet = _LAB_SNIPPET % self.lua_port
         self.config = {}  # what an operator has added to that
         self.flags = [QUICK_SYNCS]
         self.https_port = 8443 + 100 * slot
@@ -222,7 +222,7 @@ class Ingress:
 
     def lua(self, code):
         """What a piece of Lua returns in each worker."""
-        by_worker = self.on_each_worker(self.probe_port, "/", code)
+        by_worker = self.on_each_worker(self.lua_port, "/", code)
         assert all(each[0].status == 200 for each in by_worker.values()), self.log()[-2000:]
         return [next(iter(each[0].json), None) for _, each in sorted(by_worker.items())]
 
@@ -254,7 +254,7 @@ class Ingress:
         end
         return dict:free_space()
         """
-        assert web.request(self.probe_port, "/", code).json == [0]
+        assert web.request(self.lua_port, "/", code).json == [0]
 
     def empty_dict(self):
         code = """
@@ -263,7 +263,7 @@ class Ingress:
           if key:find("^filler") then dict:delete(key) end
         end
         """
-        assert web.request(self.probe_port, "/", code).status == 200
+        assert web.request(self.lua_port, "/", code).status == 200
 
     def tcp(self, port):
         try:

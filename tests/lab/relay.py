@@ -22,7 +22,7 @@ class _Handler(socketserver.BaseRequestHandler):
             self.server.connections.remove(self)
 
     def _relay(self, relay, client):
-        era = relay.era
+        generation = relay.generation
         with (
             contextlib.suppress(OSError),
             socket.create_connection(("127.0.0.1", relay.target)) as server,
@@ -35,7 +35,7 @@ class _Handler(socketserver.BaseRequestHandler):
                 for source in select.select(list(other), [], [], 0.05)[0]:
                     if not (data := source.recv(65536)):
                         return
-                    if era != relay.era or relay.silent:
+                    if generation != relay.generation or relay.silent:
                         continue
                     if source is client:
                         server.sendall(data)
@@ -52,7 +52,7 @@ class Relay(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port, self.as_proxy, self.proxied = self.server_address[1], as_proxy, []
         self.url = f"https://127.0.0.1:{self.port}"
-        self.era, self.silent, self.refusing = 0, False, False
+        self.generation, self.silent, self.refusing = 0, False, False
         self.lag = 0  # of all that the server sends, in seconds
         self.connections, self.target = set(), target  # a new target gets the new connections
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -64,7 +64,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
     def silence_open_connections(self):
         """They stay open and carry nothing more. New ones work."""
-        self.era += 1
+        self.generation += 1
 
     @contextlib.contextmanager
     def silence(self):

@@ -140,7 +140,7 @@ class Sidecar:
 
     def start(self, healthy=True, **settings):
         # A sidecar that restarts or loses a watch cannot know the rules of workers that are less
-        # than a second older than that, and holds pods back. No test may depend on such luck.
+        # than a second older than that, and withholds pods. No test may depend on such luck.
         nginx = descendants(self.ingress.process.pid) if self.ingress.process else ()
         workers = [pid for pid in nginx if "worker process" in title(pid)]
         time.sleep(max([0, *(1 - age_seconds(pid) for pid in workers)]))
@@ -154,18 +154,20 @@ class Sidecar:
             self.process.stop()
 
     @property
-    def worker(self):
-        """The id of the process that does the work. Release 0.1.0 has only the one."""
+    def child(self):
+        """The id of the supervisor's child, which does the work. Release 0.1.0 has one process."""
         return next(iter(children(self.process.pid)), self.process.pid)
 
+    worker = child  # benchmarks/worst_hour.py uses this name.
+
     def cpu_seconds(self):
-        return sum(map(cpu_seconds, {self.worker, self.process.pid}))
+        return sum(map(cpu_seconds, {self.child, self.process.pid}))
 
     def peak_mib(self):
-        """The worker's, and the pages that the supervisor does not share with it."""
+        """The child's, and the pages that the supervisor does not share with it."""
         rollup = Path(f"/proc/{self.process.pid}/smaps_rollup").read_text()
         own = int(rollup.split("Private_Dirty:")[1].split()[0]) / 1024
-        return memory_mib(self.worker, "VmHWM") + own * (self.worker != self.process.pid)
+        return memory_mib(self.child, "VmHWM") + own * (self.child != self.process.pid)
 
     def get(self, path, **options):
         return web.request(self.port, path, **options)

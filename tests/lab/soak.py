@@ -76,7 +76,7 @@ def soak(lab, ingress, sidecar, seconds):
             if others := ingress.served(host(app)) - set(pods):
                 wrong.append(f"{app.backend} has {pods}, but answered with {others}")
         state = sidecar.control("state").json
-        reading = {"sidecar": memory_mib(sidecar.worker)}
+        reading = {"sidecar": memory_mib(sidecar.child)}
         reading |= {name: memory_mib(pid) for name, pid in watched.items()}
         reading["dict"] = (state["dict_bytes"] - state["dict_free_bytes"]) / 2**20
         for part, mib in reading.items():

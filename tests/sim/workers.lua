@@ -90,7 +90,7 @@ end
 
 -- The master began to load nginx.conf at `began`, and its worker starts now.
 function _M.load(pid, began, now)
-  local worker = { pid = pid, loaded = {}, timers = {}, probes = {}, is_exiting = false }
+  local worker = { pid = pid, loaded = {}, timers = {}, test_requests = {}, is_exiting = false }
   enter(worker, "init", now)
   fake.cached_now = began
   worker.phases, worker.configuration = require("lua_ingress"), require("configuration")
@@ -145,16 +145,16 @@ end
 
 -- Clients' requests
 
-function _M.add_probe(worker, variables, luck, is_internal)
+function _M.add_test_request(worker, variables, luck, is_internal)
   variables.scheme, variables.proxy_alternative_upstream_name = "https", ""
-  local probe = { lookup = { __index = variables }, luck = luck, is_internal = is_internal }
-  table.insert(worker.probes, probe)
+  local test_request = { lookup = { __index = variables }, luck = luck, is_internal = is_internal }
+  table.insert(worker.test_requests, test_request)
 end
 
-local function begin(worker, probe, number)
+local function begin(worker, test_request, number)
   local request = {
-    number = number, luck = probe.luck, is_internal = probe.is_internal, method = "GET",
-    var = setmetatable({}, probe.lookup), ctx = {},
+    number = number, luck = test_request.luck, is_internal = test_request.is_internal,
+    method = "GET", var = setmetatable({}, test_request.lookup), ctx = {},
     balancer = false, offered = false, peer = false,
   }
   fake.request, fake.phase, ngx.var, ngx.ctx, ngx.status =
@@ -189,10 +189,10 @@ end
 -- Sends requests until round robin has gone round once. If our Lua passes over a pod that round
 -- robin has offered, it picks at random, and so `most` are sent. Unless `overlapping`, each request
 -- is answered before the next begins.
-local function send(worker, probe, most, overlapping)
+local function send(worker, test_request, most, overlapping)
   local open, peers, is_in_turn, first = {}, {}, true, nil
   for number = 1, most do
-    local request = begin(worker, probe, number)
+    local request = begin(worker, test_request, number)
     first, peers[request.peer] = first or request, true
     is_in_turn = is_in_turn and request.peer == request.offered
       and request.balancer == first.balancer
@@ -219,14 +219,14 @@ local function is_ours(worker, request)
   return request.peer or worker.stock(request.var.proxy_upstream_name)
 end
 
--- Returns a line for each probe: whether the list is ours, where its first try can go, and where
--- it can go while the pods on trial are busy with other requests.
+-- Returns a line for each test request: whether the list is ours, where its first try can go, and
+-- where it can go while the pods on trial are busy with other requests.
 function _M.sample(worker, now)
   enter(worker, "rewrite", now)
   local lines = {}
-  for i, probe in ipairs(worker.probes) do
-    local crowded, is_in_turn, first = send(worker, probe, CROWD, true)
-    local calm = is_in_turn and crowded or send(worker, probe, MANY, false)
+  for i, test_request in ipairs(worker.test_requests) do
+    local crowded, is_in_turn, first = send(worker, test_request, CROWD, true)
+    local calm = is_in_turn and crowded or send(worker, test_request, MANY, false)
     lines[i] = (is_ours(worker, first) and "ours," or "stock,") .. calm .. "," .. crowded
   end
   return table.concat(lines, "\n")

@@ -12,7 +12,7 @@ from pathlib import Path
 from tests import lab as lab_package
 from tests.lab.duel import record
 from tests.lab.duel.arena import OURS, Arena, Seat
-from tests.lab.duel.faults import BLINDING, OPERATIONS
+from tests.lab.duel.faults import OPERATIONS, SIDECAR_FAULTS
 from tests.lab.duel.schedule import CONTROLLERS, HABITS, SLOW, plans
 from tests.lab.duel.verdict import Verdict
 from tests.lab.session import Lab
@@ -40,7 +40,11 @@ def _options():
     )
     add("--seed", type=int, default=0, help="that of the first scenario")
     add("--controller", nargs="+", choices=CONTROLLERS, default=CONTROLLERS, help="by default all")
-    add("--fault", choices=["none", *BLINDING, *OPERATIONS], help="by default, the seed decides")
+    add(
+        "--fault",
+        choices=["none", *SIDECAR_FAULTS, *OPERATIONS],
+        help="by default, the seed decides",
+    )
     add("--habit", choices=HABITS, help="of the slow controller; likewise")
     add("--ours", nargs="*", choices=OURS, default=list(OURS), help="which pods play")
     add("--eject", choices=("false", "true"), help="short for one of those")

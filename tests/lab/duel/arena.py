@@ -13,8 +13,8 @@ from tests.lab import REAL_CONTROLLER, kubelet
 from tests.lab.apps import address
 from tests.lab.assembly import Assembly
 from tests.lab.duel import stage
-from tests.lab.duel.faults import BLINDING, OPERATIONS
-from tests.lab.duel.judge import doubts, loaded_at
+from tests.lab.duel.faults import OPERATIONS, SIDECAR_FAULTS
+from tests.lab.duel.judge import loaded_at, resync_times
 from tests.lab.duel.plays import Scenario
 from tests.lab.duel.posts import Recorder
 from tests.lab.duel.record import CONTROL, STOCK, Conditions, Played, Round
@@ -84,7 +84,7 @@ class Arena(Assembly):
         with self._busy_controllers():
             scenarios = self._set_up(plans[0])
             # From here on they sync in step, which leaves less to chance.
-            with self._controllers_held():
+            with self._controllers_frozen():
                 time.sleep(_SYNC_SECONDS * REAL_CONTROLLER)
             for plan, following in itertools.zip_longest(plans, plans[1:]):
                 began = time.monotonic()
@@ -117,7 +117,7 @@ class Arena(Assembly):
         changes = [at for each in scenarios for at in each.stage.truth.rule_changes]
         if plan.controller == SLOW:  # nor for any other, such as the deletion of the last round
             changes.append(time.monotonic())
-        self._await_loaded(max(changes + doubts(self.conditions)))
+        self._await_loaded(max(changes + resync_times(self.conditions)))
         hosts = [each.stage.host for each in scenarios if not each.is_new]
         pairs = list(itertools.product(self.sides.values(), hosts))
         until(lambda: all(ingress.get(host).status == 200 for ingress, host in pairs), 120, 0.5)
@@ -142,7 +142,7 @@ class Arena(Assembly):
     def _record(self, plan, scenarios, traffic, pause, began):
         played = [
             Played(
-                s.seed, s.annotations, s.stage.story, s.stage.truth, traffic.requests[s.stage.host]
+                s.seed, s.annotations, s.stage.steps, s.stage.truth, traffic.requests[s.stage.host]
             )
             for s in scenarios
         ]
@@ -200,14 +200,14 @@ class Arena(Assembly):
             yield
 
     @contextlib.contextmanager
-    def _controllers_held(self):
+    def _controllers_frozen(self):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._running)
             for ingress in self.sides.values() if REAL_CONTROLLER else ():
                 stack.enter_context(ingress.controller_frozen())
-            self.conditions.held.set(True)
+            self.conditions.controllers_frozen.set(True)
             yield
-        self.conditions.held.set(False)
+        self.conditions.controllers_frozen.set(False)
 
     def _hold(self, after, seconds):
         """Between two syncs, or one controller would stand a whole sync behind the others."""
@@ -221,12 +221,12 @@ class Arena(Assembly):
         time.sleep(after)
         with contextlib.suppress(TimeoutError):
             until(are_between_syncs, 3 * _SYNC_SECONDS)
-        with self._controllers_held():
+        with self._controllers_frozen():
             time.sleep(seconds)
 
     def _inject(self, after, fault):
-        context, seconds = (BLINDING | OPERATIONS)[fault]
-        spans, recovery = self.conditions.blind, _RECOVERY_SECONDS
+        context, seconds = (SIDECAR_FAULTS | OPERATIONS)[fault]
+        spans, recovery = self.conditions.stale, _RECOVERY_SECONDS
         if fault in OPERATIONS:
             spans, recovery = self.conditions.stock_only, _RESUME_SECONDS
         time.sleep(after)

@@ -70,7 +70,7 @@ def _live(arena, **settings):
 
 
 # By name: the context, and how many seconds it lasts.
-BLINDING = {
+SIDECAR_FAULTS = {
     "refused": (_refused, 18),
     "silent": (_silent, 18),
     "throttled": (_throttled, 18),

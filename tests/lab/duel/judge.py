@@ -3,8 +3,8 @@
  * It must serve, if the host has had a sound pod for a settling time and no trap beside it, and
    no change of its rules is pending.
  * It must reach no private pod, unless its own controller has just listed that for the route.
- * While it is blind or slow, it may fail more than stock for a few seconds in all. It may do the
-   same while a change is pending behind a slow controller.
+ * While its watches are stale or slow, it may fail more than stock for a few seconds in all. It
+   may do the same while a change is pending behind a slow controller.
 
 No rule asks the product how it is. What chance decides is left to totals.py.
 """
@@ -17,11 +17,11 @@ from tests.lab.duel.record import CONTROL, STOCK
 from tests.lab.duel.schedule import SLOW
 
 SETTLING_SECONDS = 3  # from a Pod's change to its slice's and to nginx, on a busy machine
-POST_SECONDS = 3.5  # the workers' poll, and the time in which we may refute a post
+POST_SECONDS = 3.5  # the workers' poll, and the time in which we may verify a post
 BUDGET_SECONDS = 5
 _NOTICE_SECONDS = 1.5  # a sidecar may not know whether a post came before or after a nearer change
-_APART_SECONDS = 3  # the 2 s that two syncs must be apart, and a second of doubt about that
-_LOAD_SECONDS = 5  # from a post until new workers run, have polled, and use the pods held back
+_APART_SECONDS = 3  # the 2 s that two syncs must be apart, and a second of margin
+_LOAD_SECONDS = 5  # from a post until new workers run, have polled, and use the withheld pods
 
 UNSERVED, LEAKED = "did not serve", "reached a private pod"
 OVER_BUDGET, WAIT_HURTS = "failed past its budget", "failed more than stock while rules loaded"
@@ -44,16 +44,16 @@ def loaded_at(changed, posts, conditions):
     return second + _LOAD_SECONDS
 
 
-def doubts(conditions):
+def resync_times(conditions):
     """The times from which a sidecar cannot know what nginx runs, whatever has changed."""
-    return [end for each in (conditions.blind, conditions.restarting) for _, end in each.spans]
+    return [end for each in (conditions.stale, conditions.restarting) for _, end in each.spans]
 
 
 class Judge:
     def __init__(self, played, round):
         self.played, self.round = played, round
         self.truth, self.requests, self.conditions = played.truth, played.requests, round.conditions
-        changes = [*self.truth.rule_changes, *doubts(self.conditions)]
+        changes = [*self.truth.rule_changes, *resync_times(self.conditions)]
         self._pending = {
             side: [(at, loaded_at(at, posts, self.conditions)) for at in changes]
             for side, posts in round.posts.items()
@@ -76,7 +76,7 @@ class Judge:
 
     def account(self, side, offences):
         """The scenario's steps, with the first and last offence of each kind among them."""
-        lines = [*self.played.story, *self._circumstances(side)]
+        lines = [*self.played.steps, *self._circumstances(side)]
         for kind in {kind for _, kind in offences}:
             requests = [request for request, its in offences if its == kind]
             for request in {each.began: each for each in (requests[0], requests[-1])}.values():
@@ -93,7 +93,7 @@ class Judge:
                 if last > self.requests[0].began:
                     yield from [(first, f".. {name} begins"), (last, f".. {name} ends")]
         for backend in {each.answers[side].backend for each in self.requests}:
-            yield from self.round.posts[side].story(backend)
+            yield from self.round.posts[side].explanation(backend)
 
     def pod(self, request, side):
         served_by = request.answers[side].pod
@@ -110,8 +110,8 @@ class Judge:
         pods = filter(None, (self.pod(request, side) for side in (STOCK, CONTROL)))
         return all(self.truth.is_selected(pod, request.began, request.ended) for pod in pods)
 
-    def is_blind(self, request):
-        return self.conditions.blind.touch(request.began, request.ended)
+    def is_stale(self, request):
+        return self.conditions.stale.touch(request.began, request.ended)
 
     def is_pending(self, request, side):
         return any(at <= request.ended and request.began < end for at, end in self._pending[side])
@@ -121,7 +121,7 @@ class Judge:
         truth, span = self.truth, (request.began - SETTLING_SECONDS, request.ended)
         return (
             request.session is None
-            and not (self.is_blind(request) or self.conditions.stock_only.touch(*span))
+            and not (self.is_stale(request) or self.conditions.stock_only.touch(*span))
             and not self.conditions.restarting.touch(*span)
             and truth.public.cover(*span)
             and not self.is_pending(request, side)
@@ -180,7 +180,7 @@ class Judge:
 
     def _budgeted(self, side, offence):
         if offence == OVER_BUDGET:
-            requests = filter(self.is_blind, self.requests)
+            requests = filter(self.is_stale, self.requests)
         else:
             is_slow = self.round.plan.controller == SLOW
             requests = (r for r in self.requests if is_slow and self._only_waits(r, side))
@@ -188,7 +188,7 @@ class Judge:
 
     def _only_waits(self, request, side):
         span = request.began - SETTLING_SECONDS, request.ended
-        is_excused = self.is_blind(request) or self.truth.has_trap(*span)
+        is_excused = self.is_stale(request) or self.truth.has_trap(*span)
         return self.is_pending(request, side) and not is_excused
 
     def _is_in_step(self, request, side):

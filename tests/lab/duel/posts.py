@@ -65,7 +65,7 @@ class Posts:
         """Where the posts of this span send the requests for a backend."""
         return set().union(*(post.route(backend) for post in self.during(start, end)))
 
-    def story(self, backend):
+    def explanation(self, backend):
         """Each post that changes where its requests go."""
         lists = [sorted(post.route(backend)) for post in self._posts]
         for at, (old, new) in zip(self.times[1:], itertools.pairwise(lists), strict=True):

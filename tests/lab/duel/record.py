@@ -14,10 +14,10 @@ _OVERLOADED_SECONDS = 0.5
 class Conditions(NamedTuple):
     """What the arena has done to the pods. Each span of ours includes a fixed time to recover."""
 
-    held: Spans  # the controllers stood still
+    controllers_frozen: Spans  # the controllers stood still
     slow_master: Spans  # the workers could be more than one nginx.conf behind the posts
     restarting: Spans  # the controllers, and nginx with them
-    blind: Spans  # our sidecars were blind or slow
+    stale: Spans  # our sidecars' watches were stale or slow
     stock_only: Spans  # an operator had told us to leave the backends alone
 
     @classmethod
@@ -30,7 +30,7 @@ class Played(NamedTuple):
 
     seed: int
     annotations: dict
-    story: list  # the operator's steps, each with its time
+    steps: list  # the operator's steps, each with its time
     truth: Truth
     requests: list
 

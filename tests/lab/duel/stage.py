@@ -38,7 +38,7 @@ class Stage:
         self.cluster, self.server = lab.cluster, lab.pods
         self.slow_syncs = 0  # how many have begun in this round
         self.name, self.host, self.random = name, f"{name}.test", random
-        self.truth, self.story = Truth(), []
+        self.truth, self.steps = Truth(), []
         # Takes a target to ask for in place of "/", `once` or `always`, or for an `other` client.
         self.tell_client = None
         self._selectors, self._routed = {}, None  # by Service, and the one in the Ingress
@@ -50,7 +50,7 @@ class Stage:
         return f"{self.name}-{stem}{self._names}"
 
     def tell(self, text):
-        self.story.append((time.monotonic(), text))
+        self.steps.append((time.monotonic(), text))
 
     def pause(self, least, most):
         """Waits, while pods start to work and exit when they are due to."""

@@ -84,19 +84,19 @@ def speed(round):
 
 
 def samples(judge):
-    """One for each play. The requests of a blind time have the judge's budget instead."""
+    """One for each play. While the watches are stale, the judge's budget applies instead."""
     truth = judge.truth
     counts = {play: collections.Counter() for _, play in truth.plays}
     # On an overloaded machine, a slow request tells nothing about the pod that has served it.
     measures = {*MEASURES} - {SLOW} if judge.round.is_overloaded() else MEASURES
     for side in judge.round.posts:
         for request, measure in events(judge, side):
-            if measure in measures and not judge.is_blind(request):
+            if measure in measures and not judge.is_stale(request):
                 counts[truth.play_at(request.began)][side, measure] += 1
     too_soon = collections.Counter(
         truth.play_at(pod.born_at)
         for pod in truth.pods
-        if pod.too_soon and not judge.conditions.blind.touch(pod.born_at, pod.born_at)
+        if pod.too_soon and not judge.conditions.stale.touch(pod.born_at, pod.born_at)
     )
     where = speed(judge.round), judge.round.plan.seeds[0]
     return [

@@ -74,13 +74,13 @@ class Verdict:
             return text
         owed = sum(judge.is_owed(request, side) for judge, request in requests)
         retries = sum(j.is_canary_retry(r, side) and j.is_private(r, side) for j, r in requests)
-        blind, waiting = (
+        stale, waiting = (
             max(0, *(judge.seconds_over_stock(side, offence) for judge in self.judges))
             for offence in (OVER_BUDGET, WAIT_HURTS)
         )
         return (
             f"{text}, and lost {len(self.losses[side])} of {len(self.judges)} scenarios and"
             f" {sums_lost} sums.\n    Answers owed: {owed:,}. Canary retries that reached a private"
-            f" pod: {retries}.\n    Most of a budget: {blind:.1f} s while blind, and"
+            f" pod: {retries}.\n    Most of a budget: {stale:.1f} s while stale, and"
             f" {waiting:.1f} s while rules loaded."
         )

@@ -109,11 +109,11 @@ def test_a_slow_pod_an_error_and_a_lost_syn_eject_nothing(lab, ingress, sidecar,
     assert tried(ingress, lossy) == {C, D} and lost() == 1
     for status in (500, 502, 503, 504):
         assert {ingress.get(app.host, f"/?status={status}").status for _ in range(4)} == {status}
-    probes = sidecar.metric("pod_probes_total")
+    test_connects = sidecar.metric("pod_probes_total")
     with ThreadPoolExecutor(4) as pool:
         polls = pool.map(lambda _: ingress.get(app.host, "/?sleep=2.5"), range(4))
     assert {each.status for each in polls} == {200}
-    assert sidecar.metric("pod_probes_total") > probes
+    assert sidecar.metric("pod_probes_total") > test_connects
     assert sidecar.metric("ejections_total") == 0
     assert [count() for count in connects] == [0, 0, 0]
 
@@ -122,9 +122,9 @@ def test_workers_report_only_tries_without_an_answer(lab, ingress, sidecar, star
     """The test listens in the sidecar's place."""
     app = lab.app("web", [A, B])
     ingress.sync()
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
-        mailbox.bind(str(ingress.mount / "suspects-http"))
-        mailbox.settimeout(30)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sidecar_socket:
+        sidecar_socket.bind(str(ingress.mount / "suspects-http"))
+        sidecar_socket.settimeout(30)
         ingress.await_poll()
         for status in (200, 404, 500, 502, 504):
             assert ingress.get(app.host, f"/?status={status}").status == status
@@ -132,7 +132,7 @@ def test_workers_report_only_tries_without_an_answer(lab, ingress, sidecar, star
         assert tried(ingress, app) == {A, B}
         reports = set()
         while f"failed {app.backend} {A}:8080" not in reports:
-            reports |= set(mailbox.recv(65536).decode().splitlines())
+            reports |= set(sidecar_socket.recv(65536).decode().splitlines())
     assert not any(each.startswith("failed") and B in each for each in reports)
 
 

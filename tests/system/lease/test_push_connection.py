@@ -24,7 +24,7 @@ return control.lines
 
 
 @contextlib.contextmanager
-def line(ingress, token):
+def push_connection(ingress, token):
     with socket.create_connection(("127.0.0.1", ingress.status_port), 30) as connection:
         stream = connection.makefile("rwb", 0)
         stream.write(b"GET /configuration/endpointsync/push-connection HTTP/1.0\r\n")
@@ -41,9 +41,10 @@ def push(stream, message):
 
 
 def test_it_checks_pushes_as_the_route_does_and_ends_with_its_worker(ingress, writer):
-    with line(ingress, "wrong") as (status, _):
+    with push_connection(ingress, "wrong") as (status, _):
         assert status == 401
-    with line(ingress, (ingress.mount / "token").read_text().strip()) as (status, stream):
+    token = (ingress.mount / "token").read_text().strip()
+    with push_connection(ingress, token) as (status, stream):
         draft = writer.draft(C)
         assert status == 101
         assert [push(stream, each) for each in (draft, draft, {})] == [200, 409, 400]

@@ -27,10 +27,10 @@ os.dup2(full, 2)
 """
 
 
-def replace_worker(sidecar, how):
-    old = sidecar.worker
+def replace_child(sidecar, how):
+    old = sidecar.child
     how(old)
-    until(lambda: sidecar.worker not in (old, sidecar.process.pid), 60)
+    until(lambda: sidecar.child not in (old, sidecar.process.pid), 60)
     until(lambda: sidecar.health() == "ok", 60)
 
 
@@ -59,7 +59,7 @@ def test_five_crashes_and_a_hang_are_invisible_to_traffic(lab, ingress, sidecar,
     sidecar.acknowledged(app.backend, B)
     with Load(ingress.port, [app.host], pause=0.01) as load:
         for number in (*[signal.SIGKILL] * 4, signal.SIGSEGV, signal.SIGSTOP):
-            replace_worker(sidecar, lambda pid, number=number: send(pid, number))
+            replace_child(sidecar, lambda pid, number=number: send(pid, number))
     assert load.outcomes() == {B}
     assert sidecar.metric("restarts_total", cause="crash") == 5
     assert sidecar.metric("restarts_total", cause="hang") >= 1
@@ -74,12 +74,12 @@ def test_memory_is_judged_for_the_whole_container(lab, ingress, sidecar, start, 
     start(lease_seconds=120)
     app.set([B])
     sidecar.acknowledged(app.backend, B)
-    worker = sidecar.worker
+    child = sidecar.child
     use(220)
     until(lambda: "220 of 256 MiB" in sidecar.health() and ingress.served(app.host) == {A})
-    assert sidecar.worker == worker
+    assert sidecar.child == child
     use(250)
-    until(lambda: sidecar.worker != worker)
+    until(lambda: sidecar.child != child)
     use(100)
     until(lambda: sidecar.holds(app.backend, B), 60)
     assert sidecar.metric("restarts_total", cause="memory") >= 1
@@ -87,11 +87,11 @@ def test_memory_is_judged_for_the_whole_container(lab, ingress, sidecar, start, 
 
 def test_a_limit_that_changes_in_place_is_followed(sidecar, start, tmp_path):
     def data_limit():
-        return resource.prlimit(worker, resource.RLIMIT_DATA)[0]
+        return resource.prlimit(child, resource.RLIMIT_DATA)[0]
 
     use = fake_container(sidecar, tmp_path)
     start()
-    worker = sidecar.worker
+    child = sidecar.child
     use(400, limit=2048 * MIB)
     until(lambda: data_limit() > 1024 * MIB)
     use(400, limit="max")
@@ -99,7 +99,7 @@ def test_a_limit_that_changes_in_place_is_followed(sidecar, start, tmp_path):
     assert sidecar.health() == "ok"
     use(900, limit=1024 * MIB)
     until(lambda: "900 of 1024 MiB" in sidecar.health())
-    assert sidecar.worker == worker
+    assert sidecar.child == child
 
 
 @pytest.mark.parametrize("stat", [None, "anon 1\n"], ids=["missing", "without the cache"])
@@ -117,7 +117,7 @@ def test_it_runs_in_a_cgroup_that_does_not_tell_its_cache(lab, sidecar, start, t
 def test_a_guard_that_fails_does_not_end_the_supervisor(sidecar, start, tmp_path):
     fake_container(sidecar, tmp_path, "memory.data_size = None")
     start()
-    replace_worker(sidecar, lambda pid: send(pid, signal.SIGKILL))
+    replace_child(sidecar, lambda pid: send(pid, signal.SIGKILL))
     assert sidecar.metric("restarts_total", cause="crash") == 1
 
 
@@ -138,7 +138,7 @@ def test_a_spike_is_refused_before_it_reaches_the_limit(sidecar, start, tmp_path
     sidecar.env["SPIKED"] = str(tmp_path / "spiked")
     start()
     sidecar.expected_error = "MemoryError"
-    send(sidecar.worker, signal.SIGUSR1)
+    send(sidecar.child, signal.SIGUSR1)
     # It ends the sidecar process, or only the task that the signal has interrupted.
     until(lambda: any("MemoryError" in line.get("traceback", "") for line in sidecar.logs()))
     until(lambda: sidecar.health() == "ok", 60)

@@ -61,9 +61,9 @@ def test_an_unexplained_post_for_many_backends_takes_a_few_reads(lab, ingress, s
 
     apps = lab.cluster.each(lambda n: lab.app(f"web{n}", [address(n)]), range(100))
     start(lease_seconds=LONG)
-    before, news = reads(), {"endpoints": [{"address": A, "port": "8080"}]}
+    before, only_a = reads(), {"endpoints": [{"address": A, "port": "8080"}]}
     names = {app.backend for app in apps}
-    ingress.post([each | news if each["name"] in names else each for each in ingress.backends()])
+    ingress.post([each | only_a if each["name"] in names else each for each in ingress.backends()])
     until(lambda: lease_ms(sidecar) > 2000 and sidecar.health() == "ok")
     assert 0 < reads() - before < 20
     assert ingress.served(apps[7].host) == {address(7)}

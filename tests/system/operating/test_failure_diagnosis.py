@@ -103,7 +103,7 @@ def test_an_empty_backend_says_why(lab, sidecar, start):
     assert failing(sidecar) == {app.backend: True for app in apps.values()}
 
 
-def test_a_host_that_is_down_because_its_pods_are_held_back_says_so(lab, ingress, sidecar, begin):
+def test_a_host_that_is_down_because_its_pods_are_withheld_says_so(lab, ingress, sidecar, begin):
     app = lab.app("web", [A])
     begin()
     app.annotate({"whitelist-source-range": "127.0.0.0/8"})

@@ -62,8 +62,8 @@ def test_the_forecast_is_within_a_quarter_of_what_enforcing_prevents(lab, replic
     print(f"failed {failed}, forecast {forecast}")
     assert abs(forecast - prevented) < prevented / 4
     assert (found["deploys"], found["deploys_held_back"]) == (5, 3)
-    held_back = found["failed_while_held_back"]
-    until(lambda: part(enforcing, "enforce")["failed_while_held_back"] == held_back)
+    withheld = found["failed_while_held_back"]
+    until(lambda: part(enforcing, "enforce")["failed_while_held_back"] == withheld)
     document = shadow.get("/report").json
     print(shadow.command("report").stdout, enforcing.command("status").stdout, sep="\n")
     assert f"would have prevented about {forecast - 20} of them" in document["verdict"]

@@ -19,7 +19,7 @@ def now():
     return datetime.now(UTC).isoformat()
 
 
-@pytest.mark.parametrize("what", ["worker", "container"])
+@pytest.mark.parametrize("what", ["child", "container"])
 def test_history_sums_and_lag_outlive_a_restart(lab, ingress, sidecar, start, what):
     app = lab.app("web", [A, B])
     start()
@@ -31,10 +31,10 @@ def test_history_sums_and_lag_outlive_a_restart(lab, ingress, sidecar, start, wh
     until(lambda: b'"spared":5' in (ingress.mount / "state/history").read_bytes())
     (change,) = sidecar.get("/history?what=shop/web").json["changes"]
     began = time.monotonic()
-    if what == "worker":
-        victim = sidecar.worker
+    if what == "child":
+        victim = sidecar.child
         send(victim, signal.SIGKILL)
-        until(lambda: sidecar.worker != victim and sidecar.health() == "ok", 90)
+        until(lambda: sidecar.child != victim and sidecar.health() == "ok", 90)
     else:
         sidecar.stop()
         sidecar.start()

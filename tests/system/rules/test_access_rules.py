@@ -246,9 +246,9 @@ def test_a_restart_on_a_full_volume_forgets_no_rule(lab, ingress, sidecar, scene
     scene.begin_sync()
     app.annotate(DENY)
     scene.catch_up()
-    killed = sidecar.worker
+    killed = sidecar.child
     send(killed, signal.SIGKILL)
-    until(lambda: sidecar.worker != killed and sidecar.health() == "ok")
+    until(lambda: sidecar.child != killed and sidecar.health() == "ok")
     app.set([B])
     check_no_leak(scene, asking(scene, app.host), 403, after_a_sync=True)
 
@@ -384,7 +384,7 @@ def test_a_primary_without_weight_gains_no_pod(lab, scene, old_pods):
     check_no_leak(scene, asking(scene, primary.host), C)
 
 
-def test_a_pod_stays_held_back_when_a_deny_list_follows_a_full_weight(lab, scene):
+def test_a_pod_stays_withheld_when_a_deny_list_follows_a_full_weight(lab, scene):
     primary = lab.app("web", [pod(A)])
     canary = lab.app("next", [C], {"canary": "true", "canary-weight": 0}, host=primary.host)
     scene.start()

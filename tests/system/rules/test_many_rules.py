@@ -25,7 +25,7 @@ def test_many_hosts_beneath_a_crowded_wildcard_delay_no_bystander(lab, ingress, 
     crowd = [[rule("*.shop.test", f"app{n}", 80, f"/app{n}")] for n in range(500)]
     lab.cluster.each(lambda n: scene.expose(f"app{n}", crowd[n]), range(len(crowd)))
     scene.catch_up()
-    worker = sidecar.worker
+    child = sidecar.child
     scene.expose("new", [rule(f"host{n}.shop.test", "new") for n in range(100)])
 
     def has_answered():
@@ -33,11 +33,11 @@ def test_many_hosts_beneath_a_crowded_wildcard_delay_no_bystander(lab, ingress, 
             return sidecar.get("/status", seconds=1).json["ingresses"]["objects"] == count
 
     count = len(lab.cluster.items("Ingress"))
-    until(lambda: sidecar.worker != worker or has_answered(), 60)
-    assert sidecar.worker == worker
+    until(lambda: sidecar.child != child or has_answered(), 60)
+    assert sidecar.child == child
     bystander.set([B])
     scene.catch_up()
-    assert (ingress.served(bystander.host), sidecar.worker) == ({B}, worker)
+    assert (ingress.served(bystander.host), sidecar.child) == ({B}, child)
 
 
 def edit_many_hosts(lab, scene, name, count):

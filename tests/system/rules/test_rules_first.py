@@ -131,7 +131,7 @@ def test_an_old_workers_retry_reaches_no_new_pod(lab, ingress, sidecar, start, c
     assert int(response.headers["X-Worker"]) not in ingress.workers()
 
 
-def test_without_a_watch_of_ingresses_every_new_pod_is_held_back(lab, ingress, sidecar, start):
+def test_without_a_watch_of_ingresses_every_new_pod_is_withheld(lab, ingress, sidecar, start):
     rules = [each for each in CLUSTER_RULES if each["resources"] != ["ingresses"]]
     token = account(lab.cluster, "no-ingresses", rules, OWN_RULES)
     sidecar.use(lab.cluster.url, lab.cluster.ca, token=token)

@@ -56,7 +56,7 @@ def test_a_selector_that_goes_back_takes_the_requests_with_it(lab, ingress, scen
     assert {tuple(each.tried) for each in ingress.responses(app.host)} == {(A,), (B,)}
 
 
-def test_old_pods_share_the_load_while_their_successors_are_held_back(lab, ingress, scene):
+def test_old_pods_share_the_load_while_their_successors_are_withheld(lab, ingress, scene):
     old, new = [address(n) for n in range(8)], [address(n) for n in range(8, 16)]
     app = lab.app("web", pods(old))
     scene.start()
@@ -124,7 +124,7 @@ def test_a_change_beside_a_rollout_fails_no_request(lab, ingress, scene, case):
 
 
 def test_a_tls_block_beside_a_rollout_fails_no_request_over_https(lab, ingress, scene):
-    """Plain HTTP is held back, as the block will have it redirected."""
+    """Pods are withheld from plain HTTP, as the block will have it redirected."""
     app = lab.app("web", [pod(A)])
     ingress.serves_https = True
     scene.start()
@@ -197,7 +197,7 @@ def test_an_early_pod_outlasts_a_pause_behind_a_broken_snippet(lab, ingress, sid
     assert ingress.served(app.host) == {B}
 
 
-def test_a_held_back_request_never_reaches_another_namespaces_pod(lab, ingress, scene):
+def test_a_covered_request_never_reaches_another_namespaces_pod(lab, ingress, scene):
     app, bank = lab.app("web", [pod(A)]), lab.app("web", namespace="bank")
     scene.start()
     scene.begin_sync()
@@ -227,7 +227,7 @@ def test_early_pods_serve_on_while_their_service_is_made_again(lab, ingress, sce
         assert ingress.served(app.host) == {B}
 
 
-def test_pods_that_exited_before_an_edit_fail_no_held_back_request(lab, ingress, scene):
+def test_pods_that_exited_before_an_edit_fail_no_covered_request(lab, ingress, scene):
     old = [address(n) for n in range(4)]
     app = lab.app("web", pods(old))
     scene.start()
@@ -243,7 +243,7 @@ def test_pods_that_exited_before_an_edit_fail_no_held_back_request(lab, ingress,
         assert {tuple(each.tried) for each in ingress.responses(app.host, 40)} == {(A,), (B,)}
 
 
-@pytest.mark.parametrize("is_edited", [False, True], ids=["plain", "held back"])
+@pytest.mark.parametrize("is_edited", [False, True], ids=["plain", "withheld"])
 def test_pods_that_all_answer_503_share_the_requests(lab, ingress, scene, is_edited):
     everyone = [address(n) for n in range(5)]
     app = lab.app("web", pods(everyone[:1]))

@@ -1,4 +1,4 @@
-"""Addresses land before routes do. That must fail no request that stock would serve.
+"""Addresses reach nginx before routes do. That must fail no request that stock would serve.
 
 The controller acts only in `ingress.sync()`, so it is late everywhere else.
 """

@@ -11,7 +11,7 @@ from tests.lab.pods import has_ipv6
 from tests.lab.process import until
 
 
-def test_changes_land_while_the_controller_posts_nothing(lab, ingress, sidecar, start):
+def test_new_pods_serve_while_the_controller_posts_nothing(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
     start()
     posted = ingress.backends()

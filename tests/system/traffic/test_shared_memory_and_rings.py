@@ -1,4 +1,4 @@
-"""What spares a request work: the shared page, and rings that are made from the last one."""
+"""What spares a request work: shared memory, and rings that are made from the last one."""
 
 import json
 
