@@ -112,11 +112,11 @@ def _value_at(post: bytearray, start: int, window: int) -> tuple[Any, bytes]:
 
 
 def read(
-    post: bytearray, known: Mapping[str, ControllerBackend], is_whole: bool = True
+    post: bytearray, known: Mapping[str, ControllerBackend], is_last: bool = True
 ) -> Iterator[ControllerBackend]:
     """Yields a post's backends one by one, or raises ValueError if it is not an array of them.
 
-    With `is_whole` false, the rest of the post is still being received. The backends that were
+    With `is_last` false, the rest of the post is still being received. The backends that were
     yielded are then cut out of `post`, so the caller can append more bytes and call again.
 
     The controller posts megabytes to change one backend. So a backend whose text has not changed is
@@ -128,13 +128,13 @@ def read(
         controller_backend = known.get(named[1].decode(errors="replace")) if named else None
         size = controller_backend.size if controller_backend else 0
         piece, window = bytes(post[start : start + size]), _WINDOW_BYTES + 2 * size
-        if not is_whole and start + window > len(post):
+        if not is_last and start + window > len(post):
             break
         if not (controller_backend and piece and hash(piece) == controller_backend.fingerprint):
             try:
                 raw, piece = _value_at(post, start, window)
             except ValueError:
-                if is_whole:
+                if is_last:
                     raise
                 break
             if not (isinstance(raw, dict) and isinstance(raw.get("name"), str)):
@@ -142,7 +142,7 @@ def read(
             controller_backend = _parse_backend(raw["name"], raw, piece)
         yield controller_backend
         separator = _NEXT.match(post, start + len(piece))
-    if is_whole and not separator:
+    if is_last and not separator:
         raise ValueError("it is not a JSON array")
-    if start and not is_whole:
+    if start and not is_last:
         post[:start] = b"["

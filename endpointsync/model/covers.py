@@ -35,7 +35,7 @@ Path = tuple[str, str, int]
 
 @dataclass(frozen=True, slots=True)
 class Cover:
-    """A set of requests. A request is in it if any one of these fields matches."""
+    """A set of requests. A request is in it if any one of the first six fields matches."""
 
     everything: bool = False
     ingresses: Collection[str] = ()  # nginx serves the request through one of these Ingresses
@@ -47,8 +47,10 @@ class Cover:
     plain_http: Collection[str] = ()  # it came without TLS, to one of these servers
     backends: Collection[str] = ()  # it goes to one of these canaries, or TCP or UDP backends
     # The change only moves requests between the canaries in `backends` and their primary backends.
-    # The other fields then select the primaries' requests. Those keep using the terminating pods,
-    # as they would in stock. They may use new pods too, unless the canary has the full weight.
+    # The other fields then select the primaries' requests. A primary may be about to get more
+    # requests, so it keeps using its terminating pods, as it would in stock. As an exception, it
+    # may use new pods too: a weight keeps no client from it, unless the canary has all of the
+    # weight.
     is_canary_share: bool = False
     routed_to: Collection[str] = ()  # the backends behind `paths`; used only in reports
 
@@ -92,13 +94,15 @@ def _backends(routes: Iterable[Route]) -> list[str]:
 
 
 def all_of(versions: Collection[Ingress]) -> Cover:
-    """Covers all requests that these Ingresses can affect. It is for when any of their rules may
+    """Covers all requests that these Ingresses can affect. It is for when any of their paths may
     come into effect or go, as when an Ingress is created, deleted or rejected."""
     if any(each.has_stream_snippet for each in versions):
         return EVERYTHING
     routes = {route for each in versions for route in each.routes}
     hosts = {
-        host for each in versions for host in (each.hosts if each.server else each.regex_hosts)
+        host
+        for each in versions
+        for host in (each.hosts if each.server_settings else each.regex_hosts)
     }
     return Cover(
         ingresses=sorted({each.key for each in versions}),
@@ -117,13 +121,19 @@ def _of_edit(old: Ingress, new: Ingress) -> Cover:
     are. A setting for a whole nginx server covers every path on the Ingress's hosts.
     """
     is_guarding = (
-        old.own_paths != new.own_paths
-        or not {*old.cors} <= {*new.cors}
+        old.path_settings != new.path_settings
+        or not {*old.cors} <= {*new.cors}  # allowing more keeps nobody out
         or (old.canary_share != new.canary_share and (old.is_canary or new.is_canary))
     )
     routes = {*old.routes, *new.routes} if is_guarding else {*old.routes} ^ {*new.routes}
     all_hosts, other_hosts = old.hosts | new.hosts, old.hosts ^ new.hosts
-    servers = all_hosts if old.server != new.server else other_hosts if new.server else set()
+    servers = (
+        all_hosts
+        if old.server_settings != new.server_settings
+        else other_hosts
+        if new.server_settings
+        else set()
+    )
     regex_hosts = {*old.regex_hosts} ^ {*new.regex_hosts}
     # A TLS block makes the controller redirect plain HTTP.
     redirected = all_hosts if old.has_tls != new.has_tls else other_hosts if new.has_tls else ()
@@ -138,6 +148,7 @@ def _of_edit(old: Ingress, new: Ingress) -> Cover:
 
 def _of_ingress(versions: list[Ingress]) -> Cover:
     old, new = versions[0], versions[-1]
+    # `acceptance` has the fields for which the controller may reject the whole Ingress.
     is_edit = len(versions) == 2 and old.acceptance == new.acceptance
     cover = _of_edit(old, new) if is_edit else all_of(versions)
     canary_routes = {route for each in versions if each.is_canary for route in each.routes}
@@ -146,7 +157,7 @@ def _of_ingress(versions: list[Ingress]) -> Cover:
     # The controller attaches a canary to its primary's backend, not to a host. So the canary gets
     # requests on every host that uses that backend, and must be covered by its backend's name.
     canaries = _backends(canary_routes)
-    if all(each.is_canary and not each.server for each in versions):
+    if all(each.is_canary and not each.server_settings for each in versions):
         return Cover(paths=sorted(paths_of(canary_routes)), backends=canaries, is_canary_share=True)
     return replace(cover, backends=canaries)
 
@@ -163,7 +174,7 @@ def _with_www_twins(cover: Cover, old: Ingress, new: list[Ingress]) -> Cover:
     return replace(cover, aliases=sorted({*cover.aliases, *twins})) if twins else cover
 
 
-def with_any_primary(cover: Cover) -> Cover:
+def widen_to_everything(cover: Cover) -> Cover:
     """Widens a cover to every request. It is for a change that may attach a canary with the full
     weight to another *primary*, the backend from which a canary takes its requests.
 
@@ -185,7 +196,7 @@ def has_other_routes(old: Rule | None, new: Rule | None) -> bool:
 
 
 def with_canaries(cover: Cover, canaries: Collection[Ingress], is_rerouted: bool) -> Cover:
-    """Adds to a cover the backends of the canaries that are on its paths.
+    """Adds to a cover the backends of these canaries, which the caller has found on its paths.
 
     A canary is attached to the backend of its path, so the change can move requests to or from it
     on any host. `is_rerouted` says that the change may give a path another backend.
@@ -195,7 +206,7 @@ def with_canaries(cover: Cover, canaries: Collection[Ingress], is_rerouted: bool
     names = {*cover.backends, *(name for each in canaries for name in each.backends)}
     cover = replace(cover, backends=sorted(names))
     is_full = is_rerouted and any(each.has_full_weight for each in canaries)
-    return with_any_primary(cover) if is_full else cover
+    return widen_to_everything(cover) if is_full else cover
 
 
 def of_change(old: Rule | None, new: Rule | None) -> Cover:

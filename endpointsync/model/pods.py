@@ -40,7 +40,8 @@ class Status(enum.StrEnum):
 
 
 class Removed(NamedTuple):
-    """The record of a pod that has left our list, or that only the controller lists."""
+    """The record of a pod that the slices no longer give as ready, or that only the controller
+    lists. It has left our list, unless it is kept."""
 
     status: Status
     left: int  # the version at which it left the list
@@ -139,15 +140,17 @@ def _has_taken(
     over this removed pod's address. Without both uids, this is inferred from the namespaces and
     from whether `other` is new at that address."""
     is_new = (where.service, other.short_uid) not in (pod.others or ())
-    is_near = where.service.partition("/")[0] == context.service.partition("/")[0]
+    is_same_namespace = where.service.partition("/")[0] == context.service.partition("/")[0]
     if UNKNOWN_POD not in (pod.uid, other.short_uid):
         is_another = other.short_uid != pod.uid and (is_new or not pod.in_slices)
-    elif other.short_uid != UNKNOWN_POD and is_near:
+    elif other.short_uid != UNKNOWN_POD and is_same_namespace:
         # We know our pod only from the controller's list, without a uid. The endpoint is in the
         # same namespace, so it may be that very pod, under a renamed Service.
         is_another = not (context.keeps or pod.in_slices)
     else:
-        is_another = is_new or not (pod.in_slices or is_near)
+        # A uid is missing, as in a hand-written slice. An endpoint that was there all along, in the
+        # same namespace or while our slices still have the pod, is taken to be the same pod.
+        is_another = is_new or not (pod.in_slices or is_same_namespace)
     if not is_another or not where.ports:
         return is_another
     # Pods with hostNetwork share the node's address. So a pod on another port does not displace
@@ -168,8 +171,8 @@ def _follow_removed(
         pod = Removed(Status.GONE, pod.left, 0, own.short_uid)
     if pod.status is Status.TAKEN:
         return pod
-    is_ready = own is None or (own.state is State.READY and not context.has_port)
-    if pod.status is Status.KEPT and pod.born and context.keeps and is_ready:
+    may_keep = own is None or (own.state is State.READY and not context.has_port)
+    if pod.status is Status.KEPT and pod.born and context.keeps and may_keep:
         status = Status.KEPT
     elif own:
         status = Status.SERVING if own.state in _SERVING else Status.STOPPED
@@ -233,7 +236,7 @@ def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Po
     kept = [peer for peer, pod in removed.items() if pod.status is Status.KEPT]
     in_use = " ".join([*ready.split(), *kept]) if kept else ready
     if (kept or before.removed) and peers.are_same(in_use, before.peers):
-        in_use = before.peers  # another order would reshuffle the subsets of a hashed backend
+        in_use = before.peers  # another order would regroup upstream-hash-by-subset
     found = []
     for peer in in_use.split():
         birth = births.get(peer, "")
@@ -242,6 +245,7 @@ def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Po
             birth = birth if birth.endswith(ending) else f"{context.version}{ending}"
         found.append(birth or _birth(removed[peer].born, removed[peer].uid))
     pods = Pods(in_use, " ".join(found), removed or Pods().removed)
+    # While the lists differ, a covered request may still need an unlisted pod that serves.
     return drop_unlisted(pods, context.listed) if is_ready == is_listed and not kept else pods
 
 
@@ -269,6 +273,6 @@ def last_resort(pods: Pods, slices: Sequence[Slice], is_stale: bool) -> str:
 
 def unready(pods: Pods, slices: Sequence[Slice]) -> str:
     """The addresses of the removed pods that fail their readiness probe but are not terminating."""
-    stopped = {peers.address_of(p) for p, pod in pods.removed.items() if pod.in_slices}
-    present = by_address(slices) if stopped else {}
-    return _addresses({each for each in stopped if present[each].state is State.UNREADY})
+    in_slices = {peers.address_of(p) for p, pod in pods.removed.items() if pod.in_slices}
+    present = by_address(slices) if in_slices else {}
+    return _addresses({each for each in in_slices if present[each].state is State.UNREADY})

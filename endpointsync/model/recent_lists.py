@@ -20,19 +20,19 @@ class ListRecord(NamedTuple):
 
 
 class RecentLists:
-    __slots__ = ("records", "theirs")
+    __slots__ = ("controller_digest", "records")
 
     def __init__(self) -> None:
         self.records: list[ListRecord] = []  # the oldest first
-        self.theirs: int | None = None  # the digest of the controller's list
+        self.controller_digest: int | None = None  # the digest of the controller's list
 
     @property
-    def differs(self) -> bool:
-        return bool(self.records) and self.records[-1].digest != self.theirs
+    def differs_from_controller(self) -> bool:
+        return bool(self.records) and self.records[-1].digest != self.controller_digest
 
     @property
-    def has_had_theirs(self) -> bool:
-        return any(record.digest == self.theirs for record in self.records)
+    def has_had_controllers_list(self) -> bool:
+        return any(record.digest == self.controller_digest for record in self.records)
 
     def add(self, listed: str, revision: int, now: float) -> bool:
         """Records the sidecar's present list. Returns whether it differs from the last one."""
@@ -45,5 +45,5 @@ class RecentLists:
 
     def posted(self, listed: str) -> bool:
         """Records the controller's list. Returns whether it differs from its last one."""
-        before, self.theirs = self.theirs, peers.digest(listed)
-        return self.theirs != before
+        before, self.controller_digest = self.controller_digest, peers.digest(listed)
+        return self.controller_digest != before

@@ -36,7 +36,7 @@ class Step(NamedTuple):
     after: BackendSummary | None
     wanted: int | None  # the digest of the list that the controller should have, if we know it
     posted: int | None  # the digest of the list that the controller has sent to nginx
-    is_post: bool  # the controller has just sent that list
+    is_newly_posted: bool  # the controller has just sent that list
 
     @property
     def is_visible(self) -> bool:

@@ -30,7 +30,7 @@ class View(NamedTuple):
         return usable if usable or is_canary else self.last_resort
 
 
-def of_most_requests(entry: Entry, listed: str) -> View:
+def of_uncovered_requests(entry: Entry, listed: str) -> View:
     """The pods for a request that no pending change of an Ingress or a Service can affect."""
     ours = peers.as_set(entry.peers)
     spare = [peer for peer in peers.with_addresses(listed, entry.last_resort) if peer not in ours]

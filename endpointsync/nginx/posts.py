@@ -25,13 +25,15 @@ WORKER_POLL_SECONDS = 1.2  # workers take up to a second to notice a post from t
 
 
 class ReadPost(NamedTuple):
-    post: Post
-    # The backends that differed from ours when it had been read. Emptying this set verifies them.
-    differing: set[str]
+    post: Post  # its number, by which the sidecar confirms it to nginx
+    # The backends for which the post has another list than we had when we read it. plane.py empties
+    # this set once the post is verified.
+    to_verify: set[str]
 
 
 class PostReader:
-    """`on_recorded` is given each backend that a post has changed."""
+    """`plane` is "http" or "stream", for the log. `on_recorded` is given the name of each backend
+    that a post has added or changed."""
 
     def __init__(
         self,
@@ -54,20 +56,20 @@ class PostReader:
 
     @property
     def unverified(self) -> set[str]:
-        return self._snapshot.index.differing.keys() & self.last.differing
+        return self._snapshot.index.differing.keys() & self.last.to_verify
 
     @property
     def is_verified(self) -> bool:
-        return self._snapshot.index.differing.keys().isdisjoint(self.last.differing)
+        return self._snapshot.index.differing.keys().isdisjoint(self.last.to_verify)
 
     async def read(self, state: Reply) -> None:
         """Reads the post that nginx has named in `state`. A newer one may have come since. That is
         then read under the older name, and read again after nginx's next reply."""
-        differing = self.last.differing
+        to_verify = self.last.to_verify
         try:
             if (posted := await self._decode()) is not None:
                 await self._record(posted)
-                differing = set(self._snapshot.index.differing)
+                to_verify = set(self._snapshot.index.differing)
             self.error = ""
         except NginxError as error:
             self.error = str(error)
@@ -76,7 +78,7 @@ class PostReader:
             self.error = f"the controller's list cannot be read: {error}"
             logs.warning("the last readable post stays", plane=self._plane, error=self.error)
         self.post_id = state.post_id
-        self.last = ReadPost(Post(state.instance, state.posts), differing)
+        self.last = ReadPost(Post(state.instance, state.posts), to_verify)
 
     async def _decode(self) -> dict[str, ControllerBackend] | None:
         """Returns the last post's backends, or None if nginx has had no post. It decodes the text
@@ -84,14 +86,14 @@ class PostReader:
         changed is the same object as before."""
         posted: dict[str, ControllerBackend] = {}
 
-        async def consume(text: bytearray, is_whole: bool = False) -> None:
-            async for each in paced(controller_backends.read(text, self._backends, is_whole)):
+        async def consume(text: bytearray, is_last: bool = False) -> None:
+            async for each in paced(controller_backends.read(text, self._backends, is_last)):
                 posted[each.name] = each
 
         if not (rest := await self._channel.last_post(consume)):
             # A restarted nginx has had no post yet. That does not mean that all backends are gone.
             return None
-        await consume(rest, is_whole=True)
+        await consume(rest, is_last=True)
         return posted
 
     async def _record(self, posted: dict[str, ControllerBackend]) -> None:
@@ -108,13 +110,13 @@ class PostReader:
     def _record_backend(self, controller_backend: ControllerBackend) -> None:
         name, now = controller_backend.name, time.monotonic()
         known = self._snapshot.backends.get(name)
-        was_synced = known and known.entry and not known.entry.cutoff
+        had_entry = known and known.entry and not known.entry.cutoff
         self._snapshot.record_posted(controller_backend, now)
-        if was_synced and self._snapshot.backends[name].entry is None:
+        if had_entry and self._snapshot.backends[name].entry is None:
             # This post makes us give the backend back to the controller. But a worker reads a post
             # up to a second late, and without our entry would fall back to the post before, with
-            # older pods. So the removal waits. An entry with a `cutoff` is removed at once: it has
-            # pods from before a change of the Service, and nothing watches their addresses any
-            # more.
+            # older pods. So the removal waits. But an entry has a `cutoff` if its Service has
+            # changed since the last post. It then has pods from before that change, whose addresses
+            # nothing watches any more, and so is removed at once.
             self._outbox.delay(name, now + WORKER_POLL_SECONDS)
         self._on_recorded((name,))

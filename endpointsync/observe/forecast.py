@@ -84,7 +84,7 @@ class Forecast:
         known = self._outlooks.get(step.backend)
         if outlook != (known[-1][1] if known else _Outlook()):
             known = self._outlooks[step.backend] = known or collections.deque(maxlen=_MOST_OUTLOOKS)
-            ends_the_lag = step.is_post and step.wanted == step.posted
+            ends_the_lag = step.is_newly_posted and step.wanted == step.posted
             known.append((step.at + _WORKER_SECONDS * ends_the_lag, outlook))
 
     def classify(self, backend: str, failed: CountsByLocation, untried: CountsByLocation) -> Sums:

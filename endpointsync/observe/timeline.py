@@ -184,7 +184,7 @@ class Timeline:
                     metrics.CONTROLLER_LAG.observe(each)
 
         self._forecast.take(step)
-        if step.is_post:
+        if step.is_newly_posted:
             settle(lag.posted(name, step.posted, step.at), step.at)
         if step.is_visible:
             self._write_step(step, is_enforced, is_late)

@@ -57,7 +57,9 @@ class PostVerifier:
         that we have never had, as that is the likeliest sign of a missed change, and then those
         whose list the controller has changed last."""
         found = [p.snapshot.backends[name] for p in self._planes for name in p.posts.unverified]
-        found.sort(key=lambda each: (not each.recent_lists.has_had_theirs, each.list_posted_at))
+        found.sort(
+            key=lambda each: (not each.recent_lists.has_had_controllers_list, each.list_posted_at)
+        )
         return found[-_SAMPLE:]
 
     def _recently_changed(self) -> list[Backend]:
@@ -85,5 +87,5 @@ class PostVerifier:
             await asyncio.sleep(error.retry_after)
             return False
         for plane, post in zip(self._planes, posts, strict=True):
-            plane.verify(post)
+            plane.mark_verified(post)
         return True

@@ -251,7 +251,7 @@ class RuleTracker:
         # shares a path with. If we do not know that primary yet, the change covers everything.
         holds_primary = isinstance(new, Ingress) and new.is_canary and new.has_full_weight
         if holds_primary and not all(map(self._planes[0].snapshot.primaries, cover.backends)):
-            cover = covers.with_any_primary(cover)
+            cover = covers.widen_to_everything(cover)
         if not cover.is_canary_share:
             canaries = [e for path in cover.paths for e in self._canaries.get(path, {}).values()]
             cover = covers.with_canaries(cover, canaries, covers.has_other_routes(old, new))
@@ -397,4 +397,4 @@ class RuleTracker:
             kinds[kind.name] = _Summary(digest, min(resource_version, _HIGHEST_VERSION))
         self._changes.rule_digests = orjson.dumps([kinds, self.unloaded], default=tuple).decode()
         for plane in self._planes:
-            plane.pusher.push_changes()
+            plane.pusher.push_rule_changes()

@@ -178,7 +178,7 @@ def test_a_post_that_comes_in_pieces_reads_the_same_and_is_not_kept(piece, inden
         for start in range(0, len(text), piece):
             kept += text[start : start + piece]
             found |= {
-                each.name: each for each in controller_backends.read(kept, known, is_whole=False)
+                each.name: each for each in controller_backends.read(kept, known, is_last=False)
             }
             assert len(kept) < len(text) / 8
         assert found | {each.name: each for each in controller_backends.read(kept, known)} == whole

@@ -216,7 +216,7 @@ async def test_an_edit_pushes_one_line_but_the_whole_table_after_a_lost_reply():
         nginx.push = lose_the_second_reply
         for _ in range(3):
             world.edit(NAME)
-            plane.pusher.push_changes()
+            plane.pusher.push_rule_changes()
             await asyncio.sleep(1)
     assert sent == ["added_changes", "added_changes", "changes", "added_changes"]
     assert nginx.left.changes == world.snapshot.changes.text

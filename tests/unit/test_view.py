@@ -60,9 +60,9 @@ def assert_same(ours, theirs, entry):
 
 @FUZZ
 @given(backends())
-def test_the_pods_of_most_requests(backend):
+def test_the_pods_of_uncovered_requests(backend):
     entry, listed = backend
-    assert_same(view.of_most_requests(entry, listed), lua.view(entry, listed), entry)
+    assert_same(view.of_uncovered_requests(entry, listed), lua.view(entry, listed), entry)
 
 
 @settings(FUZZ, max_examples=1000)

@@ -8,17 +8,21 @@
 -- which it `left` and its `status`:
 --   serving  the slices have it as terminating but serving, or on another port
 --   stopped  the slices have it as not serving
---   kept     it has vanished from the slices while the Service is changing, and is still in the
---            peers
+--   kept     it was ready when it vanished from the slices. Kubernetes rebuilds the slices of a
+--            changed Service while its pods go on serving, so the sidecar keeps it in the peers.
 --   gone     it has left the slices
 --   taken    another pod has its address, so it must never be used
+-- A removed pod's `born` is 0 if it may be used only while the controller lists it. The entry's
+-- `last_resort` has the addresses of the pods that are still in the slices, but not ready.
 --
--- A pod is *in full use* if it gets its normal share of the requests, and is not only a fallback.
+-- A pod is *in full use* if it gets its normal share of the requests. A *spare* pod is only for a
+-- request that has no other pod left.
 --
 -- The change is given as two resource versions, the *cutoffs*. An unlisted pod counts only if it
 -- was born before `born_before`. A removed pod stays in full use only if it left at `left_from` or
--- later. The two differ only after a change of a canary's share, which keeps the removed pods of
--- the canary's primary backend in use, but does not hold its new pods back.
+-- later. A cutoff of infinity excludes nothing. The two differ only for a canary's primary backend,
+-- after the canary's weight has changed: the primary keeps its removed pods, but may use new ones
+-- too.
 local peers = require("cjson.endpointsync.pick.peers")
 
 local NO_RECORD = {}
@@ -79,7 +83,7 @@ function _M.served_before(pod, born_before)
   return pod and pod.status == "serving" and pod.born > 0 and pod.born < born_before
 end
 
--- Returns the pods in full use, and the *last resort*: those for a request with no other pod left.
+-- Returns the pods in full use, and the spare ones.
 function _M.pods(entry, records, listed, born_before, left_from)
   local ours, is_listed = peers.list(entry.peers), peers.set(listed)
   local full, spare, gone = {}, {}, {}
@@ -89,9 +93,9 @@ function _M.pods(entry, records, listed, born_before, left_from)
     end
   end
 
-  -- A pod that has left our list since the change stays in use, as it would without endpointsync.
-  -- But if the controller lists its address, the loop after this one decides, since the pod may be
-  -- listed on another port.
+  -- A pod that has left the entry's peers since the change stays in use, as it would without
+  -- endpointsync. But if the controller lists its address, the loop after this one decides, since
+  -- the pod may be listed on another port.
   local is_listed_address = addresses_of(listed)
   for _, pod in ipairs(records.removed) do
     if _M.served_before(pod, born_before) and pod.left >= left_from
@@ -100,9 +104,10 @@ function _M.pods(entry, records, listed, born_before, left_from)
     end
   end
 
-  -- Now the pods that the controller lists and we do not. The entry has no record of such a pod if
-  -- this worker and the sidecar have read different updates from the controller. Another pod may
-  -- have that address by now, so it is used only if the entry shows it in the Service's slices.
+  -- Now the pods that only the controller lists. Most are among the removed pods. One that is gone
+  -- from the slices is used only if there is nothing else at all. The entry has no record of a pod
+  -- if this worker and the sidecar have read different updates from the controller. Another pod may
+  -- have that address by now, so it counts only if it is in the entry's `last_resort`.
   local is_ready_address, is_used_address = addresses_of(ours), addresses_of(full)
   local is_last_resort = peers.set(peers.list(entry.last_resort))
   for _, peer in ipairs(listed) do
@@ -127,8 +132,8 @@ function _M.pods(entry, records, listed, born_before, left_from)
       return full, spare
     end
   end
-  -- No slice shows that any of the pods in full use still serves. So the terminating pods of the
-  -- last resort, which do, are at least as good.
+  -- No slice shows that any of the pods in full use still serves. So the spare pods that do, the
+  -- terminating ones, move into full use too.
   local stopped = {}
   for _, peer in ipairs(spare) do
     table.insert(status_of(records, peer) == "stopped" and stopped or full, peer)
