@@ -4,11 +4,10 @@ import subprocess
 
 from tests.lab import ROOT
 
-RELEASED = "08512da"  # its commit
-RELEASED_TREE = ROOT / ".lab" / f"released-{RELEASED}"
+RELEASED = "62c4d17"  # its commit
 
 
-def unpack(directory=RELEASED_TREE):
+def unpack(directory):
     git = ("git", "-c", f"safe.directory={ROOT}", "-C", ROOT)
     archive = subprocess.check_output([*git, "archive", RELEASED])
     directory.mkdir(parents=True, exist_ok=True)
