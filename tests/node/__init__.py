@@ -19,9 +19,6 @@ SERVICE_RANGE = "198.19.0.0/16"
 API_SERVICE_ADDRESS = "198.19.0.1"
 
 REGISTRY = f"{CONTROL_ADDRESS}:5000"  # nothing listens there, so a pull goes nowhere
-HOST_IMAGE = f"{REGISTRY}/host:lab"  # for sandboxes, applications and the ingress controller
+NGINX_IMAGE = f"{REGISTRY}/nginx:lab"  # for sandboxes, applications and the ingress controller
 COMMIT = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
 IMAGE = f"{REGISTRY}/endpointsync:{RELEASE}"
-
-# A bound on each wait, so that a failing test ends. No test asserts how long something took.
-PATIENCE = 600

@@ -3,12 +3,12 @@
 import json
 
 from tests.lab.cluster import PORT, write_kubeconfig
-from tests.node import CONTROL_ADDRESS, GUEST_ADDRESS, HOST_IMAGE, POD_RANGE
+from tests.node import CONTROL_ADDRESS, GUEST_ADDRESS, NGINX_IMAGE, POD_RANGE
 
 _CONTAINERD = f"""
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{HOST_IMAGE}"
+sandbox_image = "{NGINX_IMAGE}"
 enable_unprivileged_ports = true
 cni.bin_dir = "/usr/lib/cni"
 """

@@ -1,5 +1,8 @@
 """How tests tell whose lists nginx is on."""
 
+import time
+
+from endpointsync.model.evidence import CATCH_UP_SECONDS
 from tests.node.node import wait
 from tests.node.traffic import PORTS, colours
 
@@ -19,9 +22,21 @@ def await_agreement(release, pods):
         wait(lambda: release.document(pod, "diff").get("differences") == [])  # noqa: B023
 
 
+def end_pending_changes(release, pods, app):
+    """A change of rules is pending until two later syncs have posted, at least 2 s apart.
+
+    A quiet cluster may not have those, so this gives the controller two changes of pods.
+    """
+    for _ in range(2):
+        time.sleep(CATCH_UP_SECONDS)
+        colour = app.switch()
+        wait(lambda: colours(pods) == {colour})  # noqa: B023
+        await_agreement(release, pods)
+
+
 def assert_sidecars_move_traffic(release, pods, app):
     """On every port of every pod, traffic follows a change that the controller has not posted."""
-    with release.host.late():
+    with release.stuck_controller():
         colour = app.switch()
         wait(lambda: colours(pods) == {colour})
         for pod in pods:
@@ -31,7 +46,7 @@ def assert_sidecars_move_traffic(release, pods, app):
 
 def assert_sidecars_only_watch(release, pods, app):
     """Each sidecar sees a change that the controller has not posted, and traffic stays put."""
-    with release.host.late():
+    with release.stuck_controller():
         old = app.colour
         new = app.switch()
         for pod in pods:

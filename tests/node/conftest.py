@@ -9,11 +9,11 @@ import pytest
 from tests.lab import CHART, ROOT, UPSTREAM
 from tests.node import IMAGE
 from tests.node.app import App
-from tests.node.hosts import NAMESPACE, RealHost, StandinHost
+from tests.node.history import History
 from tests.node.node import Node, wait
-from tests.node.pods import History
-from tests.node.release import Release
-from tests.node.traffic import Traffic, colours
+from tests.node.release import NAMESPACE, stock_release
+from tests.node.traffic import PORTS, colours
+from tests.smoke.traffic import Traffic
 
 
 def pytest_configure():
@@ -24,8 +24,8 @@ def pytest_configure():
 
 
 def pytest_terminal_summary(terminalreporter):
-    host = "real" if UPSTREAM else "stand-in"
-    terminalreporter.write_line(f"real: the kubelet; {host}: ingress-nginx and its chart")
+    kind = "real" if UPSTREAM else "stand-in"
+    terminalreporter.write_line(f"real: the kubelet; {kind}: ingress-nginx and its chart")
 
 
 @pytest.fixture(scope="session")
@@ -49,9 +49,7 @@ def app(node):
 
 @pytest.fixture(scope="session")
 def release(node, app):
-    with (RealHost if UPSTREAM else StandinHost)(node) as host:
-        release = Release(node, host)
-        release.create()
+    with stock_release(node) as release:
         yield release
 
 
@@ -72,12 +70,12 @@ def enforcing(release, app, enforcing_values):
 
 @pytest.fixture
 def history(node, release):
-    with History(node.cluster, NAMESPACE) as history:
+    with History(node, NAMESPACE) as history:
         yield history
 
 
 @pytest.fixture
 def traffic(release):
     """Requests through the Service for the whole test. Each test asserts that none has failed."""
-    with Traffic(release.address) as traffic:
+    with Traffic(release.address, PORTS) as traffic:
         yield traffic

@@ -6,7 +6,8 @@ import socket
 import subprocess
 
 from tests.lab.process import Process
-from tests.node import CACHE, CONTROL_ADDRESS, GUEST_ADDRESS, PATIENCE, POD_RANGE, SERVICE_RANGE
+from tests.node import CACHE, CONTROL_ADDRESS, GUEST_ADDRESS, POD_RANGE, SERVICE_RANGE
+from tests.smoke import PATIENCE
 
 _SHELL_PORT = 2000  # see guest/init
 _KERNEL_WORDS = (

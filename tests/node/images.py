@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from tests.lab import UPSTREAM
-from tests.node import CACHE, COMMIT, HOST_IMAGE, REGISTRY
+from tests.node import CACHE, NGINX_IMAGE, REGISTRY
 
 BASE_IMAGE = f"{REGISTRY}/base:lab"
 _PIP_CONF = "[global]\nno-index = true\nfind-links = /wheels\n"
@@ -50,19 +50,22 @@ class Images:
             self._buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin", container)
             self._buildah("commit", container, BASE_IMAGE)
 
-    def make_host(self):
+    def make_nginx(self):
         """Debian's nginx and, if the lab has it, the prepared directory."""
         with self._container("scratch") as container:
-            self._buildah("add", container, CACHE / "host/root.tar", "/")
+            self._buildah("add", container, CACHE / "nginx/root.tar", "/")
             root = Path(self._buildah("mount", container))
             (root / "wait-shutdown").write_text(_WAIT_SHUTDOWN)
             (root / "wait-shutdown").chmod(0o755)
+            # Debian's nginx needs these. The controller's has no directives to move them with.
+            for module in ("uwsgi", "scgi"):
+                (root / "var/lib/nginx" / module).mkdir(exist_ok=True)
             self._buildah("config", "--env=PATH=/usr/bin:/usr/sbin", container)
             if UPSTREAM:
                 self._add_controller(container, root)
             start = ['--entrypoint=["dumb-init", "--"]', "--cmd=sleep infinity"]
             self._buildah("config", *start, container)
-            self._buildah("commit", container, HOST_IMAGE)
+            self._buildah("commit", container, NGINX_IMAGE)
 
     def _add_controller(self, container, root):
         self._buildah("copy", container, UPSTREAM, "/")
@@ -83,7 +86,7 @@ class Images:
         lua += ["--env=LUA_CPATH=/usr/local/lib/lua/?.so;;"]
         self._buildah("config", *lua, "--workingdir=/etc/nginx", container)
 
-    def build(self, name, context, arguments=(f"COMMIT={COMMIT}",)):
+    def build(self, name, context, arguments):
         self._buildah(
             *("build", "--isolation=chroot", "--pull-never", f"--tag={name}"),
             *(f"--build-arg={each}" for each in arguments),

@@ -18,7 +18,7 @@ GUEST_PACKAGES = (
     " iptables conntrack iproute2 procps socat"
 )
 BASE_PACKAGES = "python3 python3-venv"
-HOST_PACKAGES = "nginx libnginx-mod-http-lua lua-cjson dumb-init"
+NGINX_PACKAGES = "nginx libnginx-mod-http-lua lua-cjson dumb-init"
 NODE_PROGRAMS = [TOOLS / "kubelet", TOOLS / "kube-proxy"]
 
 
@@ -72,8 +72,8 @@ def _base(directory):
     _bootstrap(directory / "root.tar", BASE_PACKAGES, strip)
 
 
-def _host(directory):
-    _bootstrap(directory / "root.tar", HOST_PACKAGES)
+def _nginx(directory):
+    _bootstrap(directory / "root.tar", NGINX_PACKAGES)
 
 
 def _wheels(directory):
@@ -93,7 +93,7 @@ def main():
     _cached("guest-root", _guest_root, SUITE, GUEST_PACKAGES)
     _cached("guest", _guest, SUITE, GUEST_PACKAGES, scripts, programs)
     _cached("base", _base, SUITE, BASE_PACKAGES)
-    _cached("host", _host, SUITE, HOST_PACKAGES)
+    _cached("nginx", _nginx, SUITE, NGINX_PACKAGES)
     _cached("released", unpack, RELEASED)
     locks = [(ROOT / folder / "requirements.lock").read_text() for folder in (".", "release")]
     _cached("wheels", _wheels, RELEASED, locks)

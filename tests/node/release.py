@@ -1,27 +1,25 @@
 """The Helm release of the ingress controller, with two replicas."""
 
-import json
+import contextlib
+import shutil
 
 import yaml
 
-from tests.lab import UPSTREAM
+from tests.lab import CHART, ROOT, UPSTREAM
 from tests.lab.cluster import path
-from tests.node import HOST_IMAGE
-from tests.node.hosts import NAME, NAMESPACE
-from tests.node.node import wait
-from tests.node.pods import list_pods
+from tests.node import HERE, NGINX_IMAGE
+from tests.node.standin_controller import StandinController
 from tests.node.traffic import TCP_PORT
+from tests.smoke import recipes
+from tests.smoke.release import INSTALLER, SIDECAR, Release
 
+NAMESPACE = "ingress-nginx"  # and the release's name
 REPLICAS = 2
-SIDECAR, INSTALLER = "endpointsync", "endpointsync-install"
-# Helm takes a directory of this name before it looks for a repository.
-CHART_NAME = "ingress-nginx/ingress-nginx"
-HELM = f"helm -n {NAMESPACE}"
 
 
 def stock_values():
     """What the operator had before endpointsync."""
-    repository, _, tag = HOST_IMAGE.rpartition(":")
+    repository, _, tag = NGINX_IMAGE.rpartition(":")
     controller = {
         "replicaCount": REPLICAS,
         "image": {"repository": repository, "tag": tag, "digest": ""},
@@ -62,32 +60,26 @@ def set_image(values, image):
         container(values["controller"]["extraInitContainers"], name)["image"] = image
 
 
-class Release:
-    def __init__(self, node, host):
-        self.node, self.cluster, self.host = node, node.cluster, host
+class NodeRelease(Release):
+    """It has the names that the documentation uses, so the recipes run as they are written."""
 
-    def create(self):
-        self.cluster.namespace(NAMESPACE)
-        self.host.copy_chart(self.node.home / CHART_NAME)
-        self.roll_out(stock_values())
-
-    @property
-    def chart_version(self):
-        return yaml.safe_load((self.node.home / CHART_NAME / "Chart.yaml").read_text())["version"]
+    def __init__(self, node, *charts):
+        # Helm takes a directory of the chart's name before it looks for a repository.
+        directory = node.home / recipes.CHART
+        for each in charts:
+            shutil.copytree(each, directory, dirs_exist_ok=True)
+        version = yaml.safe_load((directory / "Chart.yaml").read_text())["version"]
+        super().__init__(node, NAMESPACE, recipes.CHART, version, ingress_class="nginx")
+        self.node, self.cluster = node, node.cluster
 
     @property
     def address(self):
         """The Service's."""
-        return self.cluster.call(path("Service", NAMESPACE, NAME))["spec"]["clusterIP"]
-
-    def deployment(self):
-        return self.cluster.call(path("Deployment", NAMESPACE, NAME, "apps/v1"))
+        return self.node.read(path("Service", NAMESPACE, self.controller_name))["spec"]["clusterIP"]
 
     def pods(self):
-        return list_pods(self.cluster, NAMESPACE)
-
-    def values(self):
-        return json.loads(self.node.shell(f"{HELM} get values ingress-nginx -o json").stdout)
+        """With any that a test has made beside the Deployment's."""
+        return self.node.pods(NAMESPACE)
 
     def with_sidecar(self, image, *flags):
         """The stock values, after that image's `helm-values`."""
@@ -99,37 +91,30 @@ class Release:
 
     def upgrade(self, values):
         (self.node.home / "values.yaml").write_text(yaml.safe_dump(values))
-        self.node.shell(f"{HELM} upgrade --install ingress-nginx {CHART_NAME} -f values.yaml")
+        self.install("values.yaml")
 
     def roll_out(self, values):
         self.upgrade(values)
         return self.await_rollout()
 
-    def await_rollout(self):
-        """Returns the pods, once they are all current and ready and the old ones are gone."""
 
-        def finished():
-            deployment, pods = self.deployment(), self.pods()
-            status = deployment["status"]
-            if status.get("observedGeneration") != deployment["metadata"]["generation"]:
-                return None
-            if not status.get("updatedReplicas") == status.get("replicas") == len(pods) == REPLICAS:
-                return None
-            return pods if all(pod.ready and not pod.leaving for pod in pods) else None
+class StandinRelease(NodeRelease):
+    def __init__(self, node, controller):
+        super().__init__(node, HERE / "standin", ROOT / "tests/lab/standin")
+        self._controller = controller
 
-        return wait(finished)
+    def stuck_controller(self):
+        return self._controller.posting
 
-    def command(self, pod, *arguments, check=True):
-        """Runs one of our commands in the sidecar's container, with `kubectl exec`."""
-        return self.node.exec(pod, SIDECAR, "endpointsync", *arguments, check=check)
 
-    def document(self, pod, *arguments):
-        """What a command prints with --json, or {} if it has nothing to tell."""
-        return json.loads(self.command(pod, *arguments, "--json", check=False).stdout or "{}")
-
-    def await_healthy(self, pod, mode="enforce"):
-        def is_healthy():
-            status = self.document(pod, "status")
-            return status.get("healthy") and status["mode"] == mode
-
-        wait(is_healthy)
+@contextlib.contextmanager
+def stock_release(node):
+    """Installs the real chart if the lab has it, or else the stand-in."""
+    with contextlib.ExitStack() as stack:
+        if UPSTREAM:
+            release = NodeRelease(node, CHART)
+        else:
+            release = StandinRelease(node, stack.enter_context(StandinController(node, NAMESPACE)))
+        node.cluster.namespace(NAMESPACE)
+        release.roll_out(stock_values())
+        yield release

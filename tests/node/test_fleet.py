@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.node.checks import await_agreement, await_difference
-from tests.node.hosts import NAMESPACE
 from tests.node.node import wait
-from tests.node.release import stock_values
-from tests.node.traffic import HOST, colours
+from tests.node.release import NAMESPACE, stock_values
+from tests.node.traffic import colours
+from tests.smoke.app import HOST
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_it_asks_and_pauses_both_replicas(release, app, enforcing, fleet):
     for command in (["status"], ["doctor"], ["explain", HOST], ["report"]):
         assert list(fleet(*command)["replicas"]) == names
 
-    with release.host.late():
+    with release.stuck_controller():
         old = app.colour
         new = app.switch()
         for pod in enforcing:

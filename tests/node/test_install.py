@@ -1,12 +1,17 @@
 """From a stock release to an enforcing one, as the documentation tells it, under traffic."""
 
+import shutil
+
 import pytest
 
-from tests.node import IMAGE, recipes
+from tests.lab import ROOT
+from tests.node import IMAGE, REGISTRY
 from tests.node.checks import assert_sidecars_move_traffic, assert_sidecars_only_watch
-from tests.node.hosts import NAMESPACE
-from tests.node.release import INSTALLER, REPLICAS, SIDECAR, stock_values
-from tests.node.traffic import PORTS, ask
+from tests.node.release import NAMESPACE, REPLICAS, stock_values
+from tests.node.traffic import PORTS
+from tests.smoke import recipes
+from tests.smoke.release import INSTALLER, SIDECAR
+from tests.smoke.traffic import ask
 
 
 @pytest.fixture
@@ -30,8 +35,10 @@ def assert_started_in_order(states):
     assert states[-1].ready and not states[-1].restarts
 
 
-def test_the_readme_installs_it_in_shadow_mode(release, app, stock, history, traffic):
-    recipes.install(release)
+def test_the_readme_installs_it_in_shadow_mode(node, release, app, stock, history, traffic):
+    unwanted = shutil.ignore_patterns(".lab", ".venv", ".*_cache")
+    shutil.copytree(ROOT, node.home, ignore=unwanted, dirs_exist_ok=True)
+    recipes.run(recipes.readme().replace("registry.example.com", REGISTRY), release)
     pods = release.await_rollout()
     for pod in pods:
         assert pod.images[SIDECAR] == IMAGE
@@ -63,15 +70,15 @@ def test_the_live_settings_enforce_until_they_are_deleted(
 
 
 def test_the_readme_goes_from_shadow_to_enforce(release, app, shadowing, history, traffic):
-    recipes.enforce(release)
+    recipes.add(release, IMAGE, "enforce")
     assert_sidecars_move_traffic(release, release.await_rollout(), app)
     assert history.fewest_serving() == REPLICAS
     assert traffic.failures() == []
 
 
-def test_an_application_rolls_while_the_controller_is_late(release, app, enforcing, traffic):
+def test_an_application_rolls_while_the_controller_is_stuck(release, app, enforcing, traffic):
     old = app.pod()
-    with release.host.late():
+    with release.stuck_controller():
         app.roll()
         answers = {ask(pod.address, port) for pod in enforcing for port in PORTS}
         assert answers == {app.pod().name} != {old.name}

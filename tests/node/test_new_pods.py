@@ -9,9 +9,9 @@ import pytest
 from tests.lab.cluster import path
 from tests.node import CONTROL_ADDRESS
 from tests.node.checks import assert_controllers_move_traffic
-from tests.node.hosts import NAMESPACE
 from tests.node.node import wait
-from tests.node.release import INSTALLER, SIDECAR, container, set_variable
+from tests.node.release import NAMESPACE, container, set_variable
+from tests.smoke.release import INSTALLER, SIDECAR
 
 _KILLED = 137  # the exit code of a container that outlived the grace period
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -22,7 +22,7 @@ class ThirdPod(contextlib.AbstractContextManager):
 
     def __init__(self, release):
         self.release, self.name = release, f"third-{uuid.uuid4().hex[:5]}"
-        template = release.deployment()["spec"]["template"]
+        template = release.node.deployment(NAMESPACE, release.controller_name)["spec"]["template"]
         self._metadata = template["metadata"] | {"namespace": NAMESPACE, "name": self.name}
         self.spec = template["spec"]
         self.sidecar = container(self.spec["initContainers"], SIDECAR)

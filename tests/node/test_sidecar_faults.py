@@ -4,27 +4,27 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.node.checks import assert_sidecars_move_traffic
 from tests.node.node import wait
-from tests.node.release import SIDECAR
+from tests.smoke.release import SIDECAR
 
 
-def signal_workers(node, pods, signal):
-    """On all pods at once. Returns when each has another worker, and the old one is gone."""
+def signal_children(node, pods, signal):
+    """On all pods at once. Returns when each supervisor has replaced its child."""
     supervisors = [node.first_process(pod, SIDECAR) for pod in pods]
-    old = [worker for each in supervisors for worker in node.children(each)]
+    old = [child for each in supervisors for child in node.children(each)]
     assert len(old) == len(pods)
     node.guest.run(f"kill -{signal} {' '.join(map(str, old))}")
 
     def are_replaced():
         assert [node.first_process(pod, SIDECAR) for pod in pods] == supervisors
-        workers = [worker for each in supervisors for worker in node.children(each)]
-        return len(workers) == len(pods) and not set(workers) & set(old)
+        children = [child for each in supervisors for child in node.children(each)]
+        return len(children) == len(pods) and not set(children) & set(old)
 
     wait(are_replaced)
 
 
-def test_five_kills_of_the_worker_cost_nothing(node, release, app, enforcing, history, traffic):
+def test_five_kills_of_the_child_cost_nothing(node, release, app, enforcing, history, traffic):
     for _ in range(5):
-        signal_workers(node, enforcing, "KILL")
+        signal_children(node, enforcing, "KILL")
         for pod in enforcing:
             release.await_healthy(pod)
     assert_sidecars_move_traffic(release, enforcing, app)
@@ -32,8 +32,8 @@ def test_five_kills_of_the_worker_cost_nothing(node, release, app, enforcing, hi
     assert traffic.failures() == []
 
 
-def test_a_frozen_worker_is_replaced(node, release, app, enforcing, history, traffic):
-    signal_workers(node, enforcing, "STOP")
+def test_a_frozen_child_is_replaced(node, release, app, enforcing, history, traffic):
+    signal_children(node, enforcing, "STOP")
     assert_sidecars_move_traffic(release, enforcing, app)
     assert history.disturbances(enforcing) == []
     assert traffic.failures() == []

@@ -6,24 +6,15 @@ import pytest
 import yaml
 
 from tests.lab import ROOT, UPSTREAM, web
-from tests.node import HOST_IMAGE
-from tests.node.checks import await_agreement
-from tests.node.hosts import NAMESPACE
+from tests.node import NGINX_IMAGE
+from tests.node.checks import end_pending_changes
+from tests.node.history import History
 from tests.node.node import wait
-from tests.node.pods import History, list_pods
-from tests.node.release import REPLICAS, set_variable
+from tests.node.release import NAMESPACE, REPLICAS, set_variable
+from tests.smoke.app import NGINX_CONF
 
 EXAMPLE = "example"  # its namespace
 _PORT = 10271
-_NGINX_CONF = """
-daemon off; pid /tmp/nginx.pid; events {}
-http {
-    access_log off;
-    client_body_temp_path /tmp/body; proxy_temp_path /tmp/proxy; fastcgi_temp_path /tmp/fastcgi;
-    uwsgi_temp_path /tmp/uwsgi; scgi_temp_path /tmp/scgi;
-    server { listen 8080; return 200; }
-}
-"""
 # The image has no curl. This one leaves the response where the pod's status will show it.
 _CURL = r"""#!/bin/bash
 [[ ${!#} =~ ^http://([^:]+):([0-9]+)(/.*) ]] || exit 3
@@ -46,15 +37,15 @@ def _example(service_address):
     deployment, *rest = _load("example", EXAMPLE)
     spec = deployment["spec"]["template"]["spec"]
     (container,) = spec["containers"]
-    container["image"] = HOST_IMAGE
-    container["args"] = ["/usr/sbin/nginx", "-e", "stderr", "-c", "/tools/nginx.conf"]
+    container["image"] = NGINX_IMAGE
+    container["args"] = ["nginx", "-e", "stderr", "-c", "/tools/nginx.conf"]
     container["readinessProbe"] |= {"periodSeconds": 3, "timeoutSeconds": 30}
     container["volumeMounts"] = [{"name": "tools", "mountPath": "/tools"}]
     spec["volumes"] = [{"name": "tools", "configMap": {"name": "tools", "defaultMode": 0o755}}]
     set_variable(container, "PATH", "/tools:/usr/bin:/usr/sbin")
     set_variable(container, "WAIT_URL", f"http://{service_address}:{_PORT}/wait")
     tools = {"kind": "ConfigMap", "metadata": {"namespace": EXAMPLE, "name": "tools"}}
-    return [tools | {"data": {"curl": _CURL, "nginx.conf": _NGINX_CONF}}, deployment, *rest]
+    return [tools | {"data": {"curl": _CURL, "nginx.conf": NGINX_CONF}}, deployment, *rest]
 
 
 @pytest.fixture
@@ -72,7 +63,7 @@ def service_address(node, release, image):
 @pytest.fixture
 def example_pods(node, service_address):
     def both_ready():
-        pods = list_pods(node.cluster, EXAMPLE)
+        pods = node.pods(EXAMPLE)
         return pods if [pod.ready for pod in pods] == [True, True] else None
 
     node.cluster.namespace(EXAMPLE)
@@ -82,11 +73,11 @@ def example_pods(node, service_address):
         yield wait(both_ready)
     finally:
         node.kubectl("delete", "ingress,service,deployment", "hello", "-n", EXAMPLE, check=False)
-        wait(lambda: not list_pods(node.cluster, EXAMPLE))
+        wait(lambda: not node.pods(EXAMPLE))
 
 
-def test_a_hook_hears_from_every_replica_while_the_controller_is_late(
-    node, release, service_address, example_pods
+def test_a_hook_hears_from_every_replica_while_the_controller_is_stuck(
+    node, release, app, service_address, example_pods
 ):
     leaving = example_pods[0]
     is_in = f"/wait?address={leaving.address}&state=in&replicas=all&timeout=10"
@@ -96,9 +87,10 @@ def test_a_hook_hears_from_every_replica_while_the_controller_is_late(
         return response.status == 200 and response.json["replicas"] == REPLICAS
 
     wait(is_in_everywhere)
-    await_agreement(release, release.pods())  # a pod is a last resort only if the controller has it
+    # While the new Ingress is pending, a terminating pod stays in full use and is never `out`.
+    end_pending_changes(release, release.pods(), app)
 
-    with release.host.late(), History(node.cluster, EXAMPLE) as history:
+    with release.stuck_controller(), History(node, EXAMPLE) as history:
         node.kubectl("delete", "pod", "-n", EXAMPLE, leaving.name)
         ended = history.of(leaving.name)[-1].status("web")["state"]["terminated"]
     head, _, body = ended["message"].partition("\r\n\r\n")

@@ -1,4 +1,4 @@
-"""Pods as the kubelet reports them, now and over time."""
+"""The states of pods over time."""
 
 import json
 import socket
@@ -6,69 +6,14 @@ import threading
 
 from tests.lab.cluster import path
 from tests.node.node import wait
-
-
-class Pod:
-    """One pod at one moment."""
-
-    def __init__(self, body):
-        self.body = body
-        self.name = body["metadata"]["name"]
-        self.namespace = body["metadata"]["namespace"]
-        self.version = body["metadata"]["resourceVersion"]
-        self.leaving = "deletionTimestamp" in body["metadata"]
-        status = body["status"]
-        self.address = status.get("podIP")
-        conditions = {each["type"]: each["status"] for each in status.get("conditions", ())}
-        self.ready = conditions.get("Ready") == "True"
-        self._statuses = [
-            *status.get("initContainerStatuses", ()),
-            *status.get("containerStatuses", ()),
-        ]
-        self.restarts = sum(each["restartCount"] for each in self._statuses)
-
-    def __repr__(self):
-        states = ", ".join(f"{each['name']} {self.state(each['name'])}" for each in self._statuses)
-        marks = ("ready" if self.ready else "unready") + (", leaving" if self.leaving else "")
-        return f"<{self.name}: {marks}, {self.restarts} restarts; {states}>"
-
-    def status(self, container):
-        return next((each for each in self._statuses if each["name"] == container), {})
-
-    def container_id(self, container):
-        return self.status(container).get("containerID", "").removeprefix("containerd://")
-
-    def state(self, container):
-        """`running`, `started` once its startup probe has passed, or the kubelet's reason."""
-        status = self.status(container)
-        for kind, details in status.get("state", {}).items():
-            if kind == "running":
-                return "started" if status["started"] else "running"
-            return details.get("reason")
-        return None
-
-    def exit_code(self, container):
-        return self.status(container).get("state", {}).get("terminated", {}).get("exitCode")
-
-    def finished_at(self, container):
-        return self.status(container)["state"]["terminated"]["finishedAt"]
-
-    @property
-    def images(self):
-        """The image of each container, by its name."""
-        spec = self.body["spec"]
-        return {c["name"]: c["image"] for c in spec.get("initContainers", []) + spec["containers"]}
-
-
-def list_pods(cluster, namespace):
-    return [Pod(body) for body in cluster.items("Pod", namespace)]
+from tests.smoke.pod import Pod
 
 
 class History:
     """Every state of a namespace's pods during a block. Polling would miss a short blip."""
 
-    def __init__(self, cluster, namespace):
-        self._cluster, self._namespace = cluster, namespace
+    def __init__(self, node, namespace):
+        self._node, self._cluster, self._namespace = node, node.cluster, namespace
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self.moments = []  # after each change, all pods by name
         self.states = {}  # for each pod's name, its states in order
@@ -113,7 +58,7 @@ class History:
 
         def is_current():
             assert self._thread.is_alive(), "the watch has ended"
-            present = {pod.version for pod in list_pods(self._cluster, self._namespace)}
+            present = {pod.version for pod in self._node.pods(self._namespace)}
             return present == {pod.version for pod in self.moments[-1].values()}
 
         wait(is_current)
