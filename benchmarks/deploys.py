@@ -19,6 +19,7 @@ from tests.lab.sidecar import own_pod
 
 _SEED = 31  # the first syncs take 5, 9 and 19 s
 _BEFORE_SECONDS, _AFTER_SECONDS = 2, 10  # of load, around the deploys
+_MOST_BEHIND_SECONDS = 1
 _SNIPPETS = {"allow_snippet_annotations": "true", "annotations_risk_level": "Critical"}
 
 
@@ -44,6 +45,8 @@ def _round(rows: dict[str, Row], apps: dict[str, Deployment], scale: float) -> F
         with ThreadPoolExecutor(len(rows)) as pool:
             list(pool.map(play, rows))
         time.sleep(max(1, _AFTER_SECONDS * scale))
+    if (behind := max(row["client_behind_s"] for row in figures.values())) > _MOST_BEHIND_SECONDS:
+        progress(f"  the clients fell {behind} s behind, so repeat this on a quieter machine")
     return figures
 
 
