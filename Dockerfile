@@ -40,7 +40,7 @@ RUN if env -S '--block-signal=TERM true'; then \
     sed -i '1s|^#!|#!/usr/bin/env -S --block-signal=TERM |' /opt/endpointsync/bin/endpointsync; fi
 ARG COMMIT
 LABEL org.opencontainers.image.title=endpointsync \
-    org.opencontainers.image.version=0.3.0 \
+    org.opencontainers.image.version=0.4.0 \
     org.opencontainers.image.revision=${COMMIT:-unknown} \
     org.opencontainers.image.licenses=Apache-2.0
 # The controller's user and group.

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-RELEASE = "0.3.0"
+RELEASE = "0.4.0"
 _ROOT = Path(__file__).parents[1]
 
 

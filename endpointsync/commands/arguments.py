@@ -180,7 +180,7 @@ COMMANDS = {
     "helm-values": Command(
         "helm",
         "print your Helm values for ingress-nginx with ours merged in",
-        "values.yaml --image registry.example.com/endpointsync:0.3.0 --mode shadow",
+        "values.yaml --image registry.example.com/endpointsync:0.4.0 --mode shadow",
         _HELM_VALUES_ARGUMENTS,
     ),
 }

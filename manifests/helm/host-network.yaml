@@ -20,7 +20,7 @@ controller:
     readOnly: true
   extraInitContainers:
   - name: endpointsync-install
-    image: endpointsync:0.3.0
+    image: endpointsync:0.4.0
     args:
     - install
     securityContext:
@@ -44,7 +44,7 @@ controller:
     - name: endpointsync
       mountPath: /etc/nginx/lua/cjson
   - name: endpointsync
-    image: endpointsync:0.3.0
+    image: endpointsync:0.4.0
     args:
     - run
     securityContext:

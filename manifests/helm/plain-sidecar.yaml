@@ -18,7 +18,7 @@ controller:
     readOnly: true
   extraInitContainers:
   - name: endpointsync-install
-    image: endpointsync:0.3.0
+    image: endpointsync:0.4.0
     args:
     - install
     securityContext:
@@ -43,7 +43,7 @@ controller:
       mountPath: /etc/nginx/lua/cjson
   extraContainers:
   - name: endpointsync
-    image: endpointsync:0.3.0
+    image: endpointsync:0.4.0
     args:
     - run
     securityContext:

@@ -20,7 +20,7 @@ controller:
     readOnly: true
   extraInitContainers:
   - name: endpointsync-install
-    image: endpointsync:0.3.0
+    image: endpointsync:0.4.0
     args:
     - install
     securityContext:
@@ -47,7 +47,7 @@ controller:
     - name: ENDPOINTSYNC_STREAM_PORT
       value: '10272'
   - name: endpointsync
-    image: endpointsync:0.3.0
+    image: endpointsync:0.4.0
     args:
     - run
     securityContext:

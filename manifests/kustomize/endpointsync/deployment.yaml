@@ -7,7 +7,7 @@ spec:
     spec:
       initContainers:
       - name: endpointsync-install
-        image: endpointsync:0.3.0
+        image: endpointsync:0.4.0
         args:
         - install
         securityContext:
@@ -31,7 +31,7 @@ spec:
         - name: endpointsync
           mountPath: /etc/nginx/lua/cjson
       - name: endpointsync
-        image: endpointsync:0.3.0
+        image: endpointsync:0.4.0
         args:
         - run
         securityContext:
