@@ -30,7 +30,7 @@ from endpointsync.cluster.api import (
 )
 from endpointsync.cluster.events import MAX_EVENT_BYTES, BrokenStream, Event, EventReader
 from endpointsync.support import logs
-from endpointsync.support.timing import give_way
+from endpointsync.support.timing import Backoff, give_way
 
 # Watches are long, because each new one queues in API Priority and Fairness and is written to the
 # audit log. An established watch does neither.
@@ -48,6 +48,8 @@ VERSION_REFUSED = (400, 410, 422, 504)
 _PLAIN_SECONDS = 600  # How long plain watches are used before WebSocket is tried again.
 # If 3 WebSockets in a row each break within 10 s, a proxy is taken to be cutting them.
 _BRIEF_SECONDS, _BRIEF_WEBSOCKETS = 10, 3
+_LASTING_SECONDS = 5  # A watch that ends sooner than this counts as a failure.
+_CALM_SECONDS = 30  # Replacements back off. After this long without one, the back-off starts over.
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 3, socket.TCP_KEEPINTVL: 1, socket.TCP_KEEPCNT: 3}
 
 
@@ -196,15 +198,28 @@ class Connection:
 
 
 class Connector:
-    """Opens the watches of one kind of object. It uses WebSocket unless that has lately failed."""
+    """Opens the watches of one kind of object, and remembers how the earlier ones went. From that
+    it chooses between WebSocket and a plain watch, and says how soon the next watch may open."""
 
     def __init__(self, api: Api, scope: Scope) -> None:
+        # The earliest time for the next watch that replaces one which is still open.
+        self.next_replacement_at = -math.inf
         self._api = api
         self._scope = scope
         self._plain_until = -math.inf
         self._brief_websockets = 0
+        self._retries = Backoff(0.1, 5)
+        self._replacements = Backoff(1, 8)
 
-    async def open(self, resource_version: str) -> Connection:
+    def retry_delay(self) -> float:
+        """Returns how long to wait after a failure. The time grows until a watch has lasted."""
+        return self._retries.delay()
+
+    async def open(self, resource_version: str, is_replacement: bool) -> Connection:
+        if is_replacement:
+            if time.monotonic() > self.next_replacement_at + _CALM_SECONDS:
+                self._replacements.reset()
+            self.next_replacement_at = time.monotonic() + self._replacements.delay()
         if time.monotonic() < self._plain_until:
             return await self._open(resource_version, websocket=False)
         try:
@@ -214,9 +229,31 @@ class Connector:
             self._prefer_plain(error)
             return connection
 
-    def ended(self, connection: Connection, failure: ApiError | None, seconds: float) -> None:
-        """Notes how a watch has ended, and falls back to plain watches if WebSocket seems to be the
-        cause. A proxy may accept the upgrade, and then cut the connection or swallow the pings."""
+    async def read(
+        self,
+        connection: Connection,
+        apply: Callable[[Event], None],
+        ping_seconds: Callable[[], float],
+    ) -> ApiError | None:
+        """Reads a watch to its end, as `Connection.read` does. Returns why it has failed, or None
+        if it has lasted and the server has ended it in the ordinary way."""
+        began, failure = time.monotonic(), None
+        try:
+            await connection.read(apply, ping_seconds)
+        except ApiError as error:
+            failure = error
+        seconds = time.monotonic() - began
+        self._review_websocket(connection, failure, seconds)
+        if seconds > _LASTING_SECONDS:
+            self._retries.reset()
+            return failure
+        return failure or ApiError(f"cannot {connection.action}: the API server ended it early")
+
+    def _review_websocket(
+        self, connection: Connection, failure: ApiError | None, seconds: float
+    ) -> None:
+        """Falls back to plain watches if WebSocket seems to be why a watch has ended. A proxy may
+        accept the upgrade, and then cut the connection or swallow the pings."""
         if not connection.websocket:
             return
         cut_short = failure is not None and not failure.status and seconds < _BRIEF_SECONDS

@@ -67,7 +67,7 @@ FAULTS = {
         "::test_a_backlog_leaves_time_for_pushes_and_for_the_supervisor",
     ),
     "expired-watch-is-never-replaced": Fault(
-        "endpointsync/cluster/watch_loop.py",
+        "endpointsync/cluster/watch.py",
         " and error.status not in VERSION_REFUSED",
         "",
         _SIMULATION,
