@@ -10,6 +10,7 @@ or a failed read, the cache counts as stale, and every watch moves to a new conn
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from endpointsync.cluster.api import Api, ApiError
 from endpointsync.cluster.freshness import QUIET_SECONDS
@@ -74,20 +75,15 @@ class SpotChecker:
                 metrics.API_ERRORS.labels(kind.plural).inc()
                 self._distrust(kind, str(error))
                 raise
-            actual, idle = dict.fromkeys(known, 0) | found, 0.0
-            while (before := version_number(watcher.resource_version)) < resource_version:
-                is_wrong = self._wrong(kind, actual, resource_version, events)
-                if idle >= (QUIET_SECONDS if is_wrong else _IDLE_SECONDS):
-                    break
-                await asyncio.sleep(_STEP_SECONDS)
-                # Idle time is counted in steps of this loop. The clock also runs while the process
-                # is starved of CPU, when events may be waiting unread.
-                idle = (
-                    idle + _STEP_SECONDS
-                    if version_number(watcher.resource_version) == before
-                    else 0
-                )
-            wrong = self._wrong(kind, actual, resource_version, events)
+            actual = dict.fromkeys(known, 0) | found
+            find_wrong = partial(self._wrong, kind, actual, resource_version, events)
+            # A watch gets more time before it is blamed for a difference.
+            await watcher.catch_up(
+                resource_version,
+                _STEP_SECONDS,
+                lambda: QUIET_SECONDS if find_wrong() else _IDLE_SECONDS,
+            )
+            wrong = find_wrong()
         if wrong and not watcher.freshness.needs_list:
             logs.warning("the watch has missed a change", kind=kind.plural, name=wrong[0])
             metrics.AUDIT_DIFFERENCES.labels("api").inc()

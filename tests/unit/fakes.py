@@ -109,7 +109,12 @@ class Server(Api):
         self.revision += 1
         raw = raw | {"metadata": raw["metadata"] | {"resourceVersion": str(self.revision)}}
         self.objects[kind][raw["metadata"]["name"]] = raw
-        for watch in self.watches if deliver else ():
+        if deliver:
+            self.deliver(kind, raw)
+        return raw
+
+    def deliver(self, kind, raw):
+        for watch in self.watches:
             if watch.kind is kind:
                 watch.queue.put_nowait(Event("MODIFIED", raw))
 

@@ -294,6 +294,77 @@ async def test_a_straggling_event_does_not_fail_a_check_but_a_lagging_watch_is_r
             assert lag > 1 or rig.engine.watchers[Kind.SLICE].fresh_as_of == probed_at
 
 
+async def churn(server, every, lag=0):
+    """Keeps changing a slice that no backend uses, so that no spot check reads it."""
+    while True:
+        raw = server.write(Kind.SLICE, slice_body("a", "none", "none-1", [], []), deliver=False)
+        asyncio.get_running_loop().call_later(lag, server.deliver, Kind.SLICE, raw)
+        await asyncio.sleep(every)
+
+
+async def test_a_watch_that_stays_behind_loses_the_lease(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        async with running(churn(rig.server, every=0.2, lag=20)):
+            await asyncio.sleep(30)
+            assert rig.held == A
+            await asyncio.sleep(rig.settings.max_stale_seconds)
+            assert rig.held is None
+
+
+async def test_the_pauses_between_late_events_do_not_keep_the_lease(rig):
+    """With an event every 1.7 s, each new watch is quiet for long enough to pass a check. The next
+    event must take that check back, or the lease would never end."""
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        async with running(churn(rig.server, every=1.7, lag=20)):
+            await asyncio.sleep(400)
+    assert "release" in rig.nginx.routes
+
+
+async def test_a_watch_that_cannot_be_replaced_passes_checks_with_its_events(rig):
+    watcher = rig.engine.watchers[Kind.SLICE]
+    async with running(rig.engine.run(), churn(rig.server, every=3)):
+        await asyncio.sleep(2)
+        rig.fail(ApiError("HTTP 429", 429), "watch")
+        watcher.distrust("a read has failed")
+        await asyncio.sleep(5)
+        for _ in range(100):
+            await asyncio.sleep(1)
+            assert watcher.is_current
+
+
+async def test_no_check_passes_without_a_watch(rig):
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.fail(None, "watch")
+        rig.server.cut(ApiError("cut"))
+        await asyncio.sleep(30)
+        assert len(rig.server.times("check")) > 3
+        assert rig.engine.watchers[Kind.SLICE].fresh_as_of in rig.server.times("list")
+
+
+async def test_a_replaced_watch_is_fresh_after_its_own_quiet_second(rig):
+    async def open_slowly(verb):
+        await asyncio.sleep(0.5 if verb == "watch" else 0)
+
+    watcher = rig.engine.watchers[Kind.SLICE]
+    async with running(rig.engine.run()):
+        await asyncio.sleep(2)
+        rig.server.fault = open_slowly
+        watcher.distrust("a read has failed")
+        await asyncio.sleep(1.4)
+        assert not watcher.is_current
+        await asyncio.sleep(0.3)
+        assert watcher.is_current
+
+
+async def test_a_busy_cluster_gets_no_more_checks_than_two_in_a_lease(rig):
+    async with running(rig.engine.run(), churn(rig.server, every=0.05)):
+        await asyncio.sleep(30)
+    assert min(gaps(rig.server.times("check"))) >= rig.settings.lease_seconds / 2
+
+
 async def test_websockets_that_are_cut_at_once_give_way_to_plain_watches(rig):
     async with running(rig.engine.run()):
         for _ in range(3):
