@@ -49,6 +49,7 @@ class Removed(NamedTuple):
     uid: int
     # The other Services' pods at its address when it left.
     others: frozenset[_OtherPod] | None = None
+    shares_address: bool = False  # another pod has its address, though on other ports
 
     @property
     def in_slices(self) -> bool:
@@ -133,33 +134,33 @@ def drop_unlisted(before: Pods, listed: str) -> Pods:
     return before._replace(removed=removed) if removed else before
 
 
-def _has_taken(
-    peer: str, pod: Removed, other: Endpoint, where: Slice, context: UpdateContext
-) -> bool:
-    """Whether `other`, an endpoint in another Service's slice, is a different pod that has taken
-    over this removed pod's address. Without both uids, this is inferred from the namespaces and
-    from whether `other` is new at that address."""
+def _is_another_pod(pod: Removed, other: Endpoint, where: Slice, context: UpdateContext) -> bool:
+    """Whether `other`, an endpoint with this removed pod's address in another Service's slice, is a
+    different pod. Without both uids, this is inferred from the namespaces and from whether `other`
+    is new at that address."""
     is_new = (where.service, other.short_uid) not in (pod.others or ())
     is_same_namespace = where.service.partition("/")[0] == context.service.partition("/")[0]
     if UNKNOWN_POD not in (pod.uid, other.short_uid):
-        is_another = other.short_uid != pod.uid and (is_new or not pod.in_slices)
-    elif other.short_uid != UNKNOWN_POD and is_same_namespace:
+        return other.short_uid != pod.uid and (is_new or not pod.in_slices)
+    if other.short_uid != UNKNOWN_POD and is_same_namespace:
         # We know our pod only from the controller's list, without a uid. The endpoint is in the
         # same namespace, so it may be that very pod, under a renamed Service.
-        is_another = not (context.keeps or pod.in_slices)
-    else:
-        # A uid is missing, as in a hand-written slice. An endpoint that was there all along, in the
-        # same namespace or while our slices still have the pod, is taken to be the same pod.
-        is_another = is_new or not (pod.in_slices or is_same_namespace)
-    if not is_another or not where.ports:
-        return is_another
-    # Pods with hostNetwork share the node's address. So a pod on another port does not displace
-    # ours while our slices or the controller still have ours. Without endpointsync, nginx would
-    # go on using ours too.
+        return not (context.keeps or pod.in_slices)
+    # A uid is missing, as in a hand-written slice. An endpoint that was there all along, in the
+    # same namespace or while our slices still have the pod, is taken to be the same pod.
+    return is_new or not (pod.in_slices or is_same_namespace)
+
+
+def _displaces(peer: str, pod: Removed, where: Slice, context: UpdateContext) -> bool:
+    """Whether another pod with this removed pod's address, in the slice `where`, has taken it over.
+
+    Pods with hostNetwork share the node's address. So a pod on another port does not displace ours
+    while our slices or the controller still have ours. Without endpointsync, nginx would go on
+    using ours too.
+    """
     port = int(peer.rpartition(":")[2])
-    return any(each.number == port for each in where.ports) or not (
-        pod.in_slices or peers.has(context.listed, peer)
-    )
+    has_our_port = not where.ports or any(each.number == port for each in where.ports)
+    return has_our_port or not (pod.in_slices or peers.has(context.listed, peer))
 
 
 def _follow_removed(
@@ -191,8 +192,10 @@ def _follow_removed(
     if status is not pod.status:
         pod = pod._replace(status=status)
     for other, where in others:
-        if _has_taken(peer, pod, other, where, context):
-            return pod._replace(status=Status.TAKEN)
+        if _is_another_pod(pod, other, where, context):
+            if _displaces(peer, pod, where, context):
+                return pod._replace(status=Status.TAKEN)
+            pod = pod._replace(shares_address=True)
         # The same pod can be in another Service's slices, as after its Service was renamed.
         is_itself = other.short_uid == pod.uid != UNKNOWN_POD
         if is_itself and status is Status.KEPT and other.state not in _SERVING:
@@ -260,11 +263,12 @@ def last_resort(pods: Pods, slices: Sequence[Slice], is_stale: bool) -> str:
     They are the removed pods that are still in the slices, and all terminating pods that still
     serve, since a post that we have yet to read may list any of those. While our watch may be stale
     (`is_stale`), pods that have left the slices count too: we may have missed that one is back, as
-    when a new selector is undone.
+    when a new selector is undone. But not if another pod has that address on any port, because a
+    worker with an older post may list that very port.
     """
     found = {address for each in slices for address in each.derived(_draining)}
     for peer, pod in pods.removed.items():
-        if pod.in_slices or (is_stale and pod.status is Status.GONE):
+        if pod.in_slices or (is_stale and pod.status is Status.GONE and not pod.shares_address):
             found.add(peers.address_of(peer))
         else:
             found.discard(peers.address_of(peer))

@@ -103,8 +103,6 @@ class RuleTracker:
         self._secrets_down: Change | None = None
         # Whether a watch of rules has had to list again since `_watch_down` was opened.
         self._has_missed_events = False
-        for watcher in self.watchers.values():
-            watcher.after_relist = self._note_relist
 
     @property
     def is_listed(self) -> bool:
@@ -291,7 +289,7 @@ class RuleTracker:
         """Returns the lowest resourceVersion that a pod can have if we have not seen it yet."""
         return self._planes[0].snapshot.version + 1
 
-    def _note_relist(self) -> None:
+    def note_relist(self) -> None:
         self._has_missed_events = True
 
     def _review_watches(self) -> None:

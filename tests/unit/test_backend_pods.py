@@ -318,9 +318,18 @@ def test_while_stale_a_listed_pod_is_a_last_resort_unless_another_has_had_its_ad
     world.pods("a/web", [])
     for pods in ([B], []):
         world.pods("b/other", pods)
-    for blind, expected in ((True, {A}), (False, set())):
-        world.snapshot.set_staleness(Staleness(blind), 0)
+    for is_stale, expected in ((True, {A}), (False, set())):
+        world.snapshot.set_staleness(Staleness(is_stale), 0)
         assert last_resort(world) == expected
+
+
+def test_while_stale_no_address_is_a_last_resort_that_another_pod_has_on_any_port():
+    """A worker with an older post may list that address with the other pod's port."""
+    world = serving(pod(A, "ours"), pod(B, "ours too"))
+    world.pods("a/web", [])
+    world.pods("b/other", [pod(B, "theirs")], ports=MOVED_SLICE)
+    world.snapshot.set_staleness(Staleness(is_stale=True), 0)
+    assert world.snapshot.entry(WEB).last_resort == A
 
 
 def test_a_restart_forgets_no_address_that_another_pod_has_had():
