@@ -50,7 +50,7 @@ def test_an_old_event_after_a_quiet_second_takes_the_check_back(fresh):
 
 def test_no_check_counts_over_missed_events_or_from_before_a_failure(fresh):
     fresh.checked(100, 1, 1)
-    fresh.distrust("failed", 1.5)
+    fresh.mark_stale("failed", 1.5)
     fresh.caught_up()
     assert not fresh.is_fresh(2)
     fresh.checked(100, 3, 3)
