@@ -17,8 +17,7 @@ from benchmarks.rig import VERSIONS, Figures, Rig, progress, timed
 from tests.lab.apps import App, address
 
 _BEHIND, _EARLIER_MOVES = 100, 1000
-_RUNS, _PAUSE_SECONDS = 5, 0.002
-_IDLE_SECONDS = 0.3
+_PAUSE_SECONDS, _IDLE_SECONDS = 0.002, 0.3
 # `fleet` and `helm-values` run on a workstation, and the start has a scenario of its own.
 _CALLS = (
     *("status", "doctor", "diff", "backends", "backends --failing", "explain {host}"),
@@ -27,6 +26,10 @@ _CALLS = (
     *("/history", "/report", "/cluster-checks", "/wait?address={pod}&state=in"),
     "/wait?address={pod}&state=in&backend={backend}",
 )
+
+
+def _runs(rig: Rig) -> int:
+    return rig.scaled(5 if len(rig.apps) < 10_000 else 3)
 
 
 def _call(rig: Rig, text: str) -> None:
@@ -58,14 +61,14 @@ async def _push_delays(rig: Rig, calls: dict[str, Callable[[], None]]) -> dict[s
     async with probing(rig) as probe:
         usual = statistics.median(await _delays_during(probe, apps, partial(time.sleep, 1)))
         for name, call in calls.items():
-            runs = [await _delays_during(probe, apps, call) for _ in range(rig.scaled(_RUNS))]
+            runs = [await _delays_during(probe, apps, call) for _ in range(_runs(rig))]
             added[name] = statistics.median(map(max, runs)) - usual
     return added
 
 
 def _pause_and_resume(rig: Rig) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {"pause": [], "resume": []}
-    for _ in range(rig.scaled(_RUNS)):
+    for _ in range(_runs(rig)):
         for name, each in seconds.items():
             each.append(timed(partial(_call, rig, name)))
         rig.sidecar.caught_up()
@@ -83,7 +86,7 @@ def _of_side(rig: Rig, side: str) -> Figures:
     # The scripted controller has put this Ingress's host in no nginx.conf, but the sidecar has it.
     words = {"host": f"{asked.name}.{asked.namespace}.test", "pod": pod, "backend": asked.backend}
     calls = {name: partial(_call, rig, name.format(**words)) for name in _CALLS}
-    seconds = {name: [timed(c) for _ in range(rig.scaled(_RUNS))] for name, c in calls.items()}
+    seconds = {name: [timed(c) for _ in range(_runs(rig))] for name, c in calls.items()}
     # The row `nothing` shows how much of a delay is the machine's own noise.
     added = asyncio.run(_push_delays(rig, calls | {"nothing": partial(time.sleep, _IDLE_SECONDS)}))
     seconds |= _pause_and_resume(rig)  # no move would land during a pause

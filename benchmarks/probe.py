@@ -19,7 +19,7 @@ from benchmarks.rig import Rig
 from tests.lab.apps import App, slice_body
 from tests.lab.cluster import path
 
-SLOW_SAMPLES = 10  # of a side that takes seconds
+SLOW_SAMPLES = 7  # of a side that takes seconds
 _PATIENCE_SECONDS = 300
 
 
