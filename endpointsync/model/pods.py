@@ -67,6 +67,7 @@ class UpdateContext(NamedTuple):
 
     service: str
     slices: Sequence[Slice]
+    earlier_slices: Sequence[Slice]  # those of the last update; none if this is the first
     listed: str  # the controller's peers
     version: int  # the resource version to record for a pod that comes or goes now
     # The Service is gone, has no slices, or differs from the copy in the controller's last post.
@@ -220,6 +221,20 @@ def _first_record(peer: str, birth: str | None, context: UpdateContext) -> Remov
     return Removed(status, context.version, *_read_birth(birth))
 
 
+def _may_have_replaced_a_pod(present: Mapping[str, Endpoint], context: UpdateContext) -> bool:
+    """Whether an address may belong to another pod than at the last update. Only the slices that
+    have changed since can show that."""
+    earlier = by_address(context.earlier_slices)
+    unchanged = {*map(id, context.slices)} & {*map(id, context.earlier_slices)}
+    changed = [e for e in (*context.slices, *context.earlier_slices) if id(e) not in unchanged]
+    addresses = {endpoint.address for each in changed for endpoint in each.endpoints}
+    return not earlier or any(
+        earlier[each].short_uid != present[each].short_uid
+        for each in addresses
+        if each in earlier and each in present
+    )
+
+
 def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Pods:
     """Returns the backend's new records, from the old ones and the peers that are `ready` now."""
     present = by_address(context.slices)
@@ -240,14 +255,18 @@ def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Po
     in_use = " ".join([*ready.split(), *kept]) if kept else ready
     if (kept or before.removed) and peers.are_same(in_use, before.peers):
         in_use = before.peers  # another order would regroup upstream-hash-by-subset
-    found = []
-    for peer in in_use.split():
-        birth = births.get(peer, "")
-        if peer in is_ready:
-            ending = f".{present[peers.address_of(peer)].short_uid:x}"
-            birth = birth if birth.endswith(ending) else f"{context.version}{ending}"
-        found.append(birth or _birth(removed[peer].born, removed[peer].uid))
-    pods = Pods(in_use, " ".join(found), removed or Pods().removed)
+    # A pod is born if its peer has no birth yet, or one with another uid. Comparing all uids would
+    # be most of an update's cost in a large backend, so that is done only if one may differ.
+    may_be_new = is_ready.difference(births) | is_ready.intersection(before.removed)
+    for peer in is_ready if _may_have_replaced_a_pod(present, context) else may_be_new:
+        ending = f".{present[peers.address_of(peer)].short_uid:x}"
+        if not births.get(peer, "").endswith(ending):
+            births[peer] = f"{context.version}{ending}"
+    for peer in kept:
+        births[peer] = births.get(peer) or _birth(removed[peer].born, removed[peer].uid)
+    pods = Pods(
+        in_use, " ".join(map(births.__getitem__, in_use.split())), removed or Pods().removed
+    )
     # While the lists differ, a covered request may still need an unlisted pod that serves.
     return drop_unlisted(pods, context.listed) if is_ready == is_listed and not kept else pods
 

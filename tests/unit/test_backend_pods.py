@@ -10,6 +10,7 @@ import pytest
 from endpointsync.cluster.cache_writer import CacheWriter, ListResult
 from endpointsync.model.backend import ControllerOwned, Synced
 from endpointsync.model.objects import Kind
+from endpointsync.model.pods import versions_of_births
 from endpointsync.model.resolve import Options
 from endpointsync.model.snapshot import Staleness
 from tests.lab.apps import DRAINING, STOPPING, UNREADY, A, B, C, D, endpoint, slice_body
@@ -330,6 +331,16 @@ def test_while_stale_no_address_is_a_last_resort_that_another_pod_has_on_any_por
     world.pods("b/other", [pod(B, "theirs")], ports=MOVED_SLICE)
     world.snapshot.set_staleness(Staleness(is_stale=True), 0)
     assert world.snapshot.entry(WEB).last_resort == A
+
+
+@pytest.mark.parametrize("part", [1, 2])
+def test_a_new_pod_at_the_same_address_is_born_anew_whichever_slice_has_it(part):
+    world = serving(pod(A, "first"))
+    world.pods("a/web", [pod(B, "other")], part=3)
+    before = dict(versions_of_births(world.snapshot.entry(WEB)))
+    world.pods("a/web", [pod(A, "second")], part=part)
+    after = dict(versions_of_births(world.snapshot.entry(WEB)))
+    assert after == before | {f"{A}:1053": world.resource_version} != before
 
 
 def test_a_restart_forgets_no_address_that_another_pod_has_had():
