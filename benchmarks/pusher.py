@@ -36,7 +36,7 @@ class Pusher:
         state = self._call("state")
         self._common = {"instance": state["instance"], "epoch": state["epoch"] + 1}
         self._common["lease_ms"] = 600_000
-        self._common["answered"] = state["posts"]
+        self._common["confirmed_post"] = state["posts"]
         self._call("claim", self._common | {"writer": "1" * 16})
         self._bases = itertools.count(state["generation"])
         self.push(changes=new_routes([]))

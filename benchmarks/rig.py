@@ -32,7 +32,7 @@ _PODS_WHEN_POSTED = 8
 _FORGET = """
 local dict = ngx.shared.endpointsync_http
 for _, key in ipairs(dict and dict:get_keys(0) or {}) do
-  if key:find("^backend:") or key == "changes" or key == "summary" then dict:delete(key) end
+  if key:find("^backend:") or key == "changes" or key == "rule_digests" then dict:delete(key) end
   if key == "has_changes" then dict:set(key, 0) end
 end
 """

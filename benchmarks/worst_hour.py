@@ -1,6 +1,7 @@
 """A node pool that drains, and a sidecar that gets no more CPU than it requests."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import multiprocessing
@@ -26,7 +27,7 @@ from tests.lab.load import Sample
 from tests.lab.process import cpu_seconds, send
 from tests.lab.session import Lab
 
-_WRITERS, _MOVE_SECONDS = 16, 0.5
+_DRAINS, _WRITERS, _MOVE_SECONDS = 4, 16, 0.5
 _CPU_REQUEST, _PERIOD_SECONDS = 0.025, 0.1  # the manifests', and that of the kernel's quota
 _MOVES, _GRACE_SECONDS = 15, 8
 _SYNC_SECONDS = 3.4
@@ -59,26 +60,38 @@ async def _moves_while(rig: Rig, apps: Sequence[App], lasts: Callable[[], bool])
         return [each.seconds for each in await asyncio.gather(*moves)]
 
 
+def _one_drain(rig: Rig) -> tuple[list[float], Figures]:
+    count = rig.scaled(2000)
+    rig.ingress.sync()
+    writer = multiprocessing.get_context("fork").Process(
+        target=_drain, args=(rig, rig.apps[-count:]), daemon=True
+    )
+    with counting_setbacks(rig) as setbacks:
+        began = time.monotonic()
+        writer.start()
+        delays = asyncio.run(_moves_while(rig, rig.apps[:-count], writer.is_alive))
+        writer.join()
+        assert writer.exitcode == 0, "the drain has failed"
+        seconds = time.monotonic() - began
+        time.sleep(2 * _SYNC_SECONDS)  # the last posts may bring a setback too
+    return delays, setbacks | {"seconds": round(seconds)}
+
+
 def drain(rig: Rig) -> Figures:
-    """Bystanders' changes, while 2,000 Services drain as fast as the API server takes that."""
-    count, figures = rig.scaled(2000), {}
-    for side in sides():
-        progress(f"  {side}")
-        rig.become(side)
-        rig.ingress.sync()
-        writer = multiprocessing.get_context("fork").Process(
-            target=_drain, args=(rig, rig.apps[-count:]), daemon=True
-        )
-        with counting_setbacks(rig) as setbacks:
-            began = time.monotonic()
-            writer.start()
-            delays = asyncio.run(_moves_while(rig, rig.apps[:-count], writer.is_alive))
-            writer.join()
-            assert writer.exitcode == 0, "the drain has failed"
-            seconds = time.monotonic() - began
-            time.sleep(2 * _SYNC_SECONDS)  # the last posts may bring a setback too
-        figures[side] = spread(delays) | setbacks | {"seconds": round(seconds, 1)}
-    return figures
+    """Bystanders' changes, while 2,000 Services drain as fast as the API server takes that.
+
+    One drain gives only some ten samples, so each side but stock has several, in turns.
+    """
+    delays: dict[str, list[float]] = {side: [] for side in sides()}
+    sums = {side: collections.Counter[str]() for side in sides()}
+    for turn in range(rig.scaled(_DRAINS)):
+        for side in sides(with_stock=REAL_CONTROLLER and not turn)[:: (-1) ** turn]:
+            progress(f"  {side}")
+            rig.become(side)
+            found, counts = _one_drain(rig)
+            delays[side] += found
+            sums[side].update(counts)
+    return {side: spread(delays[side]) | dict(sums[side]) for side in sides()}
 
 
 def _starve(rig: Rig) -> Callable[[int], None]:
@@ -86,16 +99,16 @@ def _starve(rig: Rig) -> Callable[[int], None]:
     budgets: dict[int, float] = {}
 
     def period(_: int) -> None:
-        worker, ends_at = rig.sidecar.worker, time.monotonic() + _PERIOD_SECONDS * 0.9
+        child, ends_at = rig.sidecar.child, time.monotonic() + _PERIOD_SECONDS * 0.9
         with contextlib.suppress(OSError):  # it has just been replaced
-            used = cpu_seconds(worker)
-            budgets[worker] = min(budgets.get(worker, used), used) + _CPU_REQUEST * _PERIOD_SECONDS
-            if used < budgets[worker]:
-                send(worker, signal.SIGCONT)
-            while cpu_seconds(worker) < budgets[worker] and time.monotonic() < ends_at:
+            used = cpu_seconds(child)
+            budgets[child] = min(budgets.get(child, used), used) + _CPU_REQUEST * _PERIOD_SECONDS
+            if used < budgets[child]:
+                send(child, signal.SIGCONT)
+            while cpu_seconds(child) < budgets[child] and time.monotonic() < ends_at:
                 time.sleep(0.002)
-            if cpu_seconds(worker) >= budgets[worker]:
-                send(worker, signal.SIGSTOP)
+            if cpu_seconds(child) >= budgets[child]:
+                send(child, signal.SIGSTOP)
 
     return period
 

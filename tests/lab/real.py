@@ -8,7 +8,7 @@ import signal
 import time
 import uuid
 
-from tests.lab import UPSTREAM, nginx, web
+from tests.lab import UPSTREAM, nginx
 from tests.lab.apps import CLASS, App, address
 from tests.lab.cluster import path, write_kubeconfig
 from tests.lab.ingress import NAMESPACE, Ingress
@@ -65,23 +65,6 @@ class RealIngress(Ingress):
             *("--bind", here / "log", "/var/log", "--bind", here / "tmp", "/tmp"),
             *("--ro-bind", UPSTREAM, UPSTREAM),
         ]
-
-    @contextlib.contextmanager
-    def alone(self, starter, post):
-        """After a stop, runs the controller's last nginx.conf as one process, with this post."""
-        conf = self.directory / "etc/nginx/nginx.conf"
-        conf.write_text(re.sub(r"worker_processes \d+;", "master_process off;", conf.read_text()))
-        command = [*self._sandbox(), *starter, UPSTREAM / "usr/bin/nginx"]
-        self.process = Process(command, self.directory / "alone.log", nginx.upstream_environment())
-        try:
-            route = "/configuration/backends"
-            self.process.wait_until(
-                lambda: web.request(self.status_port, route, post).status == 201
-            )
-            until(lambda: self.get(self._marker.host).status == 200, step=0.2)
-            yield
-        finally:
-            self.stop()
 
     def _launch(self):
         here, offset = self.directory, 100 * self.slot

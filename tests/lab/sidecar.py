@@ -155,10 +155,8 @@ class Sidecar:
 
     @property
     def child(self):
-        """The id of the supervisor's child, which does the work. Release 0.1.0 has one process."""
+        """The id of the supervisor's child, which does the work, or its own while it has none."""
         return next(iter(children(self.process.pid)), self.process.pid)
-
-    worker = child  # benchmarks/worst_hour.py uses this name.
 
     def cpu_seconds(self):
         return sum(map(cpu_seconds, {self.child, self.process.pid}))
