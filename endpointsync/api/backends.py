@@ -6,14 +6,18 @@ if nginx uses the sidecar's list, `observed` if that list is only measured, and 
 sidecar leaves the backend alone. A *plane* is nginx's http or stream subsystem.
 """
 
-from collections.abc import Mapping
+import heapq
+import operator
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 from pydantic import TypeAdapter, ValidationError
 
-from endpointsync.api import health, status
+from endpointsync.api import health
 from endpointsync.api.diagnosis import diagnose
 from endpointsync.api.search import Found
 from endpointsync.api.status import Document
+from endpointsync.api.survey import differs, state_of
 from endpointsync.model import peers
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support.timing import paced
@@ -23,6 +27,7 @@ MOST_ROWS = 5000
 STATES = ("held", "observed", "controller")
 _SWITCHES = ("empty", "failing", "differing")
 _SWITCH = TypeAdapter(bool)
+_NAME = operator.attrgetter("name")
 
 
 def read_filters(query: Mapping[str, str]) -> dict[str, str]:
@@ -40,13 +45,16 @@ def read_filters(query: Mapping[str, str]) -> dict[str, str]:
     return filters
 
 
-def everything(sidecar: Sidecar) -> list[Found]:
-    return [Found(plane, name) for plane in sidecar.planes for name in plane.snapshot.backends]
+def _everything(sidecar: Sidecar) -> Iterable[Found]:
+    """Returns all backends in order of name. The names are copied, because other tasks may change
+    the index while the caller iterates."""
+    planes = [map(partial(Found, each), list(each.snapshot.index.names)) for each in sidecar.planes]
+    return heapq.merge(*planes, key=_NAME)
 
 
 def _row(sidecar: Sidecar, found: Found) -> Document:
     backend = found.backend
-    state, reason = status.state_of(found.plane, found.name, found.plane.holding)
+    state, reason = state_of(found.plane, found.name, found.plane.holding)
     wrong = diagnose(found.plane, found.name, sidecar.timeline.failures)
     return {
         "backend": found.name,
@@ -57,7 +65,7 @@ def _row(sidecar: Sidecar, found: Found) -> Document:
         "canary": backend.controller_backend.canary is not None,
         "ours": len(backend.entry.usable) if backend.entry else None,
         "controller": peers.size(backend.controller_backend.peers),
-        "differs": status.differs(backend),
+        "differs": differs(backend),
         "failing": bool(wrong and wrong.is_total),
         "diagnosis": wrong and wrong.sentence,
     }
@@ -83,15 +91,21 @@ def _passes(row: Document, filters: Mapping[str, str]) -> bool:
     )
 
 
-async def table(sidecar: Sidecar, found: list[Found], filters: Mapping[str, str]) -> Document:
-    rows, matching, total = [], 0, 0
-    async for each in paced(sorted(found, key=lambda each: each.name)):
+async def table(
+    sidecar: Sidecar, found: list[Found] | None, filters: Mapping[str, str]
+) -> Document:
+    """Returns the answer for the backends in `found`, or for all if that is None."""
+    rows: list[Document] = []
+    matching, total, is_filtered = 0, 0, any(filters.values())
+    async for each in paced(_everything(sidecar) if found is None else sorted(found, key=_NAME)):
         snapshot = each.plane.snapshot
         # Other tasks run during this loop, so a backend may be gone by now. One that the controller
         # has removed is kept only for workers from before a reload.
         if each.name in snapshot.backends and each.name not in snapshot.index.removed:
             total += 1
-            if _passes(row := _row(sidecar, each), filters):
+            if matching >= MOST_ROWS and not is_filtered:
+                matching += 1  # Its row would be neither shown nor tested.
+            elif _passes(row := _row(sidecar, each), filters):
                 matching += 1
                 if matching <= MOST_ROWS:
                     rows.append(row)

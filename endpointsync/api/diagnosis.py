@@ -3,8 +3,8 @@ back, or its pods fail. `explain`, `backends`, `status` and the metrics use the 
 
 A backend is one port of one Service, and a *peer* is a pod's "address:port". The backend's `entry`
 has the sidecar's list of peers, and its `controller_backend` has the ingress controller's. A
-backend that is `ControllerOwned` to the controller has no entry. A *plane* is nginx's http or
-stream subsystem.
+backend that is left to the controller (`ControllerOwned`) has no entry. A *plane* is nginx's http
+or stream subsystem.
 
 While nginx has yet to load a changed Ingress, ConfigMap or Service, the requests that the change
 affects (*covers*) may not use pods that became ready after it. Those pods are *withheld*, or held

@@ -7,15 +7,17 @@ has loaded a changed *rule*, such as an Ingress, and *ejected* while it accepts 
 """
 
 import collections
+import heapq
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from endpointsync.api import health, status
-from endpointsync.api.diagnosis import EMPTY, diagnose
+from endpointsync.api.diagnosis import EMPTY
+from endpointsync.api.survey import Survey
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 
@@ -49,10 +51,12 @@ _FAMILIES = {
 
 
 class Gauges(Collector):
-    """Turns the sidecar's state into samples."""
+    """Turns the sidecar's state into samples for one scrape. `surveys` must have diagnosed all
+    backends."""
 
-    def __init__(self, sidecar: Sidecar) -> None:
+    def __init__(self, sidecar: Sidecar, surveys: Mapping[Plane, Survey]) -> None:
         self._sidecar = sidecar
+        self._surveys = surveys
 
     def collect(self) -> list[Metric]:
         families = {
@@ -81,15 +85,14 @@ class Gauges(Collector):
         unloaded = status.maybe_unloaded(sidecar) if status.unloaded_rule(sidecar) else None
         for each in unloaded["changes"] if unloaded else ():
             yield "rule_unloaded_seconds", [each["object"]], each["age_seconds"]
-        for plane in sidecar.engine.planes:
-            yield from self._failing(plane)
-            states = dict(status.states(plane))
-            for (state, reason), count in collections.Counter(states.values()).items():
+        for plane, found in self._surveys.items():
+            yield from self._failing(plane, found)
+            for (state, reason), count in found.states.items():
                 yield "backends", [plane.name, state, reason or ""], count
-            awaited = collections.Counter(status.waiting_for(plane).values())
+            awaited = collections.Counter(found.waiting_for.values())
             for label, count in awaited.most_common(_MOST_AWAITED):
                 yield "backends_waiting", [plane.name, label], count
-            yield "backends_differing", [plane.name], len(status.differing(plane))
+            yield "backends_differing", [plane.name], len(found.differing)
             if status.is_comparable(sidecar, plane):
                 yield (
                     "controller_behind_seconds",
@@ -109,12 +112,10 @@ class Gauges(Collector):
                 yield "dict_used_bytes", [plane.name], reply.dict_bytes - reply.dict_free_bytes
                 yield "lua_errors_total", [plane.name], reply.errors
 
-    def _failing(self, plane: Plane) -> Iterator[tuple[str, list[str], float]]:
+    def _failing(self, plane: Plane, found: Survey) -> Iterator[tuple[str, list[str], float]]:
         """Yields the number of failing backends, and a series for each up to the limit. Empty
         backends come last, because a cluster can have many that are empty on purpose."""
-        names = plane.snapshot.backends.keys() - plane.snapshot.index.removed.keys()
-        found = ((name, diagnose(plane, name, self._sidecar.timeline.failures)) for name in names)
-        failing = [(d.cause == EMPTY, name, d.cause) for name, d in found if d and d.is_total]
-        yield "backends_failing", [plane.name], len(failing)
-        for _, name, cause in sorted(failing)[:_MOST_FAILING]:
+        yield "backends_failing", [plane.name], len(found.failing)
+        failing = ((cause == EMPTY, name, cause) for name, cause in found.failing.items())
+        for _, name, cause in heapq.nsmallest(_MOST_FAILING, failing):
             yield "backend_failing", [plane.name, name, cause], 1

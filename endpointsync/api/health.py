@@ -12,6 +12,7 @@ has sent other pods than the sidecar has, until a check shows that the watches a
 
 import asyncio
 import time
+from collections.abc import Iterator, Mapping
 
 from endpointsync.model.reasons import MEANING
 from endpointsync.nginx.plane import Plane
@@ -78,6 +79,15 @@ def problem(sidecar: Sidecar) -> str:
     return next((each.error for each in sidecar.engine.ejectors if each.error), "")
 
 
+def _unacknowledged(goals: Mapping[Plane, int], asked_at: float) -> Iterator[int]:
+    """Yields numbers that add up to the changes that `settled_problem` still waits for. `goals` has
+    each plane's revision at the time of the call."""
+    for plane, goal in goals.items():
+        yield len(plane.snapshot.due) + plane.pusher.owes_changes
+        yield from (change.revision <= goal for change in plane.snapshot.unpushed.values())
+        yield from (at < asked_at for at, _ in plane.snapshot.debounced.values())
+
+
 async def settled_problem(sidecar: Sidecar) -> str:
     """Like problem(), but also waits for nginx to acknowledge every change made before the call.
 
@@ -89,16 +99,11 @@ async def settled_problem(sidecar: Sidecar) -> str:
     goals = {plane: plane.snapshot.revision for plane in planes}
     asked_at = time.monotonic()
     while not (found := problem(sidecar)):
-        behind = sum(
-            change.revision <= goal
-            for plane, goal in goals.items()
-            for change in plane.snapshot.unpushed.values()
-        )
-        behind += sum(len(plane.snapshot.due) + plane.pusher.owes_changes for plane in planes)
-        behind += sum(at < asked_at for p in planes for at, _ in p.snapshot.debounced.values())
-        if not behind:
+        # All backends are queued after a pause, so they are counted only for the message.
+        if not any(_unacknowledged(goals, asked_at)):
             return ""
         if time.monotonic() > asked_at + _SETTLE_SECONDS:
+            behind = sum(_unacknowledged(goals, asked_at))
             return f"nginx has yet to acknowledge {behind} backends"
         await asyncio.sleep(0.005)
     return found

@@ -18,7 +18,7 @@ from endpointsync.model.objects import NO_NAME
 from endpointsync.observe import spans
 from endpointsync.observe.history_item import HistoryItem, pods
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.support.timing import clock_time
+from endpointsync.support.timing import clock_time, paced
 
 # The limit for one answer. The command that reads it runs under the sidecar's memory limit.
 MOST_CHANGES = 2000
@@ -92,15 +92,16 @@ def _concerns(what: str, names: set[str]) -> Callable[[str, HistoryItem], bool]:
     return lambda service, change: what in ("", service, change.backend) or change.backend in names
 
 
-def history(sidecar: Sidecar, what: str, period: Period) -> Document | None:
+async def history(sidecar: Sidecar, what: str, period: Period) -> Document | None:
     """Returns the changes that concern `what`, or all changes if it is empty. Returns None if
     `what` matches neither a present backend nor any change in the journal."""
     journal, (since, until, _) = sidecar.timeline.history.journal, period
-    found = search.with_relatives(search.find(sidecar, what)) if what else []
+    found = search.with_relatives(await search.find(sidecar, what)) if what else []
+    services = {each.backend.service for each in found}
     concerns = _concerns(what, {each.name for each in found})
     ever = [
         (service, change)
-        for service, change in journal.since(-math.inf)
+        async for service, change in paced(list(journal.since(-math.inf)))
         if concerns(service, change)
     ]
     if what and not (found or ever):
@@ -108,7 +109,7 @@ def history(sidecar: Sidecar, what: str, period: Period) -> Document | None:
     rows = sorted(
         (each for each in ever if since <= each[1].at <= until), key=lambda each: each[1].at
     )
-    services = {service for service, _ in ever} | {e.backend.service for e in found}
+    services.update(service for service, _ in ever)
     behind = {
         n: at for p in sidecar.planes for n, at in sidecar.timeline.lag(p.name).behind.items()
     }
@@ -120,7 +121,8 @@ def history(sidecar: Sidecar, what: str, period: Period) -> Document | None:
         **gaps(sidecar, period, journal.complete_since),
         "problem": health.problem(sidecar),
         "changes": [
-            _row(service, change, behind, stale_times) for service, change in rows[-MOST_CHANGES:]
+            _row(service, change, behind, stale_times)
+            async for service, change in paced(rows[-MOST_CHANGES:])
         ],
         "left_out": len(rows[:-MOST_CHANGES]),
         "forgotten_until": {

@@ -6,30 +6,52 @@ it. `what` is the operator's text, as "host" or "host/path", and a `Route` is on
 Ingress.
 """
 
-import difflib
 import time
+from collections.abc import Iterator
 from urllib.parse import unquote
 
+from endpointsync.api import spelling
 from endpointsync.model import covers
 from endpointsync.model.objects import Kind
 from endpointsync.model.rules import Ingress, Route
 from endpointsync.runtime.engine import Engine
+from endpointsync.support.timing import paced
 
 # The most Ingresses that one message names.
 _MOST_NAMED = 5
-# The most hosts that are compared in the search for a misspelt one.
-_MOST_COMPARED = 2000
 
 
-def _ingresses(engine: Engine) -> list[Ingress]:
-    objects = engine.cache.objects[Kind.INGRESS].values()
-    return [each for each in objects if isinstance(each, Ingress)]
+def _ingresses(engine: Engine) -> Iterator[Ingress]:
+    """Returns the Ingresses that the cache has now. Later events do not disturb the iteration."""
+    objects = list(engine.cache.objects[Kind.INGRESS].values())
+    return (each for each in objects if isinstance(each, Ingress))
+
+
+def _server_names(host: str) -> tuple[str, str]:
+    return host, "*." + host.partition(".")[2]
+
+
+async def _naming(engine: Engine, names: set[str]) -> list[Ingress]:
+    return [
+        each
+        async for each in paced(_ingresses(engine))
+        if not (names.isdisjoint(each.hosts) and names.isdisjoint(each.aliases))
+    ]
+
+
+async def _candidates(engine: Engine, what: str) -> list[Ingress]:
+    """Returns the few Ingresses that can have a say in where requests for this host go."""
+    names = set(_server_names(what.partition("/")[0]))
+    found = await _naming(engine, names)
+    # An alias leads to the server of another host, to which other Ingresses may add paths.
+    aliased = {e.routes[0].host for e in found if e.routes and not names.isdisjoint(e.aliases)}
+    return await _naming(engine, names | aliased) if aliased else found
 
 
 def _server(ingresses: list[Ingress], host: str) -> str | None:
     """Returns the Ingress host whose nginx server takes requests for `host`, or None. The exact
     name wins over a wildcard, and either may be a server-alias."""
-    for wanted in (host, "*." + host.partition(".")[2]):
+    for wanted in _server_names(host):
         if any(wanted in each.hosts for each in ingresses):
             return wanted
         for each in ingresses:
@@ -82,12 +104,13 @@ def _routes(ingresses: list[Ingress], what: str) -> list[tuple[Ingress, Route]]:
     return [(each, route) for each, route in found if route in chosen]
 
 
-def _served(engine: Engine) -> list[Ingress]:
-    return [each for each in _ingresses(engine) if not engine.rules.is_for_another_controller(each)]
+def _served(engine: Engine, ingresses: list[Ingress]) -> list[Ingress]:
+    return [each for each in ingresses if not engine.rules.is_for_another_controller(each)]
 
 
-def backends(engine: Engine, what: str) -> list[str]:
-    return list(dict.fromkeys(route.backend for _, route in _routes(_served(engine), what)))
+async def backends(engine: Engine, what: str) -> list[str]:
+    served = _served(engine, await _candidates(engine, what))
+    return list(dict.fromkeys(route.backend for _, route in _routes(served, what)))
 
 
 def _with_classes(found: list[tuple[Ingress, Route]]) -> str:
@@ -100,12 +123,12 @@ def _with_classes(found: list[tuple[Ingress, Route]]) -> str:
     return ", ".join(named[:_MOST_NAMED]) + more
 
 
-def why_unknown(engine: Engine, what: str) -> str:
+async def why_unknown(engine: Engine, what: str) -> str:
     """Says why a host, or a host and a path, leads to no backend in nginx."""
     if error := engine.rules.watchers[Kind.INGRESS].error:
         return error
-    host, everyones, served = what.partition("/")[0], _ingresses(engine), _served(engine)
-    if found := _routes(served, what):
+    host, everyones = what.partition("/")[0], await _candidates(engine, what)
+    if found := _routes(_served(engine, everyones), what):
         loaded_at, _ = engine.changes.progress
         return (
             f"it is in {_with_classes(found)}, but nginx has no backend for it; the controller"
@@ -119,6 +142,6 @@ def why_unknown(engine: Engine, what: str) -> str:
         return f"no Ingress for {host} leads to a Service" + " on this path" * (host != what)
     scope = engine.controller.namespace
     why = f"no Ingress {f'in the watched namespace {scope} ' if scope else ''}has this host"
-    hosts = [name for each in everyones for name in each.hosts if name[:1] == host[:1]]
-    nearest = difflib.get_close_matches(host, set(hosts[:_MOST_COMPARED]), 1, 0.85)
+    hosts = (name for each in _ingresses(engine) for name in each.hosts)
+    nearest = await spelling.nearest(host, hosts, same_start=1, most=1, cutoff=0.85)
     return why + f"; did you mean {nearest[0]}?" if nearest else why

@@ -5,13 +5,13 @@ subsystem, http or stream. Its `post_id` is empty until the sidecar has read fro
 backends the ingress controller has configured.
 """
 
-import difflib
 import ipaddress
+import itertools
 
 import orjson
 from aiohttp import web
 
-from endpointsync.api import health
+from endpointsync.api import health, spelling
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 
@@ -28,7 +28,7 @@ def plane_of(sidecar: Sidecar, name: str) -> Plane | None:
     return next((plane for plane in sidecar.planes if name in plane.snapshot.backends), None)
 
 
-def unknown(sidecar: Sidecar, name: str, request: web.Request) -> web.Response:
+async def unknown(sidecar: Sidecar, name: str, request: web.Request) -> web.Response:
     """Returns the error for a backend that was not found.
 
     It is a 503 until the backends have been read, because the name may be right, and a 404 after
@@ -38,7 +38,7 @@ def unknown(sidecar: Sidecar, name: str, request: web.Request) -> web.Response:
         return as_json({"error": f"no backends are known: {health.problem(sidecar)}"}, 503)
     message = f"nginx has no backend {name!r}; names are <namespace>-<service>-<port>"
     if is_local(request):
-        alike = (n for p in sidecar.planes for n in p.snapshot.backends if n[:3] == name[:3])
-        if nearest := difflib.get_close_matches(name, list(alike)[:2000], 3):
+        names = itertools.chain(*(list(plane.snapshot.backends) for plane in sidecar.planes))
+        if nearest := await spelling.nearest(name, names, same_start=3, most=3):
             message += f", such as {', '.join(nearest)}"
     return as_json({"error": message}, 404)

@@ -31,6 +31,7 @@ from endpointsync.api import (
 from endpointsync.api.explain import explain
 from endpointsync.api.gauges import Gauges
 from endpointsync.api.responses import as_json, is_local, unknown
+from endpointsync.api.survey import survey
 from endpointsync.api.wait.route import WaitRoute
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import logs, metrics
@@ -62,7 +63,6 @@ class Routes:
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
         self._waits = WaitRoute(sidecar)
-        metrics.REGISTRY.register(Gauges(sidecar))
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[_keep_local, self._catch_up])
@@ -105,14 +105,15 @@ class Routes:
         return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
 
     async def status(self, _: web.Request) -> web.Response:
-        return as_json(status.status(self._sidecar))
+        return as_json(await status.status(self._sidecar))
 
     async def metrics(self, _: web.Request) -> web.Response:
-        body = generate_latest(metrics.REGISTRY)
+        gauges = Gauges(self._sidecar, await survey(self._sidecar, diagnose_all=True))
+        body = generate_latest(metrics.REGISTRY) + generate_latest(gauges)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def diff(self, _: web.Request) -> web.Response:
-        return as_json(status.diff(self._sidecar))
+        return as_json(await status.diff(self._sidecar))
 
     async def check_cluster(self, _: web.Request) -> web.Response:
         engine = self._sidecar.engine
@@ -121,9 +122,9 @@ class Routes:
 
     async def explain(self, request: web.Request) -> web.Response:
         what = search.clean(request.query.get("what") or request.query.get("backend", ""))
-        found = search.with_relatives(search.find(self._sidecar, what))
+        found = search.with_relatives(await search.find(self._sidecar, what))
         if not found:
-            return self._unknown(what, request)
+            return await self._unknown(what, request)
         first, *others = (explain(self._sidecar, *each) for each in found[:_MOST_EXPLAINED])
         left_out = [each.name for each in found[_MOST_EXPLAINED:]]
         problem = health.problem(self._sidecar)
@@ -135,15 +136,18 @@ class Routes:
             filters = backends.read_filters(request.query)
         except ValueError as error:
             return as_json({"error": str(error)}, 400)
-        found = search.find(self._sidecar, what) if what else backends.everything(self._sidecar)
-        if not found and (what or health.problem(self._sidecar)):
-            return self._unknown(what, request)
+        found = await search.find(self._sidecar, what) if what else None
+        has_any = found if what else any(each.snapshot.backends for each in self._sidecar.planes)
+        if not has_any and (what or health.problem(self._sidecar)):
+            return await self._unknown(what, request)
         return as_json(await backends.table(self._sidecar, found, filters))
 
     async def history(self, request: web.Request) -> web.Response:
         what = search.clean(request.query.get("what", ""))
-        document = history.history(self._sidecar, what, _period(request, timedelta(minutes=15)))
-        return as_json(document) if document else self._unknown(what, request)
+        document = await history.history(
+            self._sidecar, what, _period(request, timedelta(minutes=15))
+        )
+        return as_json(document) if document else await self._unknown(what, request)
 
     async def report(self, request: web.Request) -> web.Response:
         if engine := self._sidecar.engine:
@@ -153,7 +157,7 @@ class Routes:
         await self._sidecar.timeline.catch_up()
         return as_json(report.report(self._sidecar, _period(request, timedelta(hours=1))))
 
-    def _unknown(self, what: str, request: web.Request) -> web.Response:
+    async def _unknown(self, what: str, request: web.Request) -> web.Response:
         """Returns the error for a `what` that matches nothing, worded for the kind of name that it
         seems to be. A plane (http or stream) has a `post_id` once its backends have been
         read."""
@@ -162,8 +166,8 @@ class Routes:
             if search.as_address(what):
                 return as_json({"error": f"no backend has the address {what}"}, 404)
             if "." in what.partition("/")[0]:  # no namespace has a dot
-                why = hosts.why_unknown(engine, what)
+                why = await hosts.why_unknown(engine, what)
                 return as_json({"error": f"cannot find the host {what!r}: {why}"}, 404)
             if "/" in what:
                 return as_json({"error": f"nginx has no backend for a Service {what!r}"}, 404)
-        return unknown(self._sidecar, what, request)
+        return await unknown(self._sidecar, what, request)

@@ -16,6 +16,7 @@ from endpointsync.model.backend import Backend
 from endpointsync.model.objects import Kind
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
+from endpointsync.support.timing import paced
 
 
 class Found(NamedTuple):
@@ -44,13 +45,14 @@ def as_address(what: str) -> str | None:
         return None
 
 
-def _by_address(plane: Plane, address: str) -> list[str]:
+async def _by_address(plane: Plane, address: str) -> list[str]:
     """Returns the backends that have the address in either list, or in an EndpointSlice of their
-    Service, where the pod need not be ready."""
-    cache = plane.snapshot.cache
+    Service, where the pod need not be ready. It reads every slice, because `Cache.slices_with`
+    leaves some out for a pod that is in many Services."""
+    snapshot = plane.snapshot
     services = {
         each.service
-        for each in cache.objects[Kind.SLICE].values()
+        async for each in paced(list(snapshot.cache.objects[Kind.SLICE].values()))
         if each.service
         and any(endpoint.address == address for endpoint in getattr(each, "endpoints", ()))
     }
@@ -59,8 +61,8 @@ def _by_address(plane: Plane, address: str) -> list[str]:
         return address in listed and bool(peers.with_addresses(listed, address))
 
     return [
-        name
-        for name, backend in plane.snapshot.backends.items()
+        backend.controller_backend.name
+        async for backend in paced(list(snapshot.backends.values()))
         if backend.service in services
         or lists(backend.controller_backend.peers)
         or lists(backend.entry.peers if backend.entry else "")
@@ -70,30 +72,44 @@ def _by_address(plane: Plane, address: str) -> list[str]:
 def _by_service(plane: Plane, service: str) -> list[str]:
     """Returns the backends of "namespace/service". A backend without a confirmed Service counts if
     its name fits, so that the operator can learn why the sidecar leaves it to the controller."""
-    stem = re.compile(rf"((tc|ud)p-)?{re.escape(service.replace('/', '-'))}-[^-]+")
-    return [
+    snapshot, start = plane.snapshot, service.replace("/", "-") + "-"
+    unconfirmed = [
         name
-        for name, backend in plane.snapshot.backends.items()
-        if backend.service == service or (not backend.binding and stem.fullmatch(name))
+        for prefix in (start, f"tcp-{start}", f"udp-{start}")
+        for name in snapshot.index.starting_with(prefix)
+        if not snapshot.backends[name].binding and re.fullmatch("[^-]+", name[len(prefix) :])
     ]
+    return [*snapshot.index.by_service.of(service), *unconfirmed]
 
 
-def _in_plane(plane: Plane, what: str) -> list[str]:
+async def _in_plane(plane: Plane, what: str) -> list[str]:
     if what in plane.snapshot.backends:
         return [what]
     if as_address(what):
-        return _by_address(plane, what)
+        return await _by_address(plane, what)
     return _by_service(plane, what) if "/" in what else []
 
 
-def find(sidecar: Sidecar, what: str) -> list[Found]:
+async def find(sidecar: Sidecar, what: str) -> list[Found]:
     """Returns the backends that `what` names, with canaries last. Pass `what` through `clean`
-    first. It is tried as a host only if it matches nothing else."""
-    found = [Found(plane, name) for plane in sidecar.planes for name in _in_plane(plane, what)]
-    if sidecar.engine and not (found or as_address(what)):
-        http, names = sidecar.planes[0], hosts.backends(sidecar.engine, what)
-        found = [Found(http, name) for name in names if name in http.snapshot.backends]
-    return sorted(found, key=lambda each: (bool(each.backend.controller_backend.canary), each.name))
+    first. It is tried as a host only if it matches nothing else.
+
+    Other tasks run during the search. The backends that it returns exist until the caller's next
+    `await`.
+    """
+    found = [
+        Found(plane, name) for plane in sidecar.planes for name in await _in_plane(plane, what)
+    ]
+    if (engine := sidecar.engine) and not (found or as_address(what)):
+        found = [Found(engine.planes[0], name) for name in await hosts.backends(engine, what)]
+    present = (
+        each
+        for each in found
+        if each.plane in sidecar.planes and each.name in each.plane.snapshot.backends
+    )
+    return sorted(
+        present, key=lambda each: (bool(each.backend.controller_backend.canary), each.name)
+    )
 
 
 def with_relatives(found: list[Found]) -> list[Found]:

@@ -17,23 +17,22 @@ pods differs from the ingress controller's. The JSON fields are public.
  * An *ejected* pod is ready, but left out because it accepts no connection.
 """
 
-import collections
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from endpointsync.api import diagnosis, health, pace
+from endpointsync.api.survey import Survey, differs, survey
 from endpointsync.cluster.own_pod import Controller
 from endpointsync.model import covers, ejection, peers
-from endpointsync.model.backend import Backend, ControllerOwned
 from endpointsync.model.objects import Kind
 from endpointsync.model.reasons import Reason
 from endpointsync.nginx import channel
 from endpointsync.nginx.plane import Plane
 from endpointsync.runtime.sidecar import Sidecar
 from endpointsync.support import version
-from endpointsync.support.timing import clock_time
+from endpointsync.support.timing import clock_time, paced
 
 VERSION = version.full()
 Document = dict[str, Any]
@@ -52,41 +51,6 @@ def age(since: float) -> float | None:
     return round(time.monotonic() - since, 3) if math.isfinite(since) else None
 
 
-def state_of(plane: Plane, name: str, holding: bool) -> tuple[str, Reason | None]:
-    """Returns a backend's state, and the reason if the sidecar's list is not in full use.
-
-    * "held": nginx uses the sidecar's list.
-    * "observed": the sidecar has a list, but lacks the lease or may not act in that namespace.
-    * "controller": the sidecar has no list, or nginx has refused it.
-    """
-    backend = plane.snapshot.backends[name]
-    if isinstance(backend.state, ControllerOwned):
-        return "controller", backend.state.reason
-    if holding and name in plane.pusher.outbox.refused:
-        return "controller", plane.pusher.outbox.refused[name]
-    withholding = plane.snapshot.withholding_of(name)
-    reason = Reason.WAITING if withholding and withholding.withheld else None
-    return "held" if holding and backend.is_allowed else "observed", reason
-
-
-def states(plane: Plane) -> Iterator[tuple[str, tuple[str, Reason | None]]]:
-    holding = plane.holding
-    for name in plane.snapshot.backends:
-        if name not in plane.snapshot.index.removed:
-            yield name, state_of(plane, name, holding)
-
-
-def waiting_for(plane: Plane) -> dict[str, str]:
-    """Maps each backend with withheld pods to the object whose change holds them back. If there are
-    several changes, it names the oldest."""
-    found = ((name, plane.snapshot.withholding_of(name)) for name in plane.snapshot.index.differing)
-    return {
-        name: withholding.label
-        for name, withholding in found
-        if withholding and withholding.withheld
-    }
-
-
 def withheld(plane: Plane, name: str) -> Document | None:
     """Describes which pods of a backend a pending change withholds or keeps in use, and for which
     requests. Returns None if no change does either."""
@@ -103,22 +67,6 @@ def withheld(plane: Plane, name: str) -> Document | None:
         "requests": requests[:_MOST_COVERED],
         "requests_left_out": len(requests[_MOST_COVERED:]),
     }
-
-
-def differs(backend: Backend) -> bool:
-    """Whether the sidecar has a list that, without its ejected pods, is not the controller's."""
-    entry = backend.entry
-    listed = entry and (" ".join(entry.usable) if entry.ejected else entry.peers)
-    return listed is not None and not peers.are_same(listed, backend.controller_backend.peers)
-
-
-def differing(plane: Plane) -> list[Backend]:
-    removed_backends = plane.snapshot.index.removed
-    return [
-        b
-        for name, b in plane.snapshot.backends.items()
-        if differs(b) and name not in removed_backends
-    ]
 
 
 def behind_seconds(sidecar: Sidecar, plane: Plane) -> float:
@@ -175,34 +123,39 @@ def is_comparable(sidecar: Sidecar, plane: Plane) -> bool:
     return is_current and bool(plane.posts.post_id) and not plane.error
 
 
-def diff(sidecar: Sidecar) -> Document:
-    rows = []
-    for plane in sidecar.engine.planes if sidecar.engine else ():
-        for backend in differing(plane):
-            assert backend.entry
-            ours, theirs = set(backend.entry.usable), set(backend.controller_backend.peers.split())
-            since = sidecar.timeline.lag(plane.name).since(backend.controller_backend.name)
-            rows.append(
-                {
-                    "backend": backend.controller_backend.name,
-                    "plane": plane.name,
-                    "service": backend.entry.service,
-                    "only_ours": sorted(ours - theirs),
-                    "only_controller": sorted(theirs - ours),
-                    "ejected": backend.entry.ejected.split(),
-                    "in_effect": plane.enforces(backend.controller_backend.name),
-                    "behind_seconds": since and age(since),
-                    "no_pod_in_common": bool(ours) and not ours & theirs,
-                    "withheld": withheld(plane, backend.controller_backend.name),
-                }
-            )
-    rows.sort(key=lambda row: str(row["backend"]))
-    comparable = [plane for plane in sidecar.planes if is_comparable(sidecar, plane)]
+def _difference(sidecar: Sidecar, plane: Plane, name: str) -> Document | None:
+    """Returns a row of /diff, or None if the backend is gone or its lists have come to agree."""
+    backend = plane.snapshot.backends.get(name)
+    if not (backend and backend.entry and differs(backend)):
+        return None
+    ours, theirs = set(backend.entry.usable), set(backend.controller_backend.peers.split())
+    since = sidecar.timeline.lag(plane.name).since(name)
     return {
-        "problem": health.problem(sidecar),
+        "backend": name,
+        "plane": plane.name,
+        "service": backend.entry.service,
+        "only_ours": sorted(ours - theirs),
+        "only_controller": sorted(theirs - ours),
+        "ejected": backend.entry.ejected.split(),
+        "in_effect": plane.enforces(name),
+        "behind_seconds": since and age(since),
+        "no_pod_in_common": bool(ours) and not ours & theirs,
+        "withheld": withheld(plane, name),
+    }
+
+
+async def diff(sidecar: Sidecar) -> Document:
+    surveys = await survey(sidecar)
+    comparable = [plane for plane in surveys if is_comparable(sidecar, plane)]
+    problem = health.problem(sidecar)
+    differing = ((plane, name) for plane, found in surveys.items() for name in found.differing)
+    rows = [row async for each in paced(differing) if (row := _difference(sidecar, *each))]
+    rows.sort(key=lambda row: str(row["backend"]))
+    return {
+        "problem": problem,
         "differences": rows,
         "complete": bool(comparable) and comparable == sidecar.planes,
-        "compared": sum(s != "controller" for p in comparable for _, (s, _) in states(p)),
+        "compared": sum(surveys[plane].count("held", "observed") for plane in comparable),
     }
 
 
@@ -268,13 +221,8 @@ def _controller_status(controller: Controller) -> Document:
     }
 
 
-def _plane_status(sidecar: Sidecar, plane: Plane) -> Document:
-    listed = dict(states(plane))
-    different = differing(plane)
+def _plane_status(sidecar: Sidecar, plane: Plane, found: Survey) -> Document:
     state = plane.nginx_state
-    counts = collections.Counter(state for state, _ in listed.values())
-    waiting = waiting_for(plane)
-    failing = {name: diagnosis.diagnose(plane, name, sidecar.timeline.failures) for name in waiting}
     return {
         "url": plane.channel.url,
         "error": plane.error,
@@ -286,38 +234,35 @@ def _plane_status(sidecar: Sidecar, plane: Plane) -> Document:
         "pending": len(plane.snapshot.unpushed),
         "pushes": plane.pusher.pushes,
         "entries_pushed": plane.pusher.entries_pushed,
-        "backends": {state: counts[state] for state in ("held", "observed", "controller")},
+        "backends": {state: found.count(state) for state in ("held", "observed", "controller")},
         "departed": len(plane.snapshot.index.removed),
-        "differing": len(different),
+        "differing": len(found.differing),
         "controller_behind_seconds": behind_seconds(sidecar, plane),
         "controller_behind_on": len(sidecar.timeline.lag(plane.name).behind),
         "controller_pace": _pace(sidecar, plane),
         "post_age_seconds": _post_age(plane),
         "comparable": is_comparable(sidecar, plane),
         "ejected": ejections(plane),
-        "left_to_controller": {
-            n: why for n, (state, why) in listed.items() if state == "controller"
-        },
-        "last_list_kept": dict.fromkeys(waiting, Reason.WAITING),
-        "waiting_for": waiting,
+        "left_to_controller": found.left_to_controller,
+        "last_list_kept": dict.fromkeys(found.waiting_for, Reason.WAITING),
+        "waiting_for": found.waiting_for,
         "failing_withheld": sorted(
-            name for name, found in failing.items() if found and found.cause == diagnosis.WITHHELD
+            name for name, cause in found.failing.items() if cause == diagnosis.WITHHELD
         ),
     }
 
 
-def _idle_namespaces(sidecar: Sidecar) -> list[str]:
+def _idle_namespaces(sidecar: Sidecar, surveys: Iterable[Survey]) -> list[str]:
     """Returns the namespaces in the allow list for which the sidecar has no entry, which may be
     misspelt. The result is empty until the controller's backends have been read."""
     allowed = sidecar.settings.allow_namespaces - {"*"}
     if not (allowed and sidecar.planes and all(each.posts.post_id for each in sidecar.planes)):
         return []
-    backends = (each for plane in sidecar.planes for each in plane.snapshot.backends.values())
-    used = {each.entry.service.partition("/")[0] for each in backends if each.entry}
-    return sorted(allowed - used)
+    return sorted(allowed.difference(*(each.namespaces for each in surveys)))
 
 
-def status(sidecar: Sidecar) -> Document:
+async def status(sidecar: Sidecar) -> Document:
+    surveys = await survey(sidecar)
     engine, problem = sidecar.engine, health.problem(sidecar)
     document: Document = {
         "version": VERSION,
@@ -334,7 +279,7 @@ def status(sidecar: Sidecar) -> Document:
         "unloaded_rule": unloaded_rule(sidecar),
         "maybe_unloaded": maybe_unloaded(sidecar),
         "allowed_namespaces": sorted(sidecar.settings.allow_namespaces),
-        "idle_namespaces": _idle_namespaces(sidecar),
+        "idle_namespaces": _idle_namespaces(sidecar, surveys.values()),
         "nginx_url": sidecar.nginx_url,
         "controller": None,
         "watches": {},
@@ -356,5 +301,7 @@ def status(sidecar: Sidecar) -> Document:
         }
         for (kind, key), what in engine.cache.problems.items():
             document["bad_objects"][f"{kind.plural}/{key}"] = what
-        document["planes"] = {plane.name: _plane_status(sidecar, plane) for plane in engine.planes}
+        document["planes"] = {
+            plane.name: _plane_status(sidecar, plane, found) for plane, found in surveys.items()
+        }
     return document

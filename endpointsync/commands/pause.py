@@ -14,13 +14,14 @@ import contextlib
 import time
 
 from endpointsync.commands import CommandError, text
-from endpointsync.commands.client import ask, show
+from endpointsync.commands.client import ask, is_unhealthy, show
 from endpointsync.config.local import LocalSettings, pause_file
 from endpointsync.model.resolve import Options
 from endpointsync.nginx import channel
 from endpointsync.nginx.channel import Channel, NginxError
 
 _RESUME_SECONDS = 5
+_POLL_SECONDS = 0.05
 # This is short because the sidecar may be hung, which can be the reason for the pause.
 _ASK_SECONDS = 2
 
@@ -122,7 +123,10 @@ async def _resumed(settings: LocalSettings) -> str:
             return f"Resumed in mode {status['mode']}."
         if status["mode"] == "off" or time.monotonic() > deadline:
             return f"Resumed, but not yet in effect: {status['problem'] or 'still pushing'}"
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(_POLL_SECONDS)
+        # /status looks at every backend, which would take time from the pushes that this waits for.
+        while (left := deadline - time.monotonic()) > 0 and await is_unhealthy(settings, left):
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 def resume(settings: LocalSettings) -> int:

@@ -6,7 +6,7 @@ import json
 import time
 from types import SimpleNamespace
 
-from prometheus_client import CollectorRegistry
+from prometheus_client.parser import text_string_to_metric_families
 
 from endpointsync.api.routes import Routes
 from endpointsync.cluster.own_pod import Controller
@@ -15,7 +15,6 @@ from endpointsync.model.rules import ClassFlags
 from endpointsync.nginx.channel import RequestCounts
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.support import metrics
 from tests.unit.clock import running
 from tests.unit.rig import WEB, Rig
 
@@ -25,7 +24,6 @@ ALLOW = {"whitelist-source-range": "192.0.2.0/24"}
 class Console(Rig):
     def __init__(self, monkeypatch, directory):
         super().__init__(monkeypatch, directory)
-        monkeypatch.setattr(metrics, "REGISTRY", CollectorRegistry())
         monkeypatch.setattr(time, "time", lambda: 1.7e9 + time.monotonic())
 
     @contextlib.asynccontextmanager
@@ -68,7 +66,8 @@ class Console(Rig):
     async def checks(self):
         return {each.name: each for each in doctor._sidecar(await self.get("status"))}
 
-    def labels(self, metric, label):
+    async def labels(self, metric, label):
         """That label's value in each of the metric's series."""
-        samples = (each for family in metrics.REGISTRY.collect() for each in family.samples)
+        families = text_string_to_metric_families((await self._routes.metrics(None)).body.decode())
+        samples = (each for family in families for each in family.samples)
         return [each.labels[label] for each in samples if each.name == f"endpointsync_{metric}"]

@@ -72,7 +72,7 @@ async def test_an_edit_from_during_a_slow_sync_stays_a_candidate_after_its_reloa
         found = (await console.get("status"))["maybe_unloaded"]
         assert [each["object"] for each in found["changes"]] == suspects
         assert [each["before_reload"] for each in found["changes"]] == [True, True, False]
-        assert console.labels("rule_unloaded_seconds", "object") == suspects
+        assert await console.labels("rule_unloaded_seconds", "object") == suspects
         assert "last reload        50.0 s ago" in await console.status()
         detail = (await console.checks())["controller lag"].detail
         assert detail.endswith(f"50.0 s ago, and may not have loaded {', '.join(suspects)}")

@@ -32,7 +32,7 @@ async def test_a_host_that_is_down_because_we_hold_its_pods_back(console, caplog
         assert "held back from every request until nginx has loaded ingress a/web" in shown
         assert "repair the controller" in shown and "targetPort" not in shown
         assert "RULES_FIRST=false" in shown and "without any allow list" in shown
-        assert console.labels("backend_failing", "cause") == ["withheld"]
+        assert await console.labels("backend_failing", "cause") == ["withheld"]
 
         health = f"health             requests fail while ready pods are held back: {WEB}"
         assert health in await console.status() and not status.is_well(await console.get("status"))
@@ -44,13 +44,13 @@ async def test_a_host_that_is_down_because_we_hold_its_pods_back(console, caplog
 
         await console.after(lambda: console.configure(rules_first=False), seconds=5)
         assert status.is_well(await console.get("status"))
-        assert not console.labels("backend_failing", "cause")
+        assert not await console.labels("backend_failing", "cause")
 
 
 async def test_pods_that_are_held_back_while_the_old_ones_answer_are_no_failure(console):
     async with console.running():
         await hold_back(console)
-        assert console.withheld and not console.labels("backend_failing", "cause")
+        assert console.withheld and not await console.labels("backend_failing", "cause")
         assert "health             ok" in await console.status()
 
 
@@ -62,7 +62,7 @@ async def test_one_host_of_two_is_down_although_the_other_answers(console):
         answered = RequestCounts(WEB, True, {}, answered_at=time.time())
         await console.after(console.nginx.counts.append, answered, seconds=5)
         assert "held back from some requests" in await console.explain()
-        assert console.labels("backend_failing", "cause") == ["withheld"]
+        assert await console.labels("backend_failing", "cause") == ["withheld"]
 
 
 async def test_the_switch_is_not_offered_for_a_change_of_the_service(console):
@@ -84,7 +84,7 @@ async def test_in_shadow_mode_the_cause_is_the_controllers_list(console):
         shown = await console.explain()
         assert "the controller has yet to catch up" in shown and "would be withheld" in shown
         assert "targetPort" not in shown and "RULES_FIRST" not in shown
-        assert console.labels("backend_failing", "cause") == ["refused"]
+        assert await console.labels("backend_failing", "cause") == ["refused"]
 
 
 async def test_a_backend_without_failed_tries_points_to_nginx(console):
@@ -98,10 +98,10 @@ async def test_a_backend_without_failed_tries_points_to_nginx(console):
 
 async def test_a_backend_that_is_left_to_the_controller_is_failing_while_it_is_empty(console):
     async with console.running(deny_namespaces=frozenset({"a"})):
-        assert not console.labels("backend_failing", "cause")
+        assert not await console.labels("backend_failing", "cause")
         assert "failed tries are not counted" in await console.explain()
         await console.after(console.post, seconds=5)
-        assert console.labels("backend_failing", "cause") == ["empty"]
+        assert await console.labels("backend_failing", "cause") == ["empty"]
         (row,) = (await console.get("backends", failing="true"))["backends"]
         assert (row["state"], row["failing"]) == ("controller", True)
 

@@ -16,7 +16,6 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from prometheus_client import CollectorRegistry
 
 from endpointsync import cli
 from endpointsync.api.routes import Routes
@@ -32,7 +31,7 @@ from endpointsync.model.rules import ClassFlags
 from endpointsync.observe.failures import Failed
 from endpointsync.runtime.engine import Engine
 from endpointsync.runtime.sidecar import Sidecar
-from endpointsync.support import logs, loopback, metrics
+from endpointsync.support import logs, loopback
 from endpointsync.tools import fleet
 from endpointsync.tools.fleet.exec_all import Reply
 from endpointsync.tools.fleet.kubectl import Kubectl
@@ -162,7 +161,6 @@ class Recording:
     def __init__(self, monkeypatch, directory):
         self.rig, self.answers = Rig(monkeypatch, directory), {}
         self._other_replica_status = 200
-        monkeypatch.setattr(metrics, "REGISTRY", CollectorRegistry())
         monkeypatch.setattr(other_replicas, "_get", self._ask_other_replica)
         monkeypatch.setattr(own_pod, "discover", self._refuse)
         clock.run(self._record(Settings(lua_dir=directory, mode="shadow")))

@@ -27,6 +27,7 @@ from endpointsync.model.cache import Cache
 from endpointsync.model.entry import Entry
 from endpointsync.model.objects import Slice, State
 from endpointsync.model.reasons import MEANING, Reason
+from endpointsync.model.withheld import Withholding
 from endpointsync.nginx.plane import Plane
 from endpointsync.support.timing import paced
 
@@ -67,6 +68,16 @@ class Finding(NamedTuple):
     why_unsure: str
     # When to examine the backend again, if the passing of time alone will change the finding.
     look_again_at: float | None
+
+
+class _Sources(NamedTuple):
+    """Everything in which one backend can have an address, as it was at one moment."""
+
+    slices: list[Slice]
+    posted: str  # the controller's list
+    possible: list[Entry | None]  # what nginx may be using; None is the controller's list
+    ours: Entry | None  # the sidecar's newest entry
+    withholding: Withholding | None
 
 
 def pack(address: str) -> bytes:
@@ -157,25 +168,36 @@ def _combine(possible: list[Use], intended: Use) -> Use:
     return Use(membership, intended.remaining.union(*(use.remaining for use in possible)))
 
 
-async def examine(plane: Plane, name: str, wanted: Set[bytes]) -> Finding:
-    """Finds how nginx uses each of the `wanted` addresses in one backend."""
-    backend = plane.snapshot.backends[name]
-    controller_backend, ours = backend.controller_backend, backend.entry
-    # None stands for the controller's list. Like the Lua module, this ignores an entry that is for
-    # another Service than the controller's backend is, which shows in the identity, usually the
-    # cluster IP.
-    possible = [
-        entry if entry and controller_backend.identity in entry.identities else None
-        for entry in plane.possible_entries(name)
-    ]
-    in_effect_at = plane.post_in_effect_at(name)
-    post_is_new = time.monotonic() < in_effect_at
-    withholding = plane.snapshot.withholding_of(name) if any(possible) else None
-    use_terminating = plane.snapshot.options.use_terminating
+def _surely_lacks(sources: _Sources, wanted: Set[bytes]) -> bool:
+    """Whether no wanted address occurs anywhere that `_uses` reads, so that it would find nothing.
 
+    That holds for nearly every backend of a cluster, and is much cheaper to check. A large backend
+    gets False, because it must be read in pieces, and so does one with a `Withholding`.
+    """
+    slices, posted, possible, ours, withholding = sources
+    with_ports, without_ports = {posted}, set[str]()
+    for entry in (ours, *possible):
+        if entry:
+            with_ports.update((entry.peers, entry.draining))
+            without_ports.update((entry.unready, entry.last_resort))
+    listed, bare = " ".join(with_ports), " ".join(without_ports)
+    size = peers.size(listed) + peers.size(bare) + sum([len(each.endpoints) for each in slices])
+    if withholding or size > _PIECE:
+        return False
+    addresses = {endpoint.address for each in slices for endpoint in each.endpoints}
+    addresses.update(map(peers.address_of, listed.split()), bare.split())
+    return wanted.isdisjoint(map(pack, addresses))
+
+
+async def _uses(
+    sources: _Sources, wanted: Set[bytes], post_is_new: bool, use_terminating: bool
+) -> dict[bytes, Use]:
+    """Says how nginx uses the wanted addresses. A list that this reads must also be read by
+    `_surely_lacks`, or /wait could call a pod out that is still in that list."""
+    slices, posted, possible, ours, withholding = sources
     reader = _Reader(wanted)
-    states = await reader.states(_slices(backend, plane.snapshot.cache))
-    theirs = await reader.among(controller_backend.peers)
+    states = await reader.states(slices)
+    theirs = await reader.among(posted)
     # Just after a post, some workers still have the one before, which may have listed any address.
     listed = wanted if post_is_new else theirs
     terminating_in_use = {
@@ -202,6 +224,28 @@ async def examine(plane: Plane, name: str, wanted: Set[bytes]) -> Finding:
             uses[address] = Use(Membership.STILL_IN_USE)
         for address in await reader.among(" ".join(withholding.withheld)) - in_use:
             uses[address] = Use(Membership.WITHHELD)
+    return uses
+
+
+async def examine(plane: Plane, name: str, wanted: Set[bytes]) -> Finding:
+    """Finds how nginx uses each of the `wanted` addresses in one backend."""
+    backend = plane.snapshot.backends[name]
+    controller_backend, ours = backend.controller_backend, backend.entry
+    # None stands for the controller's list. Like the Lua module, this ignores an entry that is for
+    # another Service than the controller's backend is, which shows in the identity, usually the
+    # cluster IP.
+    possible = [
+        entry if entry and controller_backend.identity in entry.identities else None
+        for entry in plane.possible_entries(name)
+    ]
+    in_effect_at = plane.post_in_effect_at(name)
+    post_is_new = time.monotonic() < in_effect_at
+    withholding = plane.snapshot.withholding_of(name) if any(possible) else None
+    slices = _slices(backend, plane.snapshot.cache)
+    sources = _Sources(slices, controller_backend.peers, possible, ours, withholding)
+    uses = {}
+    if not _surely_lacks(sources, wanted):
+        uses = await _uses(sources, wanted, post_is_new, plane.snapshot.options.use_terminating)
     why_unsure = ""
     if controller_backend.reason in _OPAQUE:
         why_unsure = MEANING[controller_backend.reason]

@@ -33,7 +33,7 @@ class WaitRoute:
         except WaitError as error:
             return as_json({"error": str(error), **error.fields}, error.status)
         except NoSuchBackend:
-            return unknown(self._sidecar, request.query["backend"], request)
+            return await unknown(self._sidecar, request.query["backend"], request)
 
     async def wait(self, query: Query, is_local: bool) -> dict[str, object]:
         if self._waiters >= _MOST_WAITERS:
