@@ -115,8 +115,8 @@ function PICKERS.least_busy(_, members, accepts, request, backend)
     local place = math.random(#members)
     local one = members[place]
     local other = members[(place + math.random(#members - 1) - 1) % #members + 1]
-    local count = request.ask.in_flight(backend, one)
-    if count > 0 and request.ask.in_flight(backend, other) < count then
+    local count = request.lookups.in_flight(backend, one)
+    if count > 0 and request.lookups.in_flight(backend, other) < count then
       one, other = other, one
     end
     if accepts(request, backend, one) then
