@@ -6,12 +6,13 @@ import time
 
 import pytest
 
+from endpointsync.api.wait import membership
 from endpointsync.model.reasons import Reason
 from endpointsync.nginx.channel import NginxError
 from endpointsync.nginx.lease import Lease, Phase
 from endpointsync.nginx.outbox import UNSURE, Outbox
 from endpointsync.nginx.push import LeaseGoal
-from tests.lab.apps import A, B, C, address
+from tests.lab.apps import DRAINING, A, B, C, address, endpoint
 from tests.unit.clock import running
 from tests.unit.fakes import Nginx
 from tests.unit.world import SPEC, World, plane_for
@@ -220,3 +221,22 @@ async def test_an_edit_pushes_one_line_but_the_whole_table_after_a_lost_reply():
             await asyncio.sleep(1)
     assert sent == ["added_changes", "added_changes", "changes", "added_changes"]
     assert nginx.left.changes == world.snapshot.changes.text
+
+
+async def test_a_pod_counts_as_in_use_until_nginx_has_the_entry_without_it():
+    nginx = nginx_with_a_post()
+    plane = plane_for(nginx, lambda: LeaseGoal.CLAIM)
+    world = world_with([A], plane)
+    async with running(plane.pusher.run(), plane.follow_posts()):
+        await asyncio.sleep(2)
+        world.edit(NAME)
+        world.pods("a/dns", [endpoint(A, DRAINING), B])
+        await asyncio.sleep(1)
+        assert plane.in_use(NAME) == [f"{A}:1053"]
+        world.pods("a/dns", [B])
+        world.pods("b/other", [A])
+        assert plane.in_use(NAME) == [f"{A}:1053"]
+        found = await membership.examine(plane, NAME, {membership.pack(A)})
+        assert found.uses[membership.pack(A)].membership is membership.Membership.STILL_IN_USE
+        await asyncio.sleep(1)
+        assert plane.in_use(NAME) == []

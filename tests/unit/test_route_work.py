@@ -199,7 +199,7 @@ def test_wait_skips_no_backend_whose_old_or_new_entry_has_the_address(
 
     def is_skipped(possible, ours):
         return membership._surely_lacks(
-            membership._Sources([], "", possible, ours, None), addresses
+            membership._Sources([], "", possible, ours, []), addresses
         )
 
     assert is_skipped([empty], empty)

@@ -77,7 +77,7 @@ class _Sources(NamedTuple):
     posted: str  # the controller's list
     possible: list[Entry | None]  # what nginx may be using; None is the controller's list
     ours: Entry | None  # the sidecar's newest entry
-    withholding: Withholding | None
+    withholdings: list[tuple[Entry, Withholding]]  # under each of those entries that has one
 
 
 def pack(address: str) -> bytes:
@@ -174,7 +174,7 @@ def _surely_lacks(sources: _Sources, wanted: Set[bytes]) -> bool:
     That holds for nearly every backend of a cluster, and is much cheaper to check. A large backend
     gets False, because it must be read in pieces, and so does one with a `Withholding`.
     """
-    slices, posted, possible, ours, withholding = sources
+    slices, posted, possible, ours, withholdings = sources
     with_ports, without_ports = {posted}, set[str]()
     for entry in (ours, *possible):
         if entry:
@@ -182,7 +182,7 @@ def _surely_lacks(sources: _Sources, wanted: Set[bytes]) -> bool:
             without_ports.update((entry.unready, entry.last_resort))
     listed, bare = " ".join(with_ports), " ".join(without_ports)
     size = peers.size(listed) + peers.size(bare) + sum([len(each.endpoints) for each in slices])
-    if withholding or size > _PIECE:
+    if withholdings or size > _PIECE:
         return False
     addresses = {endpoint.address for each in slices for endpoint in each.endpoints}
     addresses.update(map(peers.address_of, listed.split()), bare.split())
@@ -194,7 +194,7 @@ async def _uses(
 ) -> dict[bytes, Use]:
     """Says how nginx uses the wanted addresses. A list that this reads must also be read by
     `_surely_lacks`, or /wait could call a pod out that is still in that list."""
-    slices, posted, possible, ours, withholding = sources
+    slices, posted, possible, ours, withholdings = sources
     reader = _Reader(wanted)
     states = await reader.states(slices)
     theirs = await reader.among(posted)
@@ -218,9 +218,9 @@ async def _uses(
         )
         for address in theirs.union(states, *under.values())
     }
-    if withholding:
+    for entry, withholding in withholdings:
         in_use = await reader.among(" ".join(withholding.in_use))
-        for address in in_use - await reader.among(ours.peers if ours else ""):
+        for address in in_use - await reader.among(entry.peers):
             uses[address] = Use(Membership.STILL_IN_USE)
         for address in await reader.among(" ".join(withholding.withheld)) - in_use:
             uses[address] = Use(Membership.WITHHELD)
@@ -240,9 +240,12 @@ async def examine(plane: Plane, name: str, wanted: Set[bytes]) -> Finding:
     ]
     in_effect_at = plane.post_in_effect_at(name)
     post_is_new = time.monotonic() < in_effect_at
-    withholding = plane.snapshot.withholding_of(name) if any(possible) else None
+    entries = filter(None, dict.fromkeys((*possible, ours)) if any(possible) else ())
+    withholdings = [
+        (e, found) for e in entries if (found := plane.snapshot.withholding_of(name, e))
+    ]
     slices = _slices(backend, plane.snapshot.cache)
-    sources = _Sources(slices, controller_backend.peers, possible, ours, withholding)
+    sources = _Sources(slices, controller_backend.peers, possible, ours, withholdings)
     uses = {}
     if not _surely_lacks(sources, wanted):
         uses = await _uses(sources, wanted, post_is_new, plane.snapshot.options.use_terminating)
