@@ -224,6 +224,8 @@ def _first_record(peer: str, birth: str | None, context: UpdateContext) -> Remov
 def _may_have_replaced_a_pod(present: Mapping[str, Endpoint], context: UpdateContext) -> bool:
     """Whether an address may belong to another pod than at the last update. Only the slices that
     have changed since can show that."""
+    if len(context.slices) < 2:
+        return True  # No slice is unchanged, so looking would save nothing.
     earlier = by_address(context.earlier_slices)
     unchanged = {*map(id, context.slices)} & {*map(id, context.earlier_slices)}
     changed = [e for e in (*context.slices, *context.earlier_slices) if id(e) not in unchanged]

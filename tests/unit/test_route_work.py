@@ -198,9 +198,7 @@ def test_wait_skips_no_backend_whose_old_or_new_entry_has_the_address(
     entry = empty._replace(**{field: peer if field in ("peers", "draining") else spelling})
 
     def is_skipped(possible, ours):
-        return membership._surely_lacks(
-            membership._Sources([], "", possible, ours, []), addresses
-        )
+        return membership._surely_lacks(membership._Sources([], "", possible, ours, []), addresses)
 
     assert is_skipped([empty], empty)
     assert not is_skipped([entry, empty], empty)
