@@ -109,12 +109,13 @@ function PICKERS.ewma(balancer, members, accepts, request, backend)
   return any(members, accepts, request, backend)
 end
 
--- Draws two pods at random, and prefers the one with fewer requests in flight.
-function PICKERS.least_busy(_, members, accepts, request, backend)
+-- Takes round robin's next pod, unless another that is drawn at random has fewer requests in
+-- flight. So equally busy pods take turns, as in stock. Two random draws would give them bursts,
+-- which a pod with a rate limit refuses.
+function PICKERS.least_busy(balancer, members, accepts, request, backend)
   if #members > 1 then
-    local place = math.random(#members)
-    local one = members[place]
-    local other = members[(place + math.random(#members - 1) - 1) % #members + 1]
+    local one, other = balancer:balance(), members[math.random(#members - 1)]
+    other = other == one and members[#members] or other
     local count = request.lookups.in_flight(backend, one)
     if count > 0 and request.lookups.in_flight(backend, other) < count then
       one, other = other, one
