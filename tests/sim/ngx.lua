@@ -1,6 +1,6 @@
 -- As much of nginx's Lua API, and of the C library, as our Lua and the stand-in use.
 -- It returns `fake`, whose fields say what time it is and what is running.
--- luacheck: globals ngx os.clock os.time math.random collectgarbage
+-- luacheck: globals ngx os.clock os.time math.random
 local python = ...
 local ffi = require("ffi")
 
@@ -180,10 +180,6 @@ os.time = ngx.time
 -- Work takes no time here, so nothing gives way to requests.
 function os.clock()
   return 0
-end
-
-function collectgarbage()
-  return true
 end
 
 -- ingress-nginx draws from 100 to see whether a canary takes a request.

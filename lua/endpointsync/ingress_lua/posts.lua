@@ -141,21 +141,13 @@ local function poll_as_in_stock()
   return count ~= before
 end
 
-local function read_post()
-  local before = count
-  progress.around_poll(poll_as_in_stock)
-  if count ~= before and is_deferred and ngx.get_phase() == "timer" then
-    time_slices.collect() -- otherwise copies of the post pile up, and are freed in one long stall
-  end
-end
-
 -- Takes the place of ingress-nginx's timer function. If our code fails, ingress-nginx's own runs
 -- after all.
 local function poll()
   guard.run("poll", every_second)
   -- While an earlier tick is still working in slices, this one reads no post. Without us, it would
   -- have had to wait for that work too.
-  if not slicing and not guard.run("poll", read_post) then
+  if not slicing and not guard.run("poll", progress.around_poll, poll_as_in_stock) then
     ingress_lua.sync_backends()
     guard.run("poll", _M.catch_up_all)
   end

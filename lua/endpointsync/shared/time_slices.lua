@@ -1,8 +1,7 @@
 -- Lets a long job in an nginx worker give way to requests. The job calls `yield_if_due` often,
--- which sleeps for a moment after each 2 ms of CPU time. Call these functions only where nginx
--- allows Lua to yield, as in a timer.
-local SLICE_SECONDS = 0.002
-local STEP_KIB = 16
+-- which sleeps for a moment after each 0.5 ms of CPU time. Call it only where nginx allows Lua to
+-- yield, as in a timer.
+local SLICE_SECONDS = 0.0005
 local resumed = 0
 
 local _M = {}
@@ -12,13 +11,6 @@ function _M.yield_if_due()
     ngx.sleep(0.001)
     resumed = os.clock()
   end
-end
-
--- Runs the garbage collector to the end of a cycle, in small steps.
-function _M.collect()
-  repeat
-    _M.yield_if_due()
-  until collectgarbage("step", STEP_KIB) or ngx.worker.exiting()
 end
 
 return _M

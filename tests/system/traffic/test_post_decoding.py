@@ -72,23 +72,6 @@ def test_every_post_arrives_and_only_a_lease_skips_rebuilds(lab, ingress, sideca
     until(lambda: ingress.served(app.host) == {A})
 
 
-def test_a_worker_collects_its_garbage_after_a_post(lab, ingress, start):
-    lab.app("web", [A])
-    start()
-    ingress.await_poll()
-    # With the collector stopped, only a collection that we ask for can empty the weak table.
-    ingress.lua("""
-        collectgarbage()
-        collectgarbage("stop")
-        package.loaded.weak = setmetatable({ {} }, { __mode = "v" })
-    """)
-    collected = "return package.loaded.weak[1] == nil"
-    ingress.await_poll()
-    assert ingress.lua(collected) == [False, False]
-    ingress.post(ingress.backends())
-    until(lambda: all(ingress.lua(collected)))
-
-
 def test_a_backend_that_was_never_built_serves_after_the_lease(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
     start()
