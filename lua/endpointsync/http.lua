@@ -74,11 +74,13 @@ end
 local function hook_into_requests(balancer)
   local stock_rewrite, stock_balance, stock_log = balancer.rewrite, balancer.balance, balancer.log
   function balancer.rewrite()
-    if request.run("rewrite", request.begin) == request.REFUSED then
+    local outcome = request.run("rewrite", request.begin)
+    if outcome == request.REFUSED then
       ngx.status = ngx.HTTP_SERVICE_UNAVAILABLE
       return ngx.exit(ngx.status)
+    elseif outcome ~= request.ROUTED then
+      return stock_rewrite()
     end
-    return stock_rewrite()
   end
   function balancer.balance()
     local outcome = request.run("balance", try)
@@ -90,8 +92,12 @@ local function hook_into_requests(balancer)
     end
   end
   function balancer.log()
-    guard.run("log", log, ngx.ctx)
-    return stock_log()
+    local ctx = ngx.ctx
+    guard.run("log", log, ctx)
+    -- ingress-nginx's log phase only scores a pod for EWMA, and the fast path is round robin.
+    if not ctx.endpointsync_backend then
+      return stock_log()
+    end
   end
 end
 
