@@ -15,6 +15,7 @@ from functools import partial
 from benchmarks.probe import Probe, probing
 from benchmarks.rig import VERSIONS, Figures, Rig, progress, timed
 from tests.lab.apps import App, address
+from tests.lab.process import until
 
 _BEHIND, _EARLIER_MOVES = 100, 1000
 _PAUSE_SECONDS, _IDLE_SECONDS = 0.002, 0.3
@@ -69,8 +70,9 @@ async def _push_delays(rig: Rig, calls: dict[str, Callable[[], None]]) -> dict[s
 def _pause_and_resume(rig: Rig) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {"pause": [], "resume": []}
     for _ in range(_runs(rig)):
-        for name, each in seconds.items():
-            each.append(timed(partial(_call, rig, name)))
+        seconds["pause"].append(timed(partial(_call, rig, "pause")))
+        until(lambda: not rig.sidecar.plane()["holding"])  # as in any pause of a useful length
+        seconds["resume"].append(timed(partial(_call, rig, "resume")))
         rig.sidecar.caught_up()
     return seconds
 

@@ -12,6 +12,7 @@ The controller's lists may be old, so `pause` also says what the change means fo
 import asyncio
 import contextlib
 import time
+from typing import Any
 
 from endpointsync.commands import CommandError, text
 from endpointsync.commands.client import ask, is_unhealthy, show
@@ -110,6 +111,18 @@ def pause(settings: LocalSettings, dry_run: bool) -> int:
     return 0
 
 
+async def _is_in_effect(settings: LocalSettings, plane: dict[str, Any]) -> bool:
+    """Whether nginx has every list that this plane of the sidecar's status should give it."""
+    if plane["pending"]:
+        return False
+    if not plane["holding"]:  # a healthy sidecar without the lease is in shadow mode
+        return True
+    # For up to a second after a pause, the sidecar may not know that its lease has ended. Each end
+    # of a lease by `pause` moves nginx's epoch.
+    state = await Channel(plane["url"], settings.lua_dir).call("state")
+    return bool(state.epoch == plane["nginx"]["epoch"])
+
+
 async def _resumed(settings: LocalSettings) -> str:
     """Waits a few seconds for nginx to have the sidecar's lists again, and returns what to
     print."""
@@ -117,10 +130,11 @@ async def _resumed(settings: LocalSettings) -> str:
     while True:
         try:
             status = await ask(settings, "status", _RESUME_SECONDS)
-        except CommandError as error:
+            planes = status["planes"].values()
+            if status["healthy"] and all([await _is_in_effect(settings, each) for each in planes]):
+                return f"Resumed in mode {status['mode']}."
+        except (CommandError, NginxError) as error:
             return f"Resumed, but {error}"
-        if status["healthy"] and not any(plane["pending"] for plane in status["planes"].values()):
-            return f"Resumed in mode {status['mode']}."
         if status["mode"] == "off" or time.monotonic() > deadline:
             return f"Resumed, but not yet in effect: {status['problem'] or 'still pushing'}"
         await asyncio.sleep(_POLL_SECONDS)

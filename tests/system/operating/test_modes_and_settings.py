@@ -44,6 +44,16 @@ def test_a_pause_needs_nothing_else_and_outlives_a_restart(lab, ingress, sidecar
     assert ingress.served(app.host) == {B}
 
 
+def test_resume_waits_although_the_sidecar_has_not_noticed_the_pause(lab, ingress, sidecar, start):
+    app = lab.app("web", [A])
+    start()
+    app.set([B])
+    sidecar.acknowledged(app.backend, B)
+    assert sidecar.control("release", {}).status == 200  # all that is left of a short pause
+    assert sidecar.command("resume").stdout == "Resumed in mode enforce.\n"
+    assert ingress.served(app.host) == {B}
+
+
 def test_the_config_directory_changes_a_running_sidecar(lab, ingress, sidecar, start, tmp_path):
     shop, bank = lab.app("web", [A]), lab.app("web", [A], namespace="bank")
     project(tmp_path, {"ENDPOINTSYNC_MODE": "shadow"})
