@@ -85,8 +85,9 @@ class Outbox:
         self.acknowledged = {name: entry or UNSURE for name, entry in found.items()}
         self._under_way = {}
         self.refused.clear()
-        # Backends that exist are queued first, and then the leftovers that must be removed.
-        for name in (*self._snapshot.backends, *found):
+        # Traffic waits for the backends on which the controller is behind, so those are queued
+        # first. The leftovers that must be removed come last.
+        for name in (*self._snapshot.index.differing, *self._snapshot.backends, *found):
             entry = self._snapshot.entry(name)
             if entry == self.acknowledged.get(name):
                 # The two are equal. Keeping the snapshot's object saves the memory of the other.

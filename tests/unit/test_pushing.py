@@ -98,6 +98,19 @@ def test_changes_that_pile_up_leave_together_in_bounded_pieces():
     assert sizes == [250, 50]
 
 
+def test_a_new_lease_first_pushes_the_backends_on_which_the_controller_is_behind():
+    world = World()
+    for number in range(3):
+        spec = SPEC | {"clusterIP": address(number)}
+        world.service(f"a/s{number}", spec)
+        world.post(f"a-s{number}-53", spec)
+    world.pods("a/s1", [B])
+    outbox = Outbox(world.snapshot, list)
+    outbox.discard_unpushed(0)
+    outbox.start_from({})
+    assert list(outbox.take(0).entries) == ["a-s1-53", "a-s0-53", "a-s2-53"]
+
+
 def test_a_change_during_a_push_goes_in_the_next():
     world = world_with([A])
     outbox = Outbox(world.snapshot, list)
