@@ -17,16 +17,6 @@ from tests.lab.cluster import path
 from tests.lab.process import Process
 
 _CONFIG = """
-global
-    maxconn 4000
-    stats socket %(socket)s level admin
-defaults
-    mode http
-    timeout connect 5s
-    timeout client 60s
-    timeout server 60s
-    http-reuse always
-    balance roundrobin
 frontend ingress
     bind 127.0.0.1:%(port)d
     use_backend %%[req.hdr(host),map_str(%(hosts)s)]
@@ -60,7 +50,8 @@ def running(rig: Rig, port: int) -> Iterator[proxies.Proxy]:
         lines += [f"    server pod{number} {pod}:8080" for number, pod in enumerate(_pods(each))]
     (here / "hosts").write_text("".join(f"{app.host} {app.name}-1\n" for app in rig.apps))
     values = {"socket": admin_socket, "port": port, "hosts": here / "hosts"}
-    (here / "haproxy.cfg").write_text(_CONFIG % (values | {"backends": "\n".join(lines)}))
+    values["backends"] = "\n".join(lines)
+    (here / "haproxy.cfg").write_text((proxies.HAPROXY_DEFAULTS + _CONFIG) % values)
     process = Process(["haproxy", "-db", "-f", here / "haproxy.cfg"], here / "log")
     with proxies.serving(process, port, rig.apps[0].host):
         arguments = (rig, admin_socket, slices["metadata"]["resourceVersion"])

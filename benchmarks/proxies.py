@@ -30,8 +30,7 @@ http {
     }
 }
 """
-# As eager as `observe` gets: out after one error. It needs `check`, which connects every 2 s.
-_HAPROXY = """
+HAPROXY_DEFAULTS = """
 global
     maxconn 4000
     stats socket %(socket)s level admin
@@ -40,12 +39,16 @@ defaults
     timeout connect 5s
     timeout client 60s
     timeout server 60s
+    http-reuse always
+    balance roundrobin
+"""
+# As eager as `observe` gets: out after one error. It needs `check`, which connects every 2 s.
+_HAPROXY = """
+listen pods
+    bind 127.0.0.1:%(port)d
     retries 2
     retry-on conn-failure empty-response response-timeout
     option redispatch 1
-    http-reuse always
-listen pods
-    bind 127.0.0.1:%(port)d
     balance %(balance)s
     default-server check observe layer4 error-limit 1 on-error mark-down %(options)s
 %(servers)s
@@ -79,7 +82,8 @@ def haproxy(
     conf = lab.directory() / "haproxy.cfg"
     servers = "\n".join(f"    server {pod} {pod}:8080" for pod in pods)
     values = {"port": port, "servers": servers, "balance": balance, "options": options}
-    conf.write_text(_HAPROXY % (values | {"socket": lab.shared / f"haproxy-{port}"}))
+    values["socket"] = lab.shared / f"haproxy-{port}"
+    conf.write_text((HAPROXY_DEFAULTS + _HAPROXY) % values)
     return serving(Process(["haproxy", "-db", "-f", conf], conf.with_name("log")), port)
 
 
