@@ -72,7 +72,7 @@ class UpdateContext(NamedTuple):
     version: int  # the resource version to record for a pod that comes or goes now
     # The Service is gone, has no slices, or differs from the copy in the controller's last post.
     # Kubernetes then deletes or rebuilds the slices while their pods go on serving, so a ready pod
-    # that vanishes from them stays in use.
+    # that vanishes from them stays in use. The exception is a canary with no listed pod.
     keeps: bool
     # If false, the Service or its slices lack the backend's port, so they give no list.
     has_port: bool

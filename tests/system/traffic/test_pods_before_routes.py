@@ -306,6 +306,20 @@ def test_a_canarys_first_pods_fall_back_on_the_primary(lab, ingress, sidecar, st
     until(lambda: ingress.served(main.host) == set(new))  # after their next trial
 
 
+def test_a_canary_that_is_deleted_before_its_pod_is_listed_keeps_none(lab, ingress, sidecar, start):
+    main = lab.app("main", [A])
+    canary = lab.app("canary", [], CANARY, host=main.host)
+    start()
+    canary.set([C])
+    until(lambda: ingress.served(main.host) == {C})
+    canary.delete("Service", "EndpointSlice")  # so no event will tell when its pod stops
+    until(lambda: not sidecar.explain(canary.backend)["slices"])
+    sidecar.caught_up()
+    assert ingress.served(main.host) == {A}
+    sidecar.command("pause")
+    assert ingress.served(main.host) == {A}  # stock does the same
+
+
 @pytest.mark.parametrize("notes", BALANCERS, ids=["round robin", "ewma", "hash", "sticky"])
 def test_a_terminating_canary_serves_only_what_its_primary_cannot(
     lab, ingress, sidecar, start, notes
