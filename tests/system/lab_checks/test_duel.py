@@ -14,6 +14,7 @@ def play_without_loss(lab, first, fault, side):
     """Twelve scenarios. Returns the requests that the judge has held us to."""
     with Arena(lab, {side: Seat(OURS[side])}) as arena:
         (played,) = arena.play([Plan(list(range(first, first + 12)), LATE, fault)])
+        print(*arena.sidecars[side].logs(), sep="\n")  # a failure shows whether the lease ended
     assert not played.errors
     verdict = Verdict()
     if losses := verdict.add(played):

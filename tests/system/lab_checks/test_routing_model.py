@@ -94,6 +94,7 @@ def test_the_model_routes_each_request_as_nginx_does(lab, ingress, ingress_class
             while not operator.take(*chance.choices(list(steps), list(steps.values()))):
                 pass
         ingress.sync()
+        ingress.reload()  # a sync can end while the master still parses its nginx.conf
         until(lambda: not ingress.workers("is shutting down"), 60)
         routing, written = operator.states[-1].routing, operator.written.values()
         print(*map(rules.describe, written), "", sep="\n")
