@@ -69,6 +69,9 @@ class UpdateContext(NamedTuple):
     slices: Sequence[Slice]
     earlier_slices: Sequence[Slice]  # those of the last update; none if this is the first
     listed: str  # the controller's peers
+    # Its peers in the post before, if pods were held back then. A worker reads a post up to a
+    # second late, and until then its covered requests may have only these pods.
+    listed_before: str
     version: int  # the resource version to record for a pod that comes or goes now
     # The Service is gone, has no slices, or differs from the copy in the controller's last post.
     # Kubernetes then deletes or rebuilds the slices while their pods go on serving, so a ready pod
@@ -242,13 +245,14 @@ def follow(before: Pods, ready: str, context: UpdateContext, cache: Cache) -> Po
     present = by_address(context.slices)
     births = dict(zip(before.peers.split(), before.births.split(), strict=False))
     is_listed, is_ready = peers.as_set(context.listed), peers.as_set(ready)
+    was_listed = peers.as_set(context.listed_before)
     removed = {}
     for peer in sorted(is_listed.union(births, before.removed) - is_ready):
         pod = before.removed.get(peer) or _first_record(peer, births.get(peer), context)
         own = present.get(peers.address_of(peer))
         if pod.born or _is_usable(peer):
             pod = _follow_removed(peer, pod, own, context, cache)
-            if own or peer in is_listed or pod.status is Status.KEPT:
+            if own or peer in is_listed or peer in was_listed or pod.status is Status.KEPT:
                 removed[peer] = pod
     for peer, pod in before.removed.items():
         births[peer] = _birth(pod.born, pod.uid) if pod.born else ""

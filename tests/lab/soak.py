@@ -50,6 +50,19 @@ def _fill_history(lab, sidecar, apps):
     raise AssertionError("the history has no limit")
 
 
+def _move_pods(ingress, sidecar, apps, host, pods):
+    """Yields what is wrong. The rules of a new Ingress count as pending for two syncs, so its old
+    pod may serve until the worker has read the controller's post with the new ones."""
+    for app in apps:
+        allowed = {*pods, address(int(app.name.removeprefix("soak")))}
+        app.set(pods)
+        sidecar.acknowledged(app.backend, *pods)
+        if others := ingress.served(host(app)) - allowed:
+            yield f"{app.backend} has {pods}, but answered with {others}"
+    for app in apps:
+        until(lambda app=app: ingress.served(host(app)) <= set(pods))
+
+
 def soak(lab, ingress, sidecar, seconds):
     ingress.free = REAL_CONTROLLER
     sidecar.install()
@@ -69,12 +82,9 @@ def soak(lab, ingress, sidecar, seconds):
         while len(alive) > _ALIVE:
             alive.popleft().delete()
         host = _publish(lab, ingress, alive[-1])
-        for app in itertools.islice(reversed(alive), _NEW_EACH_ROUND):
-            pods = [address(number + n) for n in range(3)]
-            app.set(pods)
-            sidecar.acknowledged(app.backend, *pods)
-            if others := ingress.served(host(app)) - set(pods):
-                wrong.append(f"{app.backend} has {pods}, but answered with {others}")
+        newest = list(itertools.islice(reversed(alive), _NEW_EACH_ROUND))
+        pods = [address(number + n) for n in range(3)]
+        wrong += _move_pods(ingress, sidecar, newest, host, pods)
         state = sidecar.control("state").json
         reading = {"sidecar": memory_mib(sidecar.child)}
         reading |= {name: memory_mib(pid) for name, pid in watched.items()}

@@ -159,6 +159,23 @@ def test_a_new_pod_at_an_old_pods_address_is_born_anew():
     assert in_use(world) == {A}
 
 
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_worker_that_has_not_read_the_last_post_keeps_its_listed_pod(is_taken):
+    world = serving(pod(A, "blue"))
+    world.edit(WEB)
+    world.pods("a/web", [pod(B, "green")])
+    world.post(WEB, SPEC, B)
+    if is_taken:
+        world.service("b/other", SPEC | {"clusterIP": "198.19.0.2"})
+        world.pods("b/other", [pod(A, "stranger")])
+    (change,) = world.snapshot.changes.pending
+    found = lua.view(world.snapshot.entry(WEB), f"{A}:1053", (change.edit.since,) * 2)
+    assert not list(found.ready.values())
+    assert list(found.last_resort.values()) == ([] if is_taken else [f"{A}:1053"])
+    world.post(WEB, SPEC, C)
+    assert A not in world.snapshot.entry(WEB).removed
+
+
 def test_a_terminating_pod_is_a_last_resort_before_a_post_lists_it():
     world = serving(A)
     world.pods("a/web", [A, endpoint(B, DRAINING)])

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from tests.lab.apps import DRAINING, STOPPING, A, B, C, D, address, rule
+from tests.lab.load import Load
 from tests.lab.process import until
 from tests.lab.scene import pod
 
@@ -54,6 +55,21 @@ def test_a_selector_that_goes_back_takes_the_requests_with_it(lab, ingress, scen
     assert ingress.served(app.host) == set(blue)
     lab.pods.crash(*green)
     assert {tuple(each.tried) for each in ingress.responses(app.host)} == {(A,), (B,)}
+
+
+def test_blue_serves_until_each_worker_has_read_the_post_with_green(lab, ingress, scene):
+    app = lab.app("web", [pod(A)])
+    scene.start()
+    scene.begin_sync()
+    app.annotate(GUARD)
+    scene.catch_up()
+    app.set([pod(B)])  # as after a switch of the selector: the old pod goes on serving
+    scene.catch_up()
+    with Load(ingress.port, [app.host]) as load:
+        assert ingress.served(app.host) == {A}
+        scene.finish()
+        until(lambda: ingress.served(app.host) == {B})
+    assert load.outcomes() == {A, B}
 
 
 def test_old_pods_share_the_load_while_their_successors_are_withheld(lab, ingress, scene):
