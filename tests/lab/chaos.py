@@ -2,9 +2,15 @@
 
     python -m tests.lab.chaos --faults 200 --seed 1
 
-Each change gives a Service a higher address, so a response shows how new its list is. Only a fault
-that ends the lease, or that makes the watch of slices skip changes, suspends the promises, from its
-start until traffic has converged. Even then no list may be older than the controller's.
+Each change gives a Service a higher address, so a response shows how new its list is. Three things
+suspend the promises, from the start of their fault until traffic has converged:
+
+- the lease ends;
+- the watch of slices skips changes;
+- nginx reloads close to a time in which the sidecar could not watch the rules. It may then have
+  loaded a rule that the sidecar has never seen, so new pods wait for the controller.
+
+Even then no list may be older than the controller's.
 """
 
 import argparse
@@ -28,6 +34,9 @@ LEASE = 8
 _BALANCERS = ({}, {"load-balance": "ewma"}, {"upstream-hash-by": "$host"}, {"affinity": "cookie"})
 _FIRST = range(1000, 60000, 15000)  # of the addresses of each: no two pods share one
 _CONVERGE_SECONDS = 60
+# Unknown rules are pending from 1 s before the fault, until two posts that are 2 s apart have come
+# at least 8 s after it. These bounds have some room on both sides.
+_SECONDS_BEFORE_UNKNOWN_RULES, _POSTS_AFTER_UNKNOWN_RULES = 2, 12
 
 
 class Timeline:
@@ -62,6 +71,7 @@ class Chaos:
         self.controller = threading.Lock()  # held while the controller is to post nothing
         self.suspended, self.unreachable, self.convergence = [], [], collections.defaultdict(list)
         self.history, self.lapses = [(-math.inf, "the start")], 0
+        self.reloaded_at, self.posts_since_unknown_rules = -math.inf, math.inf
         self.faults = {
             self.kill_sidecar: 3,
             self.kill_sidecars_child: 2,
@@ -96,12 +106,13 @@ class Chaos:
             with self.controller:
                 backends = {each["name"]: each for each in self.ingress.backends()}
                 late = {
-                    app: max(self.acknowledged[app].numbers[-3:][0], self.posted[app].numbers[-1])
+                    app: max(self.written[app] - 2, self.posted[app].numbers[-1])
                     for app in self.apps
                 }
                 for app, number in late.items():
                     backends[app.backend]["endpoints"][0]["address"] = address(number)
                 self.ingress.post(list(backends.values()), wait=False)
+                self.posts_since_unknown_rules += 1
             for app, number in late.items():
                 self.posted[app].add(number, time.monotonic())
 
@@ -173,12 +184,14 @@ class Chaos:
     def reload_nginx(self):
         with self.controller:
             self.ingress.reload()
+        self.reloaded_at = time.monotonic()
 
     def restart_nginx(self):
         with self.controller:
             began = time.monotonic()
             self.ingress.restart()
             self.unreachable.append((began, time.monotonic()))
+        self.reloaded_at = time.monotonic()
 
     def fill_dict(self):
         self.ingress.fill_dict()
@@ -214,15 +227,28 @@ class Chaos:
         self.ended = time.monotonic()
         until(lambda: self.sidecar.holds(app.backend, pod, *others), 2 * _CONVERGE_SECONDS)
 
+    def _has_reloaded_near_unknown_rules(self, fault, began, posts_before):
+        """Call this once after each fault. It also notes whether that has hidden the rules."""
+        name = fault.__name__
+        if "apiserver" in name or ("sidecar" in name and fault != self.freeze_sidecar):
+            self.posts_since_unknown_rules = 0
+            return self.reloaded_at > began - _SECONDS_BEFORE_UNKNOWN_RULES
+        return self.reloaded_at > began and posts_before < _POSTS_AFTER_UNKNOWN_RULES
+
     def inject(self, fault):
         oldest_epoch = self.sidecar.control("state").json["oldest_epoch"]
         lists = self.sidecar.metric("lists_total", kind="endpointslices")
         began, self.ended, self.has_frozen = time.monotonic(), None, False
         self.history.append((began, fault.__name__))
+        posts_before = self.posts_since_unknown_rules
         fault()
         ended, goals = self.ended or time.monotonic(), dict(self.written)
+        withholds = self._has_reloaded_near_unknown_rules(fault, began, posts_before)
 
         def converged():
+            # The controller's posts alone would also move traffic on, but never that early.
+            if any(self.acknowledged[app].numbers[-1] <= goals[app] for app in self.apps):
+                return False
             served = {app: self.ingress.served(app.host, 1) for app in self.apps}
             return self.sidecar.health() == "ok" and all(
                 isinstance(pod, str) and address_number(pod) > goals[app]
@@ -242,7 +268,7 @@ class Chaos:
         has_gap = fault == self.kill_apiserver_and_force_410 and lists != self.sidecar.metric(
             "lists_total", kind="endpointslices"
         )
-        if (lapsed and stops_pushes) or has_gap or fault == self.restart_nginx:
+        if (lapsed and stops_pushes) or has_gap or withholds or fault == self.restart_nginx:
             self.suspended.append((began, time.monotonic()))
 
     def run(self, count, seconds):
