@@ -195,6 +195,26 @@ def test_a_rollback_behind_a_broken_snippet_holds_back_no_pod(lab, ingress, scen
     assert ingress.served(app.host) == {B}
 
 
+def test_a_reload_that_may_have_a_rolled_back_rule_brings_the_old_pods_back(lab, ingress, scene):
+    app = lab.app("web", [pod(A)])
+    scene.start()
+    scene.begin_sync()
+    scene.linger()  # so that the last reload is clearly older than the edit
+    app.annotate(GUARD)
+    scene.catch_up()
+    app.annotate(dict.fromkeys(GUARD))
+    app.set([pod(A, DRAINING), pod(B)])
+    scene.catch_up()
+    until(lambda: ingress.served(app.host) == {B})
+    workers = ingress.workers()
+    scene.next_sync()
+    ingress.await_new_workers(workers)
+    assert scene.listed(app) == {A}
+    assert ingress.served(app.host) == {A}
+    scene.finish()
+    assert ingress.served(app.host) == {B}
+
+
 def test_an_early_pod_outlasts_a_pause_behind_a_broken_snippet(lab, ingress, sidecar, scene):
     app = lab.app("web", [pod(A)])
     ingress.configure(**SNIPPETS)
