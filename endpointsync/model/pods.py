@@ -69,7 +69,7 @@ class UpdateContext(NamedTuple):
     slices: Sequence[Slice]
     earlier_slices: Sequence[Slice]  # those of the last update; none if this is the first
     listed: str  # the controller's peers
-    # Its peers in the post before, if pods were held back then. A worker reads a post up to a
+    # Its peers in the posts just before, if pods were held back then. A worker reads a post up to a
     # second late, and until then its covered requests may have only these pods.
     listed_before: str
     version: int  # the resource version to record for a pod that comes or goes now

@@ -9,6 +9,8 @@ import pytest
 
 from endpointsync.cluster.cache_writer import CacheWriter, ListResult
 from endpointsync.model.backend import ControllerOwned, Synced
+from endpointsync.model.changes import Edit
+from endpointsync.model.covers import EVERYTHING
 from endpointsync.model.objects import Kind
 from endpointsync.model.pods import versions_of_births
 from endpointsync.model.resolve import Options
@@ -172,8 +174,23 @@ def test_a_worker_that_has_not_read_the_last_post_keeps_its_listed_pod(is_taken)
     found = lua.view(world.snapshot.entry(WEB), f"{A}:1053", (change.edit.since,) * 2)
     assert not list(found.ready.values())
     assert list(found.last_resort.values()) == ([] if is_taken else [f"{A}:1053"])
-    world.post(WEB, SPEC, C)
+    world.post(WEB, SPEC, C, now=0.5)
+    assert A in world.snapshot.entry(WEB).removed
+    world.post(WEB, SPEC, B, now=3)
     assert A not in world.snapshot.entry(WEB).removed
+
+
+def test_that_also_holds_if_only_the_reload_before_that_post_has_made_the_change_pending():
+    world = serving(pod(A, "blue"))
+    changes = world.snapshot.changes
+    change = changes.add(Edit("ingress a/web", EVERYTHING, world.snapshot.version + 1, 1, 1, 1))
+    changes.amend(change, is_undone=True)
+    world.pods("a/web", [pod(B, "green")])
+    assert not world.snapshot.withholding_of(WEB)
+    changes.follow_workers(loaded_at=2, current_at=0, now=2)
+    world.post(WEB, SPEC, B)
+    found = lua.view(world.snapshot.entry(WEB), f"{A}:1053", (change.edit.since,) * 2)
+    assert list(found.last_resort.values()) == [f"{A}:1053"]
 
 
 def test_a_terminating_pod_is_a_last_resort_before_a_post_lists_it():

@@ -75,10 +75,10 @@ class World:
     def pods(self, key, pods, part=1, ports=SLICE_PORTS):
         self.put(Kind.SLICE, f"{key}-{part}", slice_body(*key.split("/"), "", pods, ports))
 
-    def post(self, name, spec, *pods, port=1053, **more):
+    def post(self, name, spec, *pods, port=1053, now=0, **more):
         listed = [{"address": pod, "port": str(port)} for pod in pods]
         text = json.dumps([{"name": name, "service": {"spec": spec}, "endpoints": listed, **more}])
-        self.snapshot.record_posted(next(controller_backends.read(text.encode(), {})), 0)
+        self.snapshot.record_posted(next(controller_backends.read(text.encode(), {})), now)
         self.refresh_due()
 
     def outcome(self, name):
