@@ -3,14 +3,16 @@
     python -m tests.lab.chaos --faults 200 --seed 1
 
 Each change gives a Service a higher address, so a response shows how new its list is. Three things
-suspend the promises, from the start of their fault until traffic has converged:
+suspend the promises, until traffic has converged:
 
 - the lease ends;
-- the watch of slices skips changes;
+- the API server has been away. The watch of slices may then have skipped changes, and new pods
+  wait until the watches of rules are back too;
 - nginx reloads close to a time in which the sidecar could not watch the rules. It may then have
   loaded a rule that the sidecar has never seen, so new pods wait for the controller.
 
-Even then no list may be older than the controller's.
+Even then no list may be older than the controller's. Each post lists a pod that has already left
+the slices, and a request that waits for rules gets 503 until the sidecar has checked that address.
 """
 
 import argparse
@@ -37,6 +39,7 @@ _CONVERGE_SECONDS = 60
 # Unknown rules are pending from 1 s before the fault, until two posts that are 2 s apart have come
 # at least 8 s after it. These bounds have some room on both sides.
 _SECONDS_BEFORE_UNKNOWN_RULES, _POSTS_AFTER_UNKNOWN_RULES = 2, 12
+_SECONDS_TO_READ_A_POST = 0.25
 
 
 class Timeline:
@@ -70,7 +73,7 @@ class Chaos:
         self.posted = {app: Timeline(first) for app, first in self.written.items()}
         self.controller = threading.Lock()  # held while the controller is to post nothing
         self.suspended, self.unreachable, self.convergence = [], [], collections.defaultdict(list)
-        self.history, self.lapses = [(-math.inf, "the start")], 0
+        self.history, self.lapses, self.unread_posts = [(-math.inf, "the start")], 0, []
         self.reloaded_at, self.posts_since_unknown_rules = -math.inf, math.inf
         self.faults = {
             self.kill_sidecar: 3,
@@ -111,7 +114,9 @@ class Chaos:
                 }
                 for app, number in late.items():
                     backends[app.backend]["endpoints"][0]["address"] = address(number)
+                began = time.monotonic()
                 self.ingress.post(list(backends.values()), wait=False)
+                self.unread_posts.append((began, time.monotonic() + _SECONDS_TO_READ_A_POST))
                 self.posts_since_unknown_rules += 1
             for app, number in late.items():
                 self.posted[app].add(number, time.monotonic())
@@ -165,9 +170,8 @@ class Chaos:
             until(lambda: self.sidecar.metric("lists_total") > lists, _CONVERGE_SECONDS, 0.1)
 
     def freeze_apiserver(self):
-        with self._without_apiserver():
-            with self.lab.cluster.apiserver.frozen():
-                time.sleep(self.random.choice((1, 2, LEASE + 2)))
+        with self._without_apiserver(), self.lab.cluster.apiserver.frozen():
+            time.sleep(self.random.choice((1, 2, LEASE + 2)))
             self.ended = time.monotonic()
 
     def kill_worker(self):
@@ -237,7 +241,6 @@ class Chaos:
 
     def inject(self, fault):
         oldest_epoch = self.sidecar.control("state").json["oldest_epoch"]
-        lists = self.sidecar.metric("lists_total", kind="endpointslices")
         began, self.ended, self.has_frozen = time.monotonic(), None, False
         self.history.append((began, fault.__name__))
         posts_before = self.posts_since_unknown_rules
@@ -265,11 +268,11 @@ class Chaos:
         lapsed = self.sidecar.control("state").json["oldest_epoch"] != oldest_epoch
         stops_pushes = "sidecar" in fault.__name__ or self.has_frozen
         self.lapses += lapsed and not fault.__name__.endswith("past_lease")
-        has_gap = fault == self.kill_apiserver_and_force_410 and lists != self.sidecar.metric(
-            "lists_total", kind="endpointslices"
-        )
-        if (lapsed and stops_pushes) or has_gap or withholds or fault == self.restart_nginx:
+        is_restart = fault in (self.restart_nginx, self.kill_apiserver_and_force_410)
+        if (lapsed and stops_pushes) or withholds or is_restart:
             self.suspended.append((began, time.monotonic()))
+        elif fault == self.freeze_apiserver:
+            self.suspended.append((ended, time.monotonic()))
 
     def run(self, count, seconds):
         """Every kind of fault comes once, and then they are drawn by weight."""
@@ -310,6 +313,13 @@ class Chaos:
             app = apps.get(sample.host)
             if during(self.unreachable, sample):
                 verdict = "while nginx restarted"
+            elif (
+                app
+                and sample.outcome == 503
+                and during(self.suspended, sample)
+                and during(self.unread_posts, sample)
+            ):
+                verdict = "503 just after a post, during such a fault"
             elif isinstance(sample.outcome, int):
                 verdict = "failed, moving backend" if app else "failed, untouched backend"
             elif not app or address_number(sample.outcome) >= self.acknowledged[app].at(
@@ -328,6 +338,7 @@ class Chaos:
 
     def passed(self, counts):
         fine = {"good", "while nginx restarted", "on the controller's list, during such a fault"}
+        fine.add("503 just after a post, during such a fault")
         times = [each for times in self.convergence.values() for each in times]
         return counts["good"] > 0 and counts.keys() <= fine and all(map(math.isfinite, times))
 
