@@ -129,7 +129,7 @@ class WithheldPods:
         if peers.are_same(entry.peers, listed) and not (entry.draining or entry.ejected):
             return None  # the controller lists the same pods, so nginx holds none back
         found = sorted(
-            self._covering(controller_backend, primaries), key=lambda each: each.edit.since
+            self.covering(controller_backend, primaries), key=lambda each: each.edit.since
         )
         if not (found or entry.cutoff):
             return None
@@ -175,9 +175,10 @@ class WithheldPods:
         self._revision, self._pending_revision = changes.revision, changes.pending_revision
         return self._index
 
-    def _covering(
+    def covering(
         self, controller_backend: ControllerBackend, primaries: Sequence[str]
     ) -> Iterator[Change]:
+        """Yields the pending changes that may cover some of this backend's requests."""
         index = self._present_index()
         yield from index.everything
         for name in (controller_backend.name, *controller_backend.canaries, *primaries):

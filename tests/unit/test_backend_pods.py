@@ -180,6 +180,16 @@ def test_a_worker_that_has_not_read_the_last_post_keeps_its_listed_pod(is_taken)
     assert A not in world.snapshot.entry(WEB).removed
 
 
+def test_that_also_holds_if_the_post_comes_before_the_slice():
+    world = serving(pod(A, "blue"))
+    world.edit(WEB)
+    world.post(WEB, SPEC, B)
+    world.pods("a/web", [pod(B, "green")])
+    (change,) = world.snapshot.changes.pending
+    found = lua.view(world.snapshot.entry(WEB), f"{A}:1053", (change.edit.since,) * 2)
+    assert list(found.last_resort.values()) == [f"{A}:1053"]
+
+
 def test_that_also_holds_if_only_the_reload_before_that_post_has_made_the_change_pending():
     world = serving(pod(A, "blue"))
     changes = world.snapshot.changes
