@@ -59,6 +59,13 @@ FAULTS = {
         "tests/system/lease/test_unconfirmed_posts.py"
         "::test_a_newer_post_wins_while_the_sidecar_gets_no_cpu",
     ),
+    "stale-list-meets-a-new-weight": Fault(
+        _STORE,
+        'dict:get("is_stale") == 1 and 0 or ',
+        "",
+        "tests/system/rules/test_rules_first.py"
+        "::test_a_stale_list_never_meets_a_canarys_new_weight",
+    ),
     "backlog-never-gives-way": Fault(
         "endpointsync/cluster/connection.py",
         "if busy > _SLICE_SECONDS:",

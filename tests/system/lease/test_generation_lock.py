@@ -87,6 +87,7 @@ def test_a_malformed_push_gets_400_and_none_of_it_is_applied(ingress, writer):
     bodies = [good | {"entries": good["entries"] | {"other": each}} for each in bad_entries]
     bodies += [b"", b"{", b"[]", b"null", good | {"entries": [1]}, good | {"generation": 0}]
     bodies += [good | {"lease_ms": 0}, good | {"epoch": "1"}, good | {"base": 0.5}]
+    bodies += [good | {"is_stale": "no"}]
     bodies += [good | {"changes": x} for x in (7, "", "{}\n", "on\n{\n", "on\n{}", "on\n7\n")]
     bodies += [good | {"added_changes": "{}\n"}]  # beside a whole table
     assert [writer.push(body) for body in bodies] == [400] * len(bodies)

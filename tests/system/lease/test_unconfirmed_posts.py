@@ -27,6 +27,13 @@ def test_confirming_an_earlier_post_or_a_later_one_does_not_count(ingress, write
     assert writer.state()["lease_ms"] <= 2000
 
 
+def test_a_post_ends_a_stale_writers_lease_at_once(ingress, writer):
+    assert writer.push(writer.draft() | {"is_stale": True}) == 200
+    assert ingress.served(writer.app.host) == {B}
+    ingress.post(ingress.backends(), wait=False)
+    assert writer.state()["lease_ms"] == 0
+
+
 def test_a_newer_post_wins_while_the_sidecar_gets_no_cpu(lab, ingress, sidecar, start):
     app = lab.app("web", [A])
     start(lease_seconds=LONG)

@@ -315,3 +315,21 @@ def test_a_pod_that_takes_an_early_pods_address_while_we_are_down_waits_for_its_
     app.set([A, endpoint(B) | {"targetRef": {"uid": "private"}}])
     sidecar.start()
     assert ingress.served(app.host) == {A}
+
+
+def test_a_stale_list_never_meets_a_canarys_new_weight(lab, ingress, sidecar, start, relay):
+    stable = lab.app("web", [A])
+    canary = lab.app("next", [B], {"canary": "true", "canary-weight": 0}, host=stable.host)
+    start(max_stale_seconds="1h")
+    canary.set([C])  # a revision that is to get no request
+    sidecar.acknowledged(canary.backend, C)
+    with relay.outage(), Load(ingress.port, [stable.host]) as load:
+        until(lambda: sidecar.health() != "ok")
+        pushed = sidecar.control("state").json["generation"]
+        until(lambda: sidecar.control("state").json["generation"] > pushed + 1)
+        canary.set([D])
+        canary.annotate({"canary-weight": 100})
+        ingress.sync()
+        until(lambda: ingress.served(stable.host) == {D})
+    reached = {each.outcome for each in load.samples}
+    assert A in reached and C not in reached
