@@ -7,8 +7,12 @@ from tests.node.node import wait
 from tests.smoke.release import SIDECAR
 
 
-def signal_children(node, pods, signal):
-    """On all pods at once. Returns when each supervisor has replaced its child."""
+def signal_children(node, release, pods, signal):
+    """On all pods at once. Returns when each supervisor has a new child, and that is healthy.
+
+    An Ingress that a test made any sooner would be an edit that no sidecar has seen, and that holds
+    new pods back from every request.
+    """
     supervisors = [node.first_process(pod, SIDECAR) for pod in pods]
     old = [child for each in supervisors for child in node.children(each)]
     assert len(old) == len(pods)
@@ -20,20 +24,20 @@ def signal_children(node, pods, signal):
         return len(children) == len(pods) and not set(children) & set(old)
 
     wait(are_replaced)
+    for pod in pods:
+        release.await_healthy(pod)
 
 
 def test_five_kills_of_the_child_cost_nothing(node, release, app, enforcing, history, traffic):
     for _ in range(5):
-        signal_children(node, enforcing, "KILL")
-        for pod in enforcing:
-            release.await_healthy(pod)
+        signal_children(node, release, enforcing, "KILL")
     assert_sidecars_move_traffic(release, enforcing, app)
     assert history.disturbances(enforcing) == []
     assert traffic.failures() == []
 
 
 def test_a_frozen_child_is_replaced(node, release, app, enforcing, history, traffic):
-    signal_children(node, enforcing, "STOP")
+    signal_children(node, release, enforcing, "STOP")
     assert_sidecars_move_traffic(release, enforcing, app)
     assert history.disturbances(enforcing) == []
     assert traffic.failures() == []
