@@ -311,6 +311,7 @@ class Chaos:
 
         for sample in samples:
             app = apps.get(sample.host)
+            _, fault = self.history[bisect.bisect(self.history, (sample.began,)) - 1]
             if during(self.unreachable, sample):
                 verdict = "while nginx restarted"
             elif (
@@ -321,13 +322,13 @@ class Chaos:
             ):
                 verdict = "503 just after a post, during such a fault"
             elif isinstance(sample.outcome, int):
-                verdict = "failed, moving backend" if app else "failed, untouched backend"
+                kind = "moving" if app else "untouched"
+                verdict = f"failed, {kind} backend, with status {sample.outcome} after {fault}"
             elif not app or address_number(sample.outcome) >= self.acknowledged[app].at(
                 sample.began
             ):
                 verdict = "good"
             elif not during(self.suspended, sample):
-                _, fault = self.history[bisect.bisect(self.history, (sample.began,)) - 1]
                 verdict = f"sent to a removed address, after {fault}"
             elif address_number(sample.outcome) >= self.posted[app].at(sample.began - 2.5):
                 verdict = "on the controller's list, during such a fault"
