@@ -33,16 +33,16 @@ def answer(outcome):
     return Answer(200 if is_pod else outcome, 0, (outcome, 8080) if is_pod else None, "web")
 
 
-def backend(name, *pods, **fields):
-    return {"name": name, "endpoints": [{"address": each} for each in pods], **fields}
+def backend(name, *pods, port="8080", **fields):
+    return {"name": name, "endpoints": [{"address": each, "port": port} for each in pods], **fields}
 
 
-def posts_at(times, repeats=(), listed=(A,)):
+def posts_at(times, repeats=(), listed=(A,), port="8080"):
     """Each sync has moved a pod of another tenant. At `repeats`, the last post comes again."""
     posts = Posts()
     for at in sorted([*times, *repeats]):
         moves = sum(each <= at for each in times)
-        posts.add([backend("web", *listed), backend("busy", address(moves))], at)
+        posts.add([backend("web", *listed, port=port), backend("busy", address(moves))], at)
     return posts
 
 
@@ -150,6 +150,7 @@ def test_an_answer_is_owed_once_two_later_syncs_have_posted(later_syncs, more, i
         (503, {}, False),
         (A, {"b": {"working": Spans()}}, False),
         (A, {"our_posts": posts_at(EARLY, listed=[C])}, False),
+        (A, {"our_posts": posts_at(EARLY, port="9443")}, False),
     ],
 )
 def test_we_owe_what_stock_gives_while_a_slow_controller_loads_a_rule(stock, more, hurts):

@@ -29,6 +29,8 @@ OURS = {"ours": {}, "ejecting": {"eject": "true"}, "least-busy": {"least_busy_na
 _SYNC_SECONDS = 3.4  # the real controller's rate limit
 _SCRIPTED_SYNC_SECONDS = 1
 _RECOVERY_SECONDS = 15  # after a fault: a request's time-out, and the longest back-off
+# The API server doubles its Retry-After while it throttles, and gets this far during that fault.
+_RETRY_AFTER_SECONDS = 16
 _RESUME_SECONDS = 2
 _WATCH_SECONDS = 1  # for a running controller to see a write
 _CATCH_UP_SECONDS = 5  # of traffic after the last play
@@ -229,6 +231,8 @@ class Arena(Assembly):
         spans, recovery = self.conditions.stale, _RECOVERY_SECONDS
         if fault in OPERATIONS:
             spans, recovery = self.conditions.stock_only, _RESUME_SECONDS
+        elif fault == "throttled":
+            recovery += _RETRY_AFTER_SECONDS
         time.sleep(after)
         began = time.monotonic()
         with context(self):

@@ -192,15 +192,18 @@ class Judge:
         return self.is_pending(request, side) and not is_excused
 
     def _is_in_step(self, request, side):
-        """Whether its controller has given nginx the route and the pods that a stock pod's has.
+        """Whether its controller has given nginx the route, pods and ports that a stock pod's has.
 
         Their syncs begin a moment apart. One that catches a change which the others miss, and then
         is slow or stands still, differs from them for many seconds, with a sidecar or without.
         """
         backend, span = request.answers[side].backend, (request.began, request.ended)
-        listed = self.round.posts[side].listed(backend, *span)
+
+        def posted(to):
+            posts = self.round.posts[to]
+            return posts.listed(backend, *span), posts.ports(backend, *span)
+
         return not backend or any(  # an answer that never came names no backend
-            request.answers[each].backend in (backend, "")
-            and self.round.posts[each].listed(backend, *span) == listed
+            request.answers[each].backend in (backend, "") and posted(each) == posted(side)
             for each in (STOCK, CONTROL)
         )

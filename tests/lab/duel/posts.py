@@ -26,6 +26,7 @@ log_by_lua_block {
 class Post:
     def __init__(self, backends):
         self.pods = {b["name"]: {e["address"] for e in b.get("endpoints", ())} for b in backends}
+        self.ports = {b["name"]: {e["port"] for e in b.get("endpoints", ())} for b in backends}
         weighted = {b["name"] for b in backends if b.get("trafficShapingPolicy", {}).get("weight")}
         self.canaries = {  # of each backend, those that have a weight
             each["name"]: found
@@ -64,6 +65,10 @@ class Posts:
     def listed(self, backend, start, end):
         """Where the posts of this span send the requests for a backend."""
         return set().union(*(post.route(backend) for post in self.during(start, end)))
+
+    def ports(self, backend, start, end):
+        """The ports that the posts of this span have for a backend's pods."""
+        return set().union(*(post.ports.get(backend, ()) for post in self.during(start, end)))
 
     def explanation(self, backend):
         """Each post that changes where its requests go."""
