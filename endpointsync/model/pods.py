@@ -69,8 +69,9 @@ class UpdateContext(NamedTuple):
     slices: Sequence[Slice]
     earlier_slices: Sequence[Slice]  # those of the last update; none if this is the first
     listed: str  # the controller's peers
-    # Its peers in the posts just before, if a pending change covered the backend then. A worker
-    # reads a post up to a second late, and until then its covered requests may have only these.
+    # Its peers in the posts just before, if a pending change covered the backend then or another
+    # sidecar has read them. A worker reads a post up to a second late, and until then its covered
+    # requests may have only these.
     listed_before: str
     version: int  # the resource version to record for a pod that comes or goes now
     # The Service is gone, has no slices, or differs from the copy in the controller's last post.

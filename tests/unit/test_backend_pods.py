@@ -180,6 +180,22 @@ def test_a_worker_that_has_not_read_the_last_post_keeps_its_listed_pod(is_taken)
     assert A not in world.snapshot.entry(WEB).removed
 
 
+@pytest.mark.parametrize("is_taken", [False, True])
+@pytest.mark.parametrize("has_seen_it_leave", [False, True])
+def test_that_also_holds_if_that_post_came_during_a_restart(has_seen_it_leave, is_taken):
+    world, later = serving(pod(A, "blue")), serving(pod(B, "green"))
+    if has_seen_it_leave:
+        world.pods("a/web", [pod(B, "green")])
+    if is_taken:
+        later.service("b/other", SPEC | {"clusterIP": "198.19.0.2"})
+        later.pods("b/other", [pod(A, "stranger")])
+    later.snapshot.inherit(WEB, world.snapshot.entry(WEB), 0)
+    found = lua.view(later.snapshot.entry(WEB), f"{A}:1053", (1, 1))
+    assert list(found.last_resort.values()) == ([] if is_taken else [f"{A}:1053"])
+    later.post(WEB, SPEC, C, now=3)
+    assert A not in later.snapshot.entry(WEB).removed
+
+
 def test_that_also_holds_if_the_post_comes_before_the_slice():
     world = serving(pod(A, "blue"))
     world.edit(WEB)
