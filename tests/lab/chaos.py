@@ -40,6 +40,9 @@ _CONVERGE_SECONDS = 60
 # at least 8 s after it. These bounds have some room on both sides.
 _SECONDS_BEFORE_UNKNOWN_RULES, _POSTS_AFTER_UNKNOWN_RULES = 2, 12
 _SECONDS_TO_READ_A_POST = 0.25
+# As it starts, the lab's controller posts with no rate limit, so the sidecar can skip a post that a
+# worker reads. That worker has it until its poll after our next post.
+_SECONDS_ON_A_SKIPPED_POST = 2.5
 
 
 class Timeline:
@@ -196,6 +199,7 @@ class Chaos:
             self.ingress.restart()
             self.unreachable.append((began, time.monotonic()))
         self.reloaded_at = time.monotonic()
+        self.unread_posts.append((began, self.reloaded_at + _SECONDS_ON_A_SKIPPED_POST))
 
     def fill_dict(self):
         self.ingress.fill_dict()
