@@ -203,7 +203,8 @@ class Judge:
             posts = self.round.posts[to]
             return posts.listed(backend, *span), posts.ports(backend, *span)
 
+        ours = posted(side)
         return not backend or any(  # an answer that never came names no backend
-            request.answers[each].backend in (backend, "") and posted(each) == posted(side)
+            request.answers[each].backend in (backend, "") and posted(each) == ours
             for each in (STOCK, CONTROL)
         )
