@@ -40,8 +40,8 @@ _CONVERGE_SECONDS = 60
 # at least 8 s after it. These bounds have some room on both sides.
 _SECONDS_BEFORE_UNKNOWN_RULES, _POSTS_AFTER_UNKNOWN_RULES = 2, 12
 _SECONDS_TO_READ_A_POST = 0.25
-# As it starts, the lab's controller posts with no rate limit, so the sidecar can skip a post that a
-# worker reads. That worker has it until its poll after our next post.
+# After a restart, the lab's controller may sync up to 100 times a second, so the sidecar can skip a
+# post that a worker reads. That worker keeps it until it has read the next post from `post_late`.
 _SECONDS_ON_A_SKIPPED_POST = 2.5
 
 

@@ -29,7 +29,8 @@ OURS = {"ours": {}, "ejecting": {"eject": "true"}, "least-busy": {"least_busy_na
 _SYNC_SECONDS = 3.4  # the real controller's rate limit
 _SCRIPTED_SYNC_SECONDS = 1
 _RECOVERY_SECONDS = 15  # after a fault: a request's time-out, and the longest back-off
-# The API server doubles its Retry-After while it throttles, and gets this far during that fault.
+# While the API server throttles a client, it keeps doubling the wait that it asks for in the header
+# Retry-After. By the end of the fault "throttled", that wait can be this long.
 _RETRY_AFTER_SECONDS = 16
 _RESUME_SECONDS = 2
 _WATCH_SECONDS = 1  # for a running controller to see a write
